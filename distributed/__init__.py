@@ -1,0 +1,33 @@
+"""One backend layer for a single process, threads, Gloo, NCCL, Horovod and XLA."""
+
+from .discovery import local, world
+from .errors import (
+    DeadlineError,
+    LateRankWarning,
+    MismatchError,
+    OutOfStepError,
+    RankFailedError,
+    RankLostError,
+)
+from .group import Group
+from .horovod_config import horovod_env
+from .launcher.launch import launch
+from .loaders import eval_loader, train_loader
+from .parallel import parallelize
+
+__all__ = [
+    "DeadlineError",
+    "Group",
+    "LateRankWarning",
+    "MismatchError",
+    "OutOfStepError",
+    "RankFailedError",
+    "RankLostError",
+    "eval_loader",
+    "horovod_env",
+    "launch",
+    "local",
+    "parallelize",
+    "train_loader",
+    "world",
+]

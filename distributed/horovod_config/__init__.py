@@ -1,0 +1,2 @@
+def horovod_env(config, **overrides):
+    raise NotImplementedError

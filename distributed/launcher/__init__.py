@@ -1,0 +1,1 @@
+"""Starts the ranks of a job, or joins the job that another launcher started."""

@@ -1,0 +1,115 @@
+"""What a backend supplies. Everything else is written once, above the backends."""
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ..gradients import Averager, after_backward
+
+Pending = Callable[[float], np.ndarray | None]
+"""An operation under way. Waits up to that many seconds, and gives the result or None."""
+
+
+class TransportError(Exception):
+    """The connection to some other rank broke."""
+
+
+class Board(Protocol):
+    """Notes beside the collectives, by which ranks learn who is missing. Only slow waits use it.
+
+    Both methods raise `TransportError` if the board is out of reach.
+    """
+
+    def post(self, topic: str, rank: int, text: str) -> None: ...
+
+    def read(self, topic: str) -> dict[int, str]: ...
+
+
+class Backend(ABC):
+    """One rank's place in a group. Building one never communicates.
+
+    The exchange starts an operation only once the one before it has finished.
+    """
+
+    name: str
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    board: Board | None = None
+    shares_process = False
+    """Ranks are threads, so torch's default generator and the signal handlers are common to them."""
+    copies_weights = False
+    """`average_gradients` itself starts every rank from rank 0's weights."""
+
+    @abstractmethod
+    def gather(self, data: np.ndarray) -> Pending:
+        """Stacks one uint8 vector of the same length from each rank."""
+
+    @abstractmethod
+    def add(self, data: np.ndarray) -> Pending:
+        """Sums one int64 vector of the same length from each rank. May overwrite ``data``."""
+
+    def average_gradients(
+        self, model: Module, optimizer: Optimizer, in_rank_order: Averager, reproducible: bool
+    ) -> tuple[Module, Optimizer]:
+        """``in_rank_order`` averages through the exchange, for a backend with no means of its own."""
+        if self.size > 1:
+            after_backward(optimizer, in_rank_order)
+        return model, optimizer
+
+    def end_step(self) -> None:  # noqa: B027
+        """Lets a lazy device run what it has recorded."""
+
+    def device_rng_state(self) -> Any:
+        return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
+
+    def set_device_rng_state(self, state: Any) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_rng_state(state, self.device)
+
+
+class Launcher(ABC):
+    """How the ranks of one backend are started on this machine."""
+
+    def missing(self, nprocs: int) -> str | None:
+        """Why that many ranks cannot run here, and what to do about it."""
+        return None
+
+    def default_nprocs(self) -> int:
+        return 1
+
+    @contextmanager
+    def environments(self, nprocs: int) -> Iterator[list[Mapping[str, str]]]:
+        """In the parent: the variables of each process to start. What they meet at lasts as long."""
+        yield [{}]
+
+    @abstractmethod
+    def join(self) -> None:
+        """In a rank's process: joins the job that the environment describes."""
+
+    def threads(self) -> list[Callable[[], None]]:
+        """Where ranks are threads: for each, the function that makes a new thread that rank."""
+        return []
+
+    def leave(self) -> None:  # noqa: B027
+        """Undoes `join`, after a job that ended well."""
+
+
+def default_device(local_rank: int | None = None) -> torch.device:
+    """This rank's GPU, if there are any."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
+    return torch.device("cuda", index)
+
+
+def loopback_interface() -> str:
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")

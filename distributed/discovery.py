@@ -1,0 +1,75 @@
+"""Finds the running job, and the channel behind whatever was passed as ``group=``."""
+
+import os
+import warnings
+from typing import Any
+
+from .backends import horovod, threads, xla
+from .backends import torch as torch_backend
+from .backends.base import Backend, default_device
+from .backends.single import SingleBackend
+from .exchange import Channel
+from .group import Group
+
+GroupLike = Any
+"""A `Group`, a torch process group, a Horovod process set, or None for `world()`."""
+
+
+class _Local(Group):
+    """Looks its rank up at each use, so it can be made before the job starts, and be pickled."""
+
+    def __init__(self) -> None:
+        pass
+
+    @property
+    def _channel(self) -> Channel:  # pyright: ignore[reportIncompatibleVariableOverride]
+        job = running_backend()
+        return Channel(SingleBackend(job.device, job.local_rank) if job else SingleBackend(default_device()))
+
+
+def world() -> Group:
+    """All ranks of the running job, whoever started it, or else this process alone. Never communicates."""
+    if backend := running_backend():
+        return _group_of(backend)
+    size = os.environ.get("WORLD_SIZE") or os.environ.get("HOROVOD_SIZE")
+    if size not in (None, "1"):
+        warnings.warn(
+            f"This process is one of {size}, but has not joined their job, so it works alone. "
+            "Call launch(), init_process_group() or hvd.init() first, or pass group=local().",
+            stacklevel=1,
+        )
+    return local()
+
+
+def local() -> Group:
+    """This rank alone: for evaluation on one rank, or a live display."""
+    return _Local()
+
+
+def running_backend() -> Backend | None:
+    return threads.current() or torch_backend.current() or horovod.current() or xla.current()
+
+
+def resolve(group: GroupLike) -> Group:
+    if group is None:
+        return world()
+    if isinstance(group, Group):
+        return group
+    if backend := torch_backend.from_group(group) or horovod.from_group(group):
+        return _group_of(backend)
+    raise TypeError(f"group must be a Group, a torch process group or a Horovod process set, got {group!r}")
+
+
+def channel_of(group: GroupLike) -> Channel:
+    return resolve(group)._channel
+
+
+def is_local(group: GroupLike) -> bool:
+    return isinstance(group, _Local)
+
+
+def _group_of(backend: Backend) -> Group:
+    """A backend has one channel for as long as it lives, since the channel counts the exchanges."""
+    if "group" not in vars(backend):
+        vars(backend)["group"] = Group(Channel(backend))
+    return vars(backend)["group"]

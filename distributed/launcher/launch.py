@@ -1,0 +1,151 @@
+"""`launch`: one call that runs a function on every rank."""
+
+import copy
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from .. import wire
+from ..arguments import check_callable, check_int
+from ..backends import threads
+from ..discovery import channel_of, running_backend
+from ..errors import OutOfStepError
+from ..horovod_config import horovod_env
+from ..main_thread import ThreadHost
+from .external import outer_launcher, torch_environ_under_srun
+from .job import Job
+from .outcomes import Outcome, Outcomes, is_in_step, run_in_step
+from .registry import launcher_for
+
+T = TypeVar("T")
+
+
+def launch(
+    fn: Callable[..., T],
+    *args: Any,
+    backend: str | None = None,
+    nprocs: int | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+) -> list[T]:
+    """Runs ``fn(*args)`` on each rank of this machine, and returns the results by rank.
+
+    Inside a running job, or under torchrun, horovodrun or srun, it joins that job instead. Call it
+    under ``if __name__ == "__main__":``, because new ranks import the script. Signals are passed on
+    to the ranks. A rank's exception comes back as an `OutOfStepError` with its rank and traceback.
+
+    Args:
+        backend: "gloo", "nccl", "horovod", "xla" or "threads". By default NCCL if there is a GPU,
+            else Gloo, or Horovod if there is a ``config``.
+        nprocs: The number of ranks. By default one for each device.
+        config: Horovod's YAML file, or a mapping like it. See `horovod_env`.
+    """
+    check_callable("fn", fn)
+    if nprocs is not None:
+        check_int("nprocs", nprocs, minimum=1)
+    outer = outer_launcher()
+    backend = backend or _default_backend(outer, config)
+    launcher = launcher_for(backend)
+    if config is not None and backend != "horovod":
+        warnings.warn(f"config is Horovod's, and has no effect on the {backend} backend", stacklevel=2)
+    environ = horovod_env(config) if config is not None and backend == "horovod" else {}
+    call = partial(fn, *args)
+
+    if backend == "threads":
+        return _run_on_threads(fn, args, nprocs or 1)
+    # A lone XLA device is in use as soon as anything touches it, and is no sign of a job.
+    if (running := running_backend()) and (running.name != "xla" or running.size > 1 or backend == "xla"):
+        return _run_as_member(call)
+    if outer is not None:
+        return _join(outer, backend, environ, call)
+
+    nprocs = nprocs or launcher.default_nprocs()
+    if reason := launcher.missing(nprocs):
+        raise RuntimeError(f"Cannot launch on {backend}: {reason}")
+    with closing(Job(backend, nprocs, environ)) as job, _forwarding_signals(job):
+        return job.run(call)
+
+
+def _default_backend(outer: str | None, config: object) -> str:
+    if outer == "horovodrun" or config is not None:
+        return "horovod"
+    return "nccl" if torch.cuda.is_available() else "gloo"
+
+
+def _run_on_threads(fn: Callable[..., T], args: tuple[Any, ...], size: int) -> list[T]:
+    outcomes, host = Outcomes(size), ThreadHost()
+
+    def run_rank(become: Callable[[], None], own_args: tuple[Any, ...]) -> None:
+        become()
+        outcomes.add(Outcome.of(partial(fn, *own_args)))
+
+    # Each rank gets arguments of its own, as it would in a process.
+    copies = [copy.deepcopy(args) for _ in range(size)]
+    for rank, become in enumerate(threads.new_world(size)):
+        host.start(rank, partial(run_rank, become, copies[rank]))
+    while not outcomes.are_complete():
+        host.serve()
+    return outcomes.results()
+
+
+def _join(outer: str, backend: str, environ: Mapping[str, str], call: Callable[[], T]) -> list[T]:
+    if backend not in (("horovod",) if outer == "horovodrun" else ("gloo", "nccl")):
+        asked, backend = backend, _default_backend(outer, None)
+        warnings.warn(f"{outer} started this job, so it runs on {backend} and not on {asked}", stacklevel=3)
+    os.environ.update(torch_environ_under_srun() if outer == "srun" else environ)
+    launcher = launcher_for(backend)
+    launcher.join()
+    results = _run_as_member(call)
+    launcher.leave()
+    return results
+
+
+def _run_as_member(call: Callable[[], T]) -> list[T]:
+    """No parent collects the results here, so they cross the wire, which takes only plain data."""
+    channel = channel_of(None)
+    result = sent = run_in_step(call)
+    try:
+        wire.encode(result)
+    except TypeError:
+        sent = None
+        warnings.warn(
+            f"A {type(result).__name__} cannot be sent, so other ranks get None for it", stacklevel=1
+        )
+    results: list[Any] = [None] * channel.size
+    if is_in_step(channel):
+        results = channel.gather("the results of launch", sent)
+    results[channel.rank] = result
+    return results
+
+
+@contextmanager
+def _forwarding_signals(job: Job) -> Iterator[None]:
+    """The ranks decide what a signal means. A second Ctrl-C ends them whatever they decide."""
+    interrupted = False
+
+    def forward(number: int, _: object) -> None:
+        nonlocal interrupted
+        if number == signal.SIGINT:
+            if interrupted:
+                raise KeyboardInterrupt
+            interrupted = True
+        job.signal(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, forward) for number in numbers if is_main}
+    try:
+        yield
+    except OutOfStepError:
+        if interrupted:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

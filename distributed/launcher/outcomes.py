@@ -1,0 +1,116 @@
+"""How one rank's call ended, and what that means for the job."""
+
+import contextvars
+import pickle
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from ..discovery import channel_of, running_backend
+from ..errors import OutOfStepError, RankFailedError, RankLostError, describe_error, table_by_rank
+from ..exchange import Channel
+
+_GRACE_SECONDS = 3.0
+
+
+def is_in_step(channel: Channel) -> bool:
+    """False after a deadline or a death, and if the job's process group was destroyed."""
+    return channel.broken_by is None and channel.backend is running_backend()
+
+
+def run_in_step(call: Callable[[], Any]) -> Any:
+    """Runs one rank's part of a job. The others hear if it raises, or ends while they expect more."""
+    channel = channel_of(None)
+    with channel.guard("the launched function"):
+        try:
+            result = call()
+        except SystemExit as request:
+            if request.code:
+                raise
+            result = None
+    if is_in_step(channel):
+        channel.gather("the end of the launched function", has_deadline=False)
+    return result
+
+
+@dataclass
+class Outcome:
+    rank: int
+    result: Any = None
+    error: BaseException | None = None
+    summary: str | None = None
+    trace: str = ""
+    is_reusable: bool = False
+
+    @staticmethod
+    def of(call: Callable[[], Any]) -> "Outcome":
+        channel = channel_of(None)
+        outcome = Outcome(channel.rank)
+        try:
+            # Nothing that the call keeps in context variables reaches the next call.
+            outcome.result = contextvars.Context().run(run_in_step, call)
+            outcome.is_reusable = is_in_step(channel)
+        except BaseException as error:
+            outcome.fail(error)
+        return outcome
+
+    def fail(self, error: BaseException) -> None:
+        self.result, self.error, self.summary = None, error, describe_error(error)
+        self.trace = "".join(traceback.format_exception(error))
+
+    def to_bytes(self) -> bytes:
+        try:
+            pickle.loads(cloudpickle.dumps(self.error))
+        except Exception:
+            self.error = None
+        try:
+            return cloudpickle.dumps(self)
+        except Exception as error:
+            self.fail(TypeError(f"The function's result cannot be pickled: {error}"))
+            return cloudpickle.dumps(self)
+
+
+class Outcomes:
+    """Collects them. After the first fault the other ranks get a moment to report what they saw."""
+
+    def __init__(self, expected: int) -> None:
+        self._expected = expected
+        self._arrived: list[Outcome] = []
+        self._deaths: list[str] = []
+        self._faulted_at: float | None = None
+
+    def add(self, outcome: Outcome) -> None:
+        self._arrived.append(outcome)
+        if outcome.summary is not None:
+            self._faulted_at = self._faulted_at or time.monotonic()
+
+    def add_death(self, text: str) -> None:
+        self._deaths.append(text)
+        self._faulted_at = self._faulted_at or time.monotonic()
+
+    def are_complete(self) -> bool:
+        if self._faulted_at is not None and time.monotonic() - self._faulted_at > _GRACE_SECONDS:
+            return True
+        return len(self._arrived) + len(self._deaths) >= self._expected
+
+    def are_reusable(self) -> bool:
+        return self._faulted_at is None and all(outcome.is_reusable for outcome in self._arrived)
+
+    def results(self) -> list[Any]:
+        failures = [outcome for outcome in self._arrived if outcome.summary is not None]
+        if self._deaths:
+            seen = table_by_rank({outcome.rank: str(outcome.summary) for outcome in failures})
+            raise RankLostError(
+                "; ".join(self._deaths) + (f". The others then stopped with:{seen}" if seen else "")
+            )
+        if failures:
+            # What went wrong first is an error of the user's, if there is one. The rest are echoes.
+            first = min(failures, key=lambda outcome: isinstance(outcome.error, OutOfStepError))
+            kind = type(first.error) if isinstance(first.error, OutOfStepError) else RankFailedError
+            message = f"Rank {first.rank} failed: {first.summary}\n\nOn rank {first.rank}:\n{first.trace}"
+            raise kind(message) from first.error
+        return [outcome.result for outcome in sorted(self._arrived, key=lambda outcome: outcome.rank)]
