@@ -1,0 +1,1 @@
+"""Classification metrics. They are exported by instep.metrics."""

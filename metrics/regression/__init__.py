@@ -1,0 +1,5 @@
+"""Regression metrics, under the names of ignite.metrics.regression."""
+
+from .relative import FractionalBias
+
+__all__ = ["FractionalBias"]

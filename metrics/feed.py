@@ -1,0 +1,120 @@
+"""Holds updates back, and folds many at once. For small batches, calling torch is most of the cost.
+
+This is also the one place that guards against autograd, autocast, inference mode and reused buffers.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from .inputs import Batch, Inputs
+
+_MOST_BATCHES = 256
+_MOST_BYTES = 1 << 20
+_WITHOUT_FLOAT64 = ("xla", "mps")
+# Folding means a transfer to the host there, so it should be rare even for large batches.
+_MOST_BYTES_WITHOUT_FLOAT64 = 1 << 28
+
+
+class Reader(Protocol):
+    """A metric, as its feed sees it."""
+
+    def _check_layout(self, layout: str) -> None: ...
+
+    def _listen_to(self, feed: "Feed", layout: str) -> None: ...
+
+    def _fold(self, batch: Batch) -> None: ...
+
+
+class Feed:
+    """The way of updates into one metric, or into the members of a group that have equal inputs."""
+
+    def __init__(self, inputs: Inputs, readers: list[Reader]) -> None:
+        self._inputs, self._readers = inputs, readers
+        self._held: list[Sequence[torch.Tensor]] = []
+        self._form: list[Any] | None = None
+        self._capacity = 0
+        self._layout = ""
+
+    def add(self, output: Any) -> None:
+        self.push(self.accept(output))
+
+    def accept(self, output: Any) -> tuple[torch.Tensor, ...]:
+        """Raises for a bad batch, before anything has changed."""
+        tensors = self._inputs.unpack(output)
+        if [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] != self._form:
+            self._adapt_to(tensors)
+        return tensors
+
+    def push(self, tensors: tuple[torch.Tensor, ...]) -> None:
+        if not self._capacity:
+            return
+        if not self._held:
+            for reader in self._readers:
+                reader._listen_to(self, self._layout)
+        # A batch that is folded at once needs no copy.
+        is_last = len(self._held) + 1 >= self._capacity
+        self._held.append(
+            tensors if is_last else [(t.detach() if t.requires_grad else t).clone() for t in tensors]
+        )
+        if is_last:
+            self.fold_held()
+
+    def fold_held(self) -> None:
+        if self._held:
+            held, self._held = self._held, []
+            self._fold(held)
+
+    def release(self) -> None:
+        """Folds what is held, and checks the next batch afresh."""
+        self.fold_held()
+        self._form = None
+
+    def discard(self) -> None:
+        self._held, self._form = [], None
+
+    def _adapt_to(self, tensors: tuple[torch.Tensor, ...]) -> None:
+        form = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        if not any(map(len, tensors)):
+            # An empty batch adds nothing, and need not even have the right shape.
+            self.release()
+            self._capacity = 0
+            return
+        for tensor in tensors:
+            if tensor.is_complex() or tensor.layout != torch.strided:
+                raise TypeError(
+                    f"Expected a dense tensor of real numbers, got {tensor.dtype}, {tensor.layout}"
+                )
+        layout = self._inputs.check(*tensors)
+        for reader in self._readers:
+            reader._check_layout(layout)
+
+        if self._form is None or _without_rows(form) != _without_rows(self._form):
+            self.fold_held()
+        on_host = tensors[0].device.type in _WITHOUT_FLOAT64
+        room = _MOST_BYTES_WITHOUT_FLOAT64 if on_host else _MOST_BYTES
+        capacity = min(
+            max(room // max(sum(t.numel() * t.element_size() for t in tensors), 1), 1), _MOST_BATCHES
+        )
+        # Batches of several sizes may be held together, so the largest of them sets the limit.
+        self._capacity = min(capacity, self._capacity) if self._held else capacity
+        self._form, self._layout = form, layout
+
+    def _fold(self, batches: list[Any]) -> None:
+        device = batches[0][0].device
+        if device.type in _WITHOUT_FLOAT64:
+            device = torch.device("cpu")
+            batches = [[tensor.cpu() for tensor in tensors] for tensors in batches]
+        # State is made and changed in inference mode alone, whatever mode the caller is in.
+        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+            columns = [
+                torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*batches, strict=True)
+            ]
+            batch = self._inputs.read(*(column.to(device) for column in columns))
+            for reader in self._readers:
+                reader._fold(batch)
+
+
+def _without_rows(form: list[Any]) -> list[Any]:
+    return [(shape[1:], dtype, device) for shape, dtype, device in form]

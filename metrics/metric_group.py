@@ -1,0 +1,86 @@
+"""Several metrics as one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from ignite.metrics import Metric as IgniteMetric
+
+from .adapter import identity
+from .composite import Composite, common_group
+from .feed import Feed
+from .metric import Metric
+from .metrics_lambda import MetricsLambda
+
+
+class MetricGroup(Composite):
+    """A dict of metrics that do their common work once for each batch, and merge in one exchange.
+
+    Each member keeps its own state, ``output_transform`` and ``group``. The result is a dict.
+
+    >>> from instep.metrics import MeanAbsoluteError, MeanSquaredError
+    >>> errors = MetricGroup({"mae": MeanAbsoluteError(), "mse": MeanSquaredError()})
+    >>> errors.update(([1.0, 2.0], [2.0, 5.0]))
+    >>> errors.compute()
+    {'mae': 2.0, 'mse': 5.0}
+    """
+
+    def __init__(
+        self,
+        metrics: Mapping[str, IgniteMetric],
+        output_transform: Callable[..., Any] = identity,
+        skip_unrolling: bool = False,
+    ) -> None:
+        if not isinstance(metrics, Mapping) or not all(isinstance(m, IgniteMetric) for m in metrics.values()):
+            raise TypeError(f"metrics must be a dict of names and metrics, got {metrics!r}")
+        self.metrics = dict(metrics)
+        self._planned_for: tuple[IgniteMetric, ...] = ()
+        self._shared: list[tuple[Callable[..., Any], Feed]] = []
+        self._unshared: list[IgniteMetric] = []
+        super().__init__(output_transform, skip_unrolling=skip_unrolling, group=common_group(self._parts()))
+
+    def update(self, output: Any) -> None:
+        if tuple(self.metrics.values()) != self._planned_for:
+            self._plan()
+        # No member takes the batch until all that can check it first have done so.
+        accepted = [feed.accept(_transformed(transform, output)) for transform, feed in self._shared]
+        for member in self._unshared:
+            with torch.no_grad():
+                member.update(member._output_transform(output))
+        for (_, feed), tensors in zip(self._shared, accepted, strict=True):
+            feed.push(tensors)
+
+    def _plan(self) -> None:
+        """Members with the same transform and equal inputs get one feed."""
+        self._planned_for = tuple(self.metrics.values())
+        nested = (m._operands() if isinstance(m, MetricsLambda) else [m] for m in self._planned_for)
+        readers: dict[Any, list[Any]] = {}
+        self._unshared = []
+        for member in dict.fromkeys(member for members in nested for member in members):
+            if isinstance(member, Metric) and type(member).update is Metric.update:
+                readers.setdefault((member._output_transform, member.inputs), []).append(member)
+            else:
+                self._unshared.append(member)
+        self._shared = [
+            (transform, Feed(inputs, members)) for (transform, inputs), members in readers.items()
+        ]
+
+    def _from_mapping(self, output: Mapping[str, Any]) -> Any:
+        # As in ignite, members get the pair if the output has one. Any other dict is theirs to pick from.
+        return (output["y_pred"], output["y"]) if {"y_pred", "y"} <= output.keys() else output
+
+    def _parts(self) -> Sequence[IgniteMetric]:
+        return list(self.metrics.values())
+
+    def _combine(self) -> dict[str, Any]:
+        return {name: metric.compute() for name, metric in self.metrics.items()}
+
+    def _describe(self) -> str:
+        return f"{super()._describe()} for {', '.join(map(str, self.metrics))}"
+
+
+def _transformed(transform: Callable[..., Any], output: Any) -> Any:
+    if transform is identity:
+        return output
+    with torch.no_grad():
+        return transform(output)

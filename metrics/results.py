@@ -1,0 +1,67 @@
+"""From merged flags and a formula's result to what ``compute`` returns, raises or warns."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from ..distributed.errors import name_ranks
+from .exact import to_float
+from .state import Snapshot, kind_of
+from .statistics import Invalid, NaNs
+from .statistics.flags import Report
+
+_MOST_RANKS_LISTED = 8
+
+
+def report_flags(metric: str, merged: Snapshot) -> bool:
+    """Raises for invalid values and warns of suspect ones. Returns whether there was a NaN."""
+    for key in sorted(merged.reports, key=lambda key: kind_of(key) is not Invalid):
+        message = f"{metric} was given {_sightings(merged.reports[key])}"
+        if kind_of(key) is Invalid:
+            raise ValueError(f"{message}. It has no result until it is reset.")
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return any(kind_of(key) is NaNs for key in merged.reports)
+
+
+def finish(result: Any, device: torch.device) -> Any:
+    """Rounds fractions to floats, and places tensors."""
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(device)
+        return to_float(value) if isinstance(value, Fraction) else value
+
+    return _map_leaves(leaf, result)
+
+
+def spoil(result: Any) -> Any:
+    """Turns every float into NaN."""
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            return torch.full_like(value, math.nan)
+        return math.nan if isinstance(value, float | Fraction) else value
+
+    return _map_leaves(leaf, result)
+
+
+def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if type(tree) is dict:
+        return {key: _map_leaves(function, value) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(_map_leaves(function, value) for value in tree)
+    return function(tree)
+
+
+def _sightings(by_rank: Mapping[int, Report]) -> str:
+    what, _, example = next(iter(by_rank.values()))
+    such_as = "" if example is None else f", such as {repr(example).removesuffix('.0')}"
+    if len(by_rank) > _MOST_RANKS_LISTED:
+        return f"{what}{such_as}: {sum(count for _, count, _ in by_rank.values())} on {name_ranks(by_rank)}"
+    return f"{what}{such_as}: " + ", ".join(
+        f"{count} on rank {rank}" for rank, (_, count, _) in by_rank.items()
+    )

@@ -1,0 +1,64 @@
+"""Counts: int64 tables that are added to in place."""
+
+import math
+
+import numpy as np
+import torch
+
+from .base import Additive
+
+
+class Count(Additive):
+    """Adds up booleans or integers over the samples, or adds one int.
+
+    The formula gets an int, or an int64 tensor if each sample has several.
+    """
+
+    def __init__(self, terms: torch.Tensor | int) -> None:
+        if isinstance(terms, torch.Tensor) and terms.is_floating_point():
+            raise TypeError(f"Count takes booleans or integers, got {terms.dtype}. Use Sum for floats.")
+        self._terms = terms
+
+    def add_to(self, state: torch.Tensor | int | None) -> torch.Tensor | int:
+        total = self._terms if isinstance(self._terms, int) else self._terms.sum(0)
+        return total if state is None else state + total
+
+    @staticmethod
+    def export(state: torch.Tensor | int) -> np.ndarray:
+        return np.array(state, np.int64) if isinstance(state, int) else state.cpu().numpy()
+
+    @staticmethod
+    def value(merged: np.ndarray) -> torch.Tensor | int:
+        return torch.from_numpy(merged) if merged.ndim else int(merged)
+
+
+class Histogram(Additive):
+    """Counts how often each cell of a table is named. The formula gets the int64 table.
+
+    Args:
+        cells: Integer indices into the flattened table, of any shape.
+        shape: The table's shape.
+        where: Which entries count. The others may hold any index.
+    """
+
+    def __init__(
+        self, cells: torch.Tensor, shape: int | tuple[int, ...], where: torch.Tensor | None = None
+    ) -> None:
+        self._cells, self._where = cells, where
+        self._shape = (shape,) if isinstance(shape, int) else shape
+
+    def add_to(self, state: torch.Tensor | None) -> torch.Tensor:
+        cells = self._cells.reshape(-1)
+        if state is None:
+            state = cells.new_zeros(self._shape, dtype=torch.int64)
+        if self._where is None:
+            ones = torch.ones_like(cells, dtype=torch.int64)
+        else:
+            # Leaving entries out by a mask would wait for the device, so they add 0 instead.
+            cells, ones = cells.clamp(0, math.prod(self._shape) - 1), self._where.reshape(-1).long()
+        state.view(-1).scatter_add_(0, cells.long(), ones)
+        return state
+
+    @staticmethod
+    def value(merged: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(merged)

@@ -1,0 +1,68 @@
+"""Flags: bad values, counted on the device and reported at ``compute`` with the ranks that saw them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .base import Gathered
+
+Report = tuple[str, int, float | None]
+"""What was seen, how often, and one of the offending values."""
+
+
+@dataclass
+class _Sightings:
+    what: str
+    count: torch.Tensor
+    example: torch.Tensor | None
+
+
+class Flag(Gathered):
+    """Counts where ``mask`` is true. ``what`` is a plural, such as "labels outside 0 to 9".
+
+    If the ``values`` behind the mask are given, the report names one of the offenders.
+    """
+
+    def __init__(self, mask: torch.Tensor, what: str, values: torch.Tensor | None = None) -> None:
+        self._what, self._count, self._example = what, torch.count_nonzero(mask), None
+        if values is not None and values.numel():
+            self._example = torch.where(mask, values.double(), -torch.inf).amax()
+
+    def add_to(self, state: _Sightings | None) -> _Sightings:
+        if state is None:
+            return _Sightings(self._what, self._count, self._example)
+        example = self._example
+        if state.example is not None:
+            example = state.example if example is None else torch.maximum(state.example, example)
+        return _Sightings(self._what, state.count + self._count, example)
+
+    @staticmethod
+    def export(state: _Sightings) -> Report | None:
+        if count := int(state.count):
+            return state.what, count, None if state.example is None else float(state.example)
+        return None
+
+    @staticmethod
+    def merge(parts: Sequence[Report]) -> Report:
+        what, _, example = parts[0]
+        return what, sum(count for _, count, _ in parts), example
+
+    @staticmethod
+    def value(merged: Report) -> int:
+        return merged[1]
+
+
+class Invalid(Flag):
+    """Values that have no meaning. ``compute`` raises ValueError on all ranks, until ``reset``."""
+
+
+class Suspect(Flag):
+    """Values that have a result, but hardly the one intended. ``compute`` warns on all ranks."""
+
+
+class NaNs(Flag):
+    """Samples that hold NaN. ``compute`` warns on all ranks, and a float result is NaN."""
+
+    def __init__(self, mask: torch.Tensor, what: str = "samples with NaN") -> None:
+        super().__init__(mask, what)

@@ -1,0 +1,99 @@
+"""Exact sums of floats, as wide fixed-point integers.
+
+A finite float64 is an integer of 53 bits times a power of two, so any sum of them is an integer count
+of 2**-1075. That integer is kept in limbs of 32 bits, each in an int64, whose spare bits take carries.
+A term touches three limbs, which its exponent picks. No step depends on the values, so none waits for
+the device. NaN and the infinities are counted apart.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from .base import Additive
+
+_LOW_BITS = 2**32 - 1
+_LIMBS = 68
+_NAN, _PLUS_INF, _MINUS_INF = range(_LIMBS, _LIMBS + 3)
+_UNIT_EXPONENT = 1075
+_TERMS_PER_PASS = 1 << 16
+# A term adds less than 2**33 to a limb.
+_ROWS_BETWEEN_CARRIES = 1 << 29
+
+
+@dataclass
+class _Accumulator:
+    table: torch.Tensor
+    """The limbs and the three counts, along the first dimension."""
+    rows_since_carry: int = 0
+
+
+class Sum(Additive):
+    """Adds up floats over the samples without rounding. Several tensors are all added together.
+
+    The formula gets a `Fraction`, or nested lists of them if each sample has several terms. A sum
+    that met NaN or an infinity is that float instead.
+    """
+
+    def __init__(self, *terms: torch.Tensor) -> None:
+        self._terms = terms
+
+    def add_to(self, state: _Accumulator | None) -> _Accumulator:
+        if state is None:
+            first = self._terms[0]
+            state = _Accumulator(first.new_zeros((_LIMBS + 3, *first.shape[1:]), dtype=torch.int64))
+        for terms in self._terms:
+            # Short passes keep the intermediate tensors in the cache.
+            for rows in terms.split(max(_TERMS_PER_PASS // max(math.prod(terms.shape[1:]), 1), 1)):
+                if state.rows_since_carry > _ROWS_BETWEEN_CARRIES:
+                    _carry(state.table)
+                    state.rows_since_carry = 0
+                _accumulate(state.table, rows.double())
+                state.rows_since_carry += len(rows)
+        return state
+
+    @staticmethod
+    def export(state: _Accumulator) -> np.ndarray:
+        table = state.table.cpu().numpy().copy()
+        _carry(table)
+        return table
+
+    @staticmethod
+    def value(merged: np.ndarray) -> Any:
+        if merged.ndim > 1:
+            return [Sum.value(merged[:, index]) for index in range(merged.shape[1])]
+        limbs = merged.tolist()
+        if limbs[_NAN] or (limbs[_PLUS_INF] and limbs[_MINUS_INF]):
+            return math.nan
+        if limbs[_PLUS_INF] or limbs[_MINUS_INF]:
+            return math.inf if limbs[_PLUS_INF] else -math.inf
+        return Fraction(
+            sum(limb << 32 * place for place, limb in enumerate(limbs) if limb), 1 << _UNIT_EXPONENT
+        )
+
+
+def _accumulate(table: torch.Tensor, terms: torch.Tensor) -> None:
+    table[_NAN:] += torch.stack([terms.isnan(), terms.isposinf(), terms.isneginf()]).sum(1)
+    terms = terms.nan_to_num(0.0, 0.0, 0.0)
+    bits = terms.view(torch.int64)
+    # Subnormals have the exponent field 0, but the scale of exponent 1 and no leading bit.
+    exponent = ((bits >> 52) & 0x7FF).clamp_(min=1)
+    sign = bits >> 63
+    integer = (bits & (2**63 - 1)).sub_(exponent - 1, alpha=2**52).bitwise_xor_(sign).sub_(sign)
+
+    limb, shift = exponent >> 5, exponent & 31
+    low, high = (integer & _LOW_BITS) << shift, (integer >> 32) << shift
+    table.scatter_add_(0, limb, low & _LOW_BITS)
+    table[1:].scatter_add_(0, limb, (low >> 32).add_(high & _LOW_BITS))
+    table[2:].scatter_add_(0, limb, high >> 32)
+
+
+def _carry(table: Any) -> None:
+    """Moves each limb's excess one place up, which leaves all of them below 2**33."""
+    excess = table[: _LIMBS - 1] >> 32
+    table[: _LIMBS - 1] &= _LOW_BITS
+    table[1:_LIMBS] += excess

@@ -1,0 +1,62 @@
+"""Turns what users pass into plain tensors."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def unpack_pair(output: Any) -> tuple[Tensor, Tensor]:
+    y_pred, y = split_pair(output)
+    if type(y_pred) is Tensor and type(y) is Tensor and y_pred.ndim and y.ndim:
+        return y_pred, y
+    y_pred, y = as_batch(y_pred, "y_pred"), as_batch(y, "y")
+    return y_pred, y if y.device.type != "cpu" else y.to(y_pred.device, non_blocking=True)
+
+
+def split_pair(output: Any) -> Sequence[Any]:
+    if isinstance(output, tuple | list) and len(output) == 2:
+        return output
+    if isinstance(output, Mapping) and "y_pred" in output and "y" in output:
+        return output["y_pred"], output["y"]
+    raise ValueError(
+        f"Expected the pair (y_pred, y), got {describe(output)}. output_transform can pick it out."
+    )
+
+
+def as_batch(value: Any, name: str) -> Tensor:
+    """A tensor with a row for each sample, from a tensor, an array or a list of per-sample values."""
+    tensor = as_tensor(value, name)
+    if tensor.ndim == 0:
+        raise ValueError(f"{name} must have a batch dimension, got the single value {value!r}")
+    return tensor
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        # A subclass such as MONAI's MetaTensor would carry its metadata through every operation.
+        return value if type(value) is Tensor else value.detach().as_subclass(Tensor)
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        samples = [as_tensor(item, name) for item in value]
+        if len(shapes := {tuple(sample.shape) for sample in samples}) > 1:
+            raise ValueError(f"The samples in {name} must have one shape, got {sorted(shapes)}")
+        return torch.stack(samples)
+    if isinstance(value, list | tuple | np.ndarray | np.generic | Number):
+        # NumPy reads Python's floats as float64, where torch would round them to float32.
+        array = np.array(value)
+        if array.dtype.kind in "biuf":
+            return torch.from_numpy(array)
+    raise TypeError(f"{name} must be a tensor, or a list of numbers or tensors, got {describe(value)}")
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__} of {len(value)}"
+    return repr(value)[:80]
