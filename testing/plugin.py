@@ -1,0 +1,97 @@
+"""The pytest plugin. A test that takes the ``ranks`` fixture runs once for each backend and world size.
+
+pytest loads this module in every project of the environment, so torch is imported only when needed.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from .ranks import Pool, Ranks
+
+_WORLD_SIZES = {"gloo": (1, 2, 3), "threads": (5,), "nccl": (1, 2), "horovod": (2, 3), "xla": (2, 3)}
+_MARKERS = {"gloo": "gloo", "threads": "threads", "nccl": "gpu", "horovod": "horovod", "xla": "tpu"}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options = parser.getgroup("instep", "instep's matrix of backends and world sizes")
+    options.addoption(
+        "--backend",
+        action="append",
+        choices=list(_WORLD_SIZES),
+        help="Run the matrix on this backend only, and fail if it is missing. May be repeated.",
+    )
+    options.addoption(
+        "--world-size", action="append", type=int, help="Run on this many ranks only. May be repeated."
+    )
+    options.addoption(
+        "--ranks-timeout", type=float, default=120, help="Seconds until ranks.run gives up (default: 120)."
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "ranks(backends=None, min_size=1, max_size=None): narrows the matrix")
+    for backend, marker in _MARKERS.items():
+        config.addinivalue_line("markers", f"{marker}: runs on the {backend} backend")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "ranks" in metafunc.fixturenames:
+        option = metafunc.config.getoption
+        rows = [
+            pytest.param(
+                (backend, size), id=f"{backend}{size}", marks=getattr(pytest.mark, _MARKERS[backend])
+            )
+            for backend in dict.fromkeys(option("--backend") or _WORLD_SIZES)
+            for size in option("--world-size") or _WORLD_SIZES[backend]
+        ]
+        metafunc.parametrize("ranks", rows, indirect=True)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Rows that a test is not meant for are left out, so that a skip always means something untested."""
+    items[:] = [item for item in items if _is_meant(item)]
+
+
+def _is_meant(item: Any) -> bool:
+    row = item.callspec.params.get("ranks") if hasattr(item, "callspec") else None
+    return row is None or all(_allows(*row, **marker.kwargs) for marker in item.iter_markers("ranks"))
+
+
+def _allows(
+    backend: str,
+    size: int,
+    *,
+    backends: list[str] | None = None,
+    min_size: int = 1,
+    max_size: int | None = None,
+) -> bool:
+    if unknown := set(backends or ()) - set(_WORLD_SIZES):
+        raise pytest.UsageError(f"backends must be a list out of {list(_WORLD_SIZES)}, got {sorted(unknown)}")
+    return backend in (backends or _WORLD_SIZES) and min_size <= size <= (max_size or size)
+
+
+@pytest.fixture(scope="session")
+def _instep_pool() -> Iterator["Pool"]:
+    from .ranks import Pool
+
+    pool = Pool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def ranks(request: pytest.FixtureRequest, _instep_pool: "Pool") -> "Ranks":
+    """One row of the matrix. ``ranks.run(fn, *args)`` returns the results by rank."""
+    from .ranks import Ranks
+
+    backend, size = request.param
+    if reason := _instep_pool.missing(backend, size):
+        message = f"Cannot run on {backend}: {reason}"
+        if request.config.getoption("--backend"):
+            pytest.fail(message, pytrace=False)
+        pytest.skip(message)
+    timeout: Any = request.config.getoption("--ranks-timeout")
+    return Ranks(backend, size, _instep_pool, timeout, request.module)

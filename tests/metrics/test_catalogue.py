@@ -1,0 +1,60 @@
+"""Every exported metric goes through check_metric on every row of the matrix, and meets its reference."""
+
+import importlib
+import inspect
+import pkgutil
+
+import ignite.metrics
+import pytest
+
+import instep.metrics
+from instep.testing import check_metric
+
+import catalogue
+from catalogue import assert_close
+
+ROWS = [
+    row
+    for family in pkgutil.iter_modules(catalogue.__path__)
+    for row in importlib.import_module(f"catalogue.{family.name}").ROWS
+]
+
+
+def rows_where(condition):
+    return pytest.mark.parametrize("row", [row for row in ROWS if condition(row)], ids=str)
+
+
+def computed(metric, output):
+    metric.update(output)
+    return metric.compute()
+
+
+@rows_where(lambda row: True)
+def test_agrees_with_its_reference(row):
+    assert_close(computed(row.build(), row.data()), row.reference(*row.columns()), 1e-12)
+
+
+@rows_where(lambda row: row.like_ignite)
+def test_agrees_with_ignite(row):
+    assert_close(
+        computed(row.build(), row.data()), computed(row.build(ignite.metrics), row.data()), 1e-5, typed=True
+    )
+
+
+@rows_where(lambda row: row.splits)
+def test_same_bits_everywhere(row, ranks):
+    result = check_metric(row.build, row.data(), ranks=ranks)
+    assert_close(result, row.reference(*row.columns()), 1e-12)
+
+
+def test_every_exported_metric_has_a_row():
+    packages = [instep.metrics, *(getattr(instep.metrics, name) for name in instep.metrics.__all__)]
+    exported = {
+        name
+        for package in filter(inspect.ismodule, packages)
+        if package is not instep.metrics.statistics
+        for name in package.__all__
+        if callable(value := getattr(package, name))
+        and not (inspect.isclass(value) and issubclass(value, ignite.metrics.MetricUsage))
+    }
+    assert exported - {"Metric"} == {row.name for row in ROWS if row.splits} | set(catalogue.TESTED_APART)
