@@ -18,8 +18,8 @@ def warn_if_padded(loader: Any) -> None:
     if surplus := sampler.total_size - samples:
         _warned.add(sampler)
         warnings.warn(
-            f"{type(sampler).__name__} {'repeats' if surplus > 0 else 'drops'} {abs(surplus)} of the {samples} "
-            f"samples to give {sampler.num_replicas} ranks equal shares, which skews the metrics. "
+            f"{type(sampler).__name__} {'repeats' if surplus > 0 else 'drops'} {abs(surplus)} of the "
+            f"{samples} samples to give {sampler.num_replicas} ranks equal shares, which skews the metrics. "
             "Use instep.distributed.eval_loader, which gives each sample exactly once.",
             stacklevel=1,
         )

@@ -11,3 +11,9 @@ __all__ = [
     "Validation",
     "evaluate",
 ]
+
+from . import _exports_checkpoint, _exports_reporting, _exports_stopping
+
+for _family in (_exports_checkpoint, _exports_reporting, _exports_stopping):
+    globals().update({name: getattr(_family, name) for name in _family.__all__})
+    __all__ += _family.__all__

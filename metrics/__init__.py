@@ -21,3 +21,9 @@ __all__ = [
     "regression",
     "statistics",
 ]
+
+from . import _exports_classification, _exports_general, _exports_regression
+
+for _family in (_exports_classification, _exports_general, _exports_regression):
+    globals().update({name: getattr(_family, name) for name in _family.__all__})
+    __all__ += _family.__all__

@@ -1,4 +1,4 @@
-"""Where instep's metrics meet ignite's. Nothing here reaches ignite.distributed, which torch-xla 2.9 breaks."""
+"""Where instep's metrics meet ignite's. None of it reaches ignite.distributed, which torch-xla breaks."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -67,9 +67,10 @@ class EngineMetric(IgniteMetric):
             with torch.no_grad():
                 output = self._output_transform(output)
         if type(output) is tuple and output and type(output[0]) is torch.Tensor:
-            return self.update(output)
-        for part in self._parts_of(output):
-            self.update(part)
+            self.update(output)
+        else:
+            for part in self._parts_of(output):
+                self.update(part)
 
     def completed(self, engine: Engine, name: str) -> None:
         self._attached_as = name

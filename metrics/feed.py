@@ -108,7 +108,7 @@ class Feed:
             batches = [[tensor.cpu() for tensor in tensors] for tensors in batches]
         # State is made and changed in inference mode alone, whatever mode the caller is in.
         with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-            columns = [
+            columns: list[Any] = [
                 torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*batches, strict=True)
             ]
             batch = self._inputs.read(*(column.to(device) for column in columns))

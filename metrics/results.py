@@ -54,6 +54,8 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return {key: _map_leaves(function, value) for key, value in tree.items()}
     if type(tree) in (list, tuple):
         return type(tree)(_map_leaves(function, value) for value in tree)
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return type(tree)(*(_map_leaves(function, value) for value in tree))
     return function(tree)
 
 

@@ -165,7 +165,7 @@ def _same(a: Any, b: Any) -> bool:
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and type(a) is type(b):
         return len(a) == len(b) and all(map(_same, a, b))
-    return type(a) is type(b) and (_equals(a, b) or (a != a and b != b))
+    return type(a) is type(b) and (_equals(a, b) or bool(a != a and b != b))
 
 
 def _equals(result: Any, expected: Any) -> bool:

@@ -41,7 +41,7 @@ class _Link:
         # A store can outlive its process group, so each use of it gets keys of its own.
         prefix = f"instep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         generation = store.add(f"{prefix}/opened/{rank}", 1)
-        self.store = dist.PrefixStore(f"{prefix}/{generation}", store)
+        self.store: Any = dist.PrefixStore(f"{prefix}/{generation}", store)
         self._gloo: Future[Any] = Future()
         self._work: Any = None
         self._closed = False

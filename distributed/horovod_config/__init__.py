@@ -1,2 +1,2 @@
-def horovod_env(config, **overrides):
+def horovod_env(config: object, **overrides: object) -> dict[str, str]:
     raise NotImplementedError
