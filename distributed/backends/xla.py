@@ -36,6 +36,8 @@ class XlaBackend(Backend):
         self.local_rank = xla("runtime").local_ordinal()
         self.device = self._xla.device()
         self.shares_process = size > 1 and xla("runtime").addressable_device_count() > 1
+        # A sync that finds no tensor locks device 0 instead, which deadlocks if that is in a collective.
+        self._always_alive = torch.zeros(1).to(self.device)
 
     def gather(self, data: np.ndarray) -> Pending:
         # Every new length is compiled anew, so there are only powers of two.
