@@ -1,0 +1,41 @@
+# Each target builds the environment that it needs. PYTHON=python3.12 picks the interpreter.
+DEV = $(shell PYTHON=$(PYTHON) scripts/env.sh dev || echo /the-environment-could-not-be-built)/bin
+PYTHON ?= python3
+export PYTHON
+
+.PHONY: demo test lint test-unit test-package test-horovod test-tpu test-gpu bench faults
+.NOTPARALLEL:
+
+demo:
+	$(DEV)/python examples/demo.py
+
+test: lint test-unit test-package test-horovod test-tpu
+
+lint:
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/pyright --pythonpath $(DEV)/python
+
+test-unit:
+	$(DEV)/pytest --backend gloo --backend threads -m "not (package or horovod or tpu or gpu)"
+
+test-package:
+	$(DEV)/pytest -m package
+
+test-horovod:
+	tests/run_horovod_tests.sh
+
+test-tpu:
+	tests/run_tpu_tests.sh
+
+test-gpu:
+	tests/run_gpu_tests.sh
+
+bench:
+	$(DEV)/python benchmarks/speed $(ARGS)
+	$(DEV)/python benchmarks/growth.py
+	$(DEV)/python benchmarks/scale.py
+	$(DEV)/python benchmarks/stopping.py
+
+faults:
+	"$$(scripts/env.sh horovod)/bin/python" benchmarks/faults --trials 100 $(ARGS)
