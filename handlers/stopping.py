@@ -1,13 +1,18 @@
 """How a handler stops a run, and how the run says why."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ignite.engine import Engine, Events
 
+from ..distributed.errors import name_ranks
 from .ordering import Phase, add_in_phase
 
 logger = logging.getLogger("instep")
+
+# The reason decides whether the run is saved, and whether it goes on when it is resumed.
+_WEIGHTS = {"TerminateOnNan": 3, "EarlyStopping": 2, "Preemption": 1}
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,9 @@ class StopReason:
 
 
 def stop(engine: Engine, reason: StopReason, rank: int, level: int = logging.WARNING) -> None:
-    """Every rank calls it at the same step. The first reason stands, and rank 0 logs each."""
-    if not (engine.should_terminate and stop_reason(engine)):
+    """Every rank calls it at the same step. The weightiest reason stands, and rank 0 logs each."""
+    earlier = stop_reason(engine) if engine.should_terminate else None
+    if earlier is None or _WEIGHTS.get(reason.handler, 0) > _WEIGHTS.get(earlier.handler, 0):
         vars(engine.state)["stop_reason"] = reason
     if rank == 0:
         state = engine.state
@@ -35,6 +41,17 @@ def stop(engine: Engine, reason: StopReason, rank: int, level: int = logging.WAR
         logger.log(level, message, reason.handler, state.epoch, state.iteration, reason.message)
     clear_reason_at_start(engine)
     engine.terminate()
+
+
+def reason_from(handler: str, findings: Sequence[str | None]) -> StopReason | None:
+    """The reason to stop, given what each rank has found, if any rank has found something."""
+    ranks_of: dict[str, list[int]] = {}
+    for rank, finding in enumerate(findings):
+        if finding is not None:
+            ranks_of.setdefault(finding, []).append(rank)
+    message = "; ".join(f"{finding} on {name_ranks(ranks)}" for finding, ranks in ranks_of.items())
+    ranks = tuple(rank for rank, finding in enumerate(findings) if finding is not None)
+    return StopReason(handler, message, ranks) if ranks else None
 
 
 def stop_reason(engine: Engine) -> StopReason | None:

@@ -1,0 +1,99 @@
+"""Stops all ranks soon after one of them finds a cause, without an exchange at every step.
+
+A rank cannot go by its own clock, since all must exchange at the same step. So at each check the ranks
+also agree on the number of steps to the next one.
+"""
+
+import time
+from collections.abc import Callable
+
+from ignite.engine import Engine, Events
+
+from ..distributed.discovery import GroupLike, channel_of
+from .ordering import Phase, add_in_phase
+from .stopping import clear_reason_at_start, reason_from, stop
+
+_SECONDS_BETWEEN_CHECKS = 0.5
+# Shorter epochs have no validation that is worth a check on each side.
+_SECONDS_OF_A_LONG_EPOCH = 1.0
+# If quick steps turn slow, no more than this many pass before the ranks find out.
+_LONGEST_STRIDE = 100
+
+
+class Countdown:
+    """Counts events down to the next check, which should come after about ``seconds``."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.start(1)
+
+    def start(self, stride: int) -> None:
+        self.left = self._stride = stride
+        self._started_at = time.monotonic()
+
+    def tick(self) -> bool:
+        self.left -= 1
+        return self.left <= 0
+
+    def proposal(self) -> int:
+        """The stride that suits this rank. It shrinks at once, but grows slowly: few steps may mislead."""
+        elapsed = max(time.monotonic() - self._started_at, 1e-9)
+        fitting = int((self._stride - self.left) * self._seconds / elapsed)
+        return max(1, min(fitting, 2 * self._stride, _LONGEST_STRIDE))
+
+
+class Lookout:
+    """Asks ``look()`` on all ranks about twice a second, and stops the run if any returns a cause."""
+
+    def __init__(self, handler: str, look: Callable[[], str | None], level: int, group: GroupLike) -> None:
+        self._handler, self._look, self._level, self._group = handler, look, level, group
+        self._restart()
+
+    def attach(self, engine: Engine) -> None:
+        """Also checks on both sides of a long epoch's end, where validations run, and at the run's end."""
+        self.follow(engine)
+        add_in_phase(engine, Events.ITERATION_COMPLETED, self._step_completed, Phase.STOP)
+        add_in_phase(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Phase.STOP)
+
+    def follow(self, engine: Engine) -> None:
+        """Starts afresh with each run: after an exception, the ranks' counts may differ."""
+        if not engine.has_event_handler(self._restart, Events.STARTED):
+            clear_reason_at_start(engine)
+            add_in_phase(engine, Events.STARTED, self._restart, Phase.CLEAR)
+
+    def tick(self, engine: Engine) -> None:
+        """Counts one event of any kind, and checks if it is the agreed one."""
+        if self._steps.tick():
+            self.follow(engine)
+            self._check(engine, self._steps)
+
+    def _step_completed(self, engine: Engine) -> None:
+        state = engine.state
+        ends_epoch = state.epoch_length and state.iteration % state.epoch_length == 0
+        if (
+            self._steps.tick()
+            or (ends_epoch and self._epochs.left == 1)
+            or state.iteration == state.max_iters
+        ):
+            self._check(engine, self._steps)
+
+    def _epoch_completed(self, engine: Engine) -> None:
+        if self._epochs.tick() or engine._is_done(engine.state):
+            self._check(engine, self._epochs)
+
+    def _check(self, engine: Engine, countdown: Countdown) -> None:
+        channel = channel_of(self._group)
+        if channel.size == 1:
+            findings, strides = [self._look()], [1]
+        else:
+            reports = channel.gather(self._handler, [self._look(), countdown.proposal()])
+            findings, strides = zip(*reports, strict=True)
+        countdown.start(min(strides))
+        if reason := reason_from(self._handler, findings):
+            self.has_stopped_run = True
+            stop(engine, reason, channel.rank, self._level)
+
+    def _restart(self, engine: Engine | None = None) -> None:
+        self.has_stopped_run = False
+        self._steps = Countdown(_SECONDS_BETWEEN_CHECKS)
+        self._epochs = Countdown(2 * _SECONDS_OF_A_LONG_EPOCH)

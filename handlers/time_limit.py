@@ -1,0 +1,48 @@
+"""Stops all ranks at one step when the time is up."""
+
+import logging
+import time
+from typing import Any
+
+from ignite.engine import Engine
+
+from ..distributed.arguments import check_number
+from ..distributed.discovery import GroupLike
+from .lookout import Lookout
+from .ordering import Phase
+
+
+class TimeLimit:
+    """Stops the run on all ranks once ``limit_sec`` seconds have passed on some rank.
+
+    The time counts from when the handler is built. Several ranks compare notes about twice a second,
+    so the stop may come that much after the limit.
+
+    Example:
+        >>> trainer = Engine(lambda engine, batch: time.sleep(0.01))
+        >>> TimeLimit(0.05).attach(trainer)
+        >>> trainer.run(range(1000)).stop_reason.message
+        'the limit of 0.05 s has passed on rank 0'
+    """
+
+    _phase = Phase.STOP
+
+    def __init__(self, limit_sec: float = 28800, *, group: GroupLike = None) -> None:
+        self.limit_sec = check_number("limit_sec", limit_sec, 0, inclusive=False)
+        self.start_time = time.time()
+        self._lookout = Lookout("TimeLimit", self._look, logging.INFO, group)
+
+    def attach(self, engine: Engine, *, event: Any = None) -> None:
+        """Stops after a step or after an epoch, unless ``event`` says where it may."""
+        if event is None:
+            self._lookout.attach(engine)
+        else:
+            engine.add_event_handler(event, self)
+            self._lookout.follow(engine)
+
+    def __call__(self, engine: Engine) -> None:
+        self._lookout.tick(engine)
+
+    def _look(self) -> str | None:
+        is_up = time.time() - self.start_time > self.limit_sec
+        return f"the limit of {self.limit_sec:g} s has passed" if is_up else None
