@@ -1,16 +1,18 @@
 """What our loaders do inside DataLoader workers: seed each batch, and outlive a preemption notice."""
 
+import multiprocessing
 import os
 import random
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 _CAN_TELL_SENDER = hasattr(signal, "sigwaitinfo")
 
@@ -45,13 +47,19 @@ class WorkerStart:
         self._users_own = users_own
 
     def __call__(self, worker_id: int) -> None:
-        if _CAN_TELL_SENDER:
-            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        # Only an inherited mask covers every thread. Without it, the parent's SIGTERM could get lost.
+        if _CAN_TELL_SENDER and signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []):
+            # Unlike SIG_IGN, a handler that does nothing is not passed on to programs that a worker runs.
+            for number in _notices():
                 signal.signal(number, lambda *_: None)
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _notices() - {signal.SIGTERM})
             threading.Thread(target=_obey_parent_alone, args=(os.getppid(),), daemon=True).start()
         if self._users_own is not None:
             self._users_own(worker_id)
+
+
+def _notices() -> set[signal.Signals]:
+    return {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 
 
 def _obey_parent_alone(parent: int) -> None:
@@ -64,13 +72,25 @@ def _obey_parent_alone(parent: int) -> None:
 
 
 @contextmanager
-def holding_sigterm() -> Iterator[None]:
+def holding_sigterm(loader: DataLoader[Any] | None = None) -> Iterator[None]:
     """Workers started in this block are safe from their first moment, since they inherit the mask."""
-    if not _CAN_TELL_SENDER:
+    method = _start_method(loader)
+    # A fork server would hand the mask on to every process that the user starts later.
+    if not _CAN_TELL_SENDER or method not in ("fork", "spawn"):
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _notices())
     try:
+        if method == "spawn":
+            # The first spawn starts this helper process, and doing so unblocks SIGTERM.
+            resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, _notices())
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start_method(loader: DataLoader[Any] | None) -> str | None:
+    if loader is not None and loader.num_workers == 0:
+        return None
+    return (getattr(loader, "multiprocessing_context", None) or multiprocessing).get_start_method()

@@ -28,18 +28,18 @@ class Countdown:
         self.start(1)
 
     def start(self, stride: int) -> None:
-        self.left = self._stride = stride
+        self._left = self.stride = stride
         self._started_at = time.monotonic()
 
     def tick(self) -> bool:
-        self.left -= 1
-        return self.left <= 0
+        self._left -= 1
+        return self._left <= 0
 
     def proposal(self) -> int:
         """The stride that suits this rank. It shrinks at once, but grows slowly: few steps may mislead."""
         elapsed = max(time.monotonic() - self._started_at, 1e-9)
-        fitting = int((self._stride - self.left) * self._seconds / elapsed)
-        return max(1, min(fitting, 2 * self._stride, _LONGEST_STRIDE))
+        fitting = int((self.stride - self._left) * self._seconds / elapsed)
+        return max(1, min(fitting, 2 * self.stride, _LONGEST_STRIDE))
 
 
 class Lookout:
@@ -69,12 +69,10 @@ class Lookout:
 
     def _step_completed(self, engine: Engine) -> None:
         state = engine.state
-        ends_epoch = state.epoch_length and state.iteration % state.epoch_length == 0
-        if (
-            self._steps.tick()
-            or (ends_epoch and self._epochs.left == 1)
-            or state.iteration == state.max_iters
-        ):
+        ends_long_epoch = (
+            self._epochs.stride == 1 and state.epoch_length and state.iteration % state.epoch_length == 0
+        )
+        if self._steps.tick() or ends_long_epoch or state.iteration == state.max_iters:
             self._check(engine, self._steps)
 
     def _epoch_completed(self, engine: Engine) -> None:
