@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from .regression.elementwise import RootMeanSquaredError
+
+__all__ = ["RootMeanSquaredError"]

@@ -1,12 +1,18 @@
 """Arithmetic for terms and formulas that gives the same bits however the samples were batched."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
 import torch
 
 Exact = Fraction | int | float
 """A total. It is a float only if it is NaN or infinite."""
+
+_MOST_BLOCKS = 16
+_NARROWEST_BLOCK = 1 << 12
+_ELEMENTS_IN_CACHE = 1 << 16
+_ELEMENTS_ON_ACCELERATOR = 1 << 24
 
 
 def sum_each_sample(elements: torch.Tensor) -> torch.Tensor:
@@ -26,6 +32,35 @@ def sum_each_sample(elements: torch.Tensor) -> torch.Tensor:
     return rows[:, 0]
 
 
+def sum_over_elements(term: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+    """For each sample, the float64 sum of an elementwise function, which must return a new tensor.
+
+    Large samples are cut into blocks, which are added from left to right, so that no float64 copy of
+    the whole batch is ever made. The order still depends on the sample's shape alone.
+    """
+    length = math.prod(tensors[0].shape[1:])
+    width = min(max(-(-length // _MOST_BLOCKS), _NARROWEST_BLOCK), length)
+
+    def sum_blocks(*rows: torch.Tensor) -> torch.Tensor:
+        blocks = zip(*(tensor.split(width, 1) for tensor in rows), strict=True)
+        terms = (term(*(part.double() for part in block)) for block in blocks)
+        total = next(terms)
+        for block in terms:
+            total[:, : block.shape[1]].add_(block)
+        return sum_each_sample(total)
+
+    return in_pieces(sum_blocks, [tensor.reshape(len(tensor), length) for tensor in tensors], width)
+
+
+def in_pieces(
+    function: Callable[..., torch.Tensor], tensors: list[torch.Tensor], elements_per_row: int
+) -> torch.Tensor:
+    """Applies a row-wise function to as many rows at a time as keep its intermediates in the cache."""
+    room = _ELEMENTS_IN_CACHE if tensors[0].is_cpu else _ELEMENTS_ON_ACCELERATOR
+    pieces = zip(*(tensor.split(max(room // elements_per_row, 1)) for tensor in tensors), strict=True)
+    return torch.cat([function(*piece) for piece in pieces])
+
+
 def to_float(value: Exact) -> float:
     """Rounds once, to the nearest float. What is too large becomes infinite."""
     try:
@@ -36,13 +71,34 @@ def to_float(value: Exact) -> float:
 
 def divide(numerator: Exact, denominator: Exact) -> Exact:
     """Divides without rounding. Division by zero gives an infinity or NaN, as it does in torch."""
-    if denominator == 0:
+    if numerator != numerator or denominator != denominator:
+        return math.nan
+    if abs(denominator) == math.inf:
+        return math.nan if abs(numerator) == math.inf else Fraction(0)
+    if denominator == 0 or abs(numerator) == math.inf:
         return (
-            math.nan if numerator == 0 or numerator != numerator else math.inf if numerator > 0 else -math.inf
+            math.nan if numerator == 0 else math.inf if (numerator > 0) == (denominator >= 0) else -math.inf
         )
-    if isinstance(numerator, float) or isinstance(denominator, float):
-        return to_float(numerator) / to_float(denominator)
-    return Fraction(numerator, denominator)
+    return Fraction(numerator) / Fraction(denominator)
+
+
+def square_root(value: Exact) -> float:
+    """The float nearest to the true root. That of a negative number is NaN."""
+    if isinstance(value, float) or value < 0:
+        return math.sqrt(value) if value >= 0 else math.nan
+    # The root gets more bits than a float has. A last odd bit stands for all that follow them.
+    shift = max(64 - (value.numerator.bit_length() - value.denominator.bit_length()) // 2, 0)
+    scaled, remainder = divmod(value.numerator << 2 * shift, value.denominator)
+    root = math.isqrt(scaled)
+    return to_float(Fraction(root | bool(remainder or root * root != scaled), 1 << shift))
+
+
+def exponential(value: Exact) -> float:
+    """e to the power of a total. What is too large becomes infinite."""
+    try:
+        return math.exp(to_float(value))
+    except OverflowError:
+        return math.inf
 
 
 def product_parts(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

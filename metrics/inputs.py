@@ -5,8 +5,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn.functional import mse_loss
 
-from .statistics import Count, NaNs, Statistic
+from .exact import product_parts, sum_over_elements
+from .statistics import Count, NaNs, Statistic, Sum
 from .tensors import unpack_pair
 
 
@@ -44,6 +46,10 @@ class Inputs:
         """Runs when the updates held so far are folded into the statistics."""
         return Batch(*tensors)
 
+    def widened(self) -> "Inputs":
+        """Inputs that differ from these at most by a looser `check`, and so can share their batches."""
+        return self
+
 
 class PairBatch(Batch):
     """Predictions and targets of one shape, in float64."""
@@ -62,9 +68,31 @@ class PairBatch(Batch):
         return self.y - self.y_pred
 
     @cached_property
+    def squared_errors(self) -> torch.Tensor:
+        """For each sample, the sum of (y - y_pred)² over its elements."""
+        return sum_over_elements(lambda y_pred, y: mse_loss(y_pred, y, reduction="none"), *self.tensors)
+
+    @cached_property
+    def sum_of_squared_errors(self) -> Sum:
+        return Sum(self.squared_errors)
+
+    @cached_property
+    def sum_of_absolute_errors(self) -> Sum:
+        return Sum(sum_over_elements(lambda y_pred, y: (y - y_pred).abs_(), *self.tensors))
+
+    @cached_property
+    def moments_of_y(self) -> dict[str, Statistic]:
+        return {"y": Sum(self.y), "y_squared": self.sum_of_products(self.y, self.y)}
+
+    def sum_of_products(self, a: torch.Tensor, b: torch.Tensor) -> Sum:
+        """The sum of a * b with no product rounded, where each of the two is `y` or `y_pred`."""
+        fits_float64 = all(t.is_floating_point() and t.element_size() <= 4 for t in self.tensors)
+        return Sum(a * b) if fits_float64 else Sum(*product_parts(a, b))
+
+    @cached_property
     def common_terms(self) -> dict[str, Statistic]:
         # The maximum of anything with NaN in it is NaN, and is found faster than by isnan.
-        y_pred, y = (tensor.reshape(len(tensor), -1).amax(1) for tensor in self.tensors)
+        y_pred, y = (t.flatten(1).amax(1) if t.ndim > 1 else t for t in self.tensors)
         return {"count": Count(len(y)), "nan": NaNs(y_pred.isnan() | y.isnan())}
 
 
@@ -91,6 +119,20 @@ class Pairs(Inputs):
         # With one number for each sample, a metric need not care whether it came as (N,) or (N, 1).
         shape = (len(y),) if y.numel() == len(y) else y_pred.shape
         return PairBatch(y_pred.reshape(shape), y.reshape(shape))
+
+
+@dataclass(frozen=True)
+class Vectors(Pairs):
+    """``(y_pred, y)`` of shape (N, D, ...). Unlike `Pairs`, it keeps a shape of (N, 1)."""
+
+    def check(self, *tensors: torch.Tensor) -> str:
+        if min(tensor.ndim for tensor in tensors) < 2:
+            raise ValueError(f"y_pred and y must have the shape (N, D, ...), got {shapes_of(*tensors)}")
+        return super().check(*tensors)
+
+    def read(self, *tensors: torch.Tensor) -> PairBatch:
+        y_pred, y = tensors
+        return PairBatch(y_pred, y.reshape(y_pred.shape))
 
 
 def shapes_of(*tensors: torch.Tensor) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from ...distributed.arguments import check_choice
 from ...distributed.discovery import GroupLike
 from ..adapter import identity
-from ..exact import sum_each_sample
+from ..exact import square_root
 from ..inputs import PairBatch
 from ..metric import Device, Metric, Terms, Totals
 from ..statistics import Count, Sum
@@ -27,8 +27,8 @@ class _MeanOfErrors(Metric):
         self._divide_by = divide_by
         super().__init__(output_transform, device, skip_unrolling, metrics_result_mode, group=group)
 
-    def _terms_of(self, errors: Any) -> Terms:
-        return {"errors": Sum(sum_each_sample(errors)), "elements": Count(errors.numel())}
+    def _terms_of(self, errors: Sum, batch: PairBatch) -> Terms:
+        return {"errors": errors, "elements": Count(batch.tensors[0].numel())}
 
     def formula(self, total: Totals) -> Any:
         return total.errors / (total.count if self._divide_by == "rows" else total.elements)
@@ -44,7 +44,7 @@ class MeanAbsoluteError(_MeanOfErrors):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        return self._terms_of(batch.error.abs())
+        return self._terms_of(batch.sum_of_absolute_errors, batch)
 
 
 class MeanSquaredError(_MeanOfErrors):
@@ -57,4 +57,17 @@ class MeanSquaredError(_MeanOfErrors):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        return self._terms_of(batch.error * batch.error)
+        return self._terms_of(batch.sum_of_squared_errors, batch)
+
+
+class RootMeanSquaredError(MeanSquaredError):
+    """sqrt(sum((y - y_pred)²) / n), where n counts rows, or elements with ``divide_by="elements"``.
+
+    >>> metric = RootMeanSquaredError()
+    >>> metric.update(([0.0, 0.0], [1.0, -7.0]))
+    >>> metric.compute()
+    5.0
+    """
+
+    def formula(self, total: Totals) -> Any:
+        return square_root(super().formula(total))

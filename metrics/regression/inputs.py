@@ -15,3 +15,6 @@ class Scalars(Pairs):
         if any(tensor.shape[1:] not in ((), (1,)) for tensor in tensors):
             raise ValueError(f"y_pred and y must have the shape (N,) or (N, 1), got {shapes_of(*tensors)}")
         return super().check(*tensors)
+
+    def widened(self) -> Pairs:
+        return Pairs()

@@ -9,6 +9,7 @@ the device. NaN and the infinities are counted apart.
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,14 @@ class _Accumulator:
     """The limbs and the three counts, along the first dimension."""
     rows_since_carry: int = 0
 
+    def make_room(self, rows: int) -> torch.Tensor:
+        """The table, with enough spare bits for that many more rows."""
+        if self.rows_since_carry + rows > _ROWS_BETWEEN_CARRIES:
+            _carry(self.table)
+            self.rows_since_carry = 0
+        self.rows_since_carry += rows
+        return self.table
+
 
 class Sum(Additive):
     """Adds up floats over the samples without rounding. Several tensors are all added together.
@@ -43,17 +52,30 @@ class Sum(Additive):
         self._terms = terms
 
     def add_to(self, state: _Accumulator | None) -> _Accumulator:
-        if state is None:
-            first = self._terms[0]
-            state = _Accumulator(first.new_zeros((_LIMBS + 3, *first.shape[1:]), dtype=torch.int64))
+        state = state or self._zero()
+        if state.table.ndim == 1:
+            # Several metrics may add this same object. Only a wide table is too large to make twice.
+            state.make_room(self._alone.rows_since_carry).add_(self._alone.table)
+            return state
+        return self._add_terms_to(state)
+
+    def total(self) -> Any:
+        """The sum of these terms alone, for formulas that work on `Samples`. It waits for the device."""
+        return self.value(self.export(self._alone))
+
+    @cached_property
+    def _alone(self) -> _Accumulator:
+        return self._add_terms_to(self._zero())
+
+    def _zero(self) -> _Accumulator:
+        first = self._terms[0]
+        return _Accumulator(first.new_zeros((_LIMBS + 3, *first.shape[1:]), dtype=torch.int64))
+
+    def _add_terms_to(self, state: _Accumulator) -> _Accumulator:
         for terms in self._terms:
             # Short passes keep the intermediate tensors in the cache.
             for rows in terms.split(max(_TERMS_PER_PASS // max(math.prod(terms.shape[1:]), 1), 1)):
-                if state.rows_since_carry > _ROWS_BETWEEN_CARRIES:
-                    _carry(state.table)
-                    state.rows_since_carry = 0
-                _accumulate(state.table, rows.double())
-                state.rows_since_carry += len(rows)
+                _accumulate(state.make_room(len(rows)), rows.double())
         return state
 
     @staticmethod

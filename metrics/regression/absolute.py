@@ -1,0 +1,81 @@
+"""Errors in the units of the values."""
+
+from typing import Any
+
+from ..exact import exponential
+from ..inputs import PairBatch
+from ..metric import Metric, Terms, Totals
+from ..statistics import Max, Sum
+from .inputs import Scalars
+
+
+class MeanError(Metric):
+    """mean(y - y_pred)
+
+    >>> metric = MeanError()
+    >>> metric.update(([2.0, 2.0], [1.0, 6.0]))
+    >>> metric.compute()
+    1.5
+    """
+
+    inputs = Scalars()
+
+    def terms(self, batch: PairBatch) -> Terms:
+        return {"errors": Sum(batch.error)}
+
+    def formula(self, total: Totals) -> Any:
+        return total.errors / total.count
+
+
+class ManhattanDistance(Metric):
+    """sum(|y - y_pred|)
+
+    >>> metric = ManhattanDistance()
+    >>> metric.update(([2.0, 2.0], [1.0, 6.0]))
+    >>> metric.compute()
+    5.0
+    """
+
+    inputs = Scalars()
+
+    def terms(self, batch: PairBatch) -> Terms:
+        return {"errors": batch.sum_of_absolute_errors}
+
+    def formula(self, total: Totals) -> Any:
+        return total.errors
+
+
+class MaximumAbsoluteError(Metric):
+    """max(|y - y_pred|)
+
+    >>> metric = MaximumAbsoluteError()
+    >>> metric.update(([2.0, 2.0], [1.0, 6.0]))
+    >>> metric.compute()
+    4.0
+    """
+
+    inputs = Scalars()
+
+    def terms(self, batch: PairBatch) -> Terms:
+        return {"largest": Max(batch.error.abs())}
+
+    def formula(self, total: Totals) -> Any:
+        return total.largest
+
+
+class GeometricMeanAbsoluteError(Metric):
+    """exp(mean(log |y - y_pred|)). One exact prediction makes it 0.
+
+    >>> metric = GeometricMeanAbsoluteError()
+    >>> metric.update(([2.0, 2.0], [1.0, 6.0]))
+    >>> round(metric.compute(), 12)
+    2.0
+    """
+
+    inputs = Scalars()
+
+    def terms(self, batch: PairBatch) -> Terms:
+        return {"logs": Sum(batch.error.abs().log())}
+
+    def formula(self, total: Totals) -> Any:
+        return exponential(total.logs / total.count)

@@ -1,0 +1,53 @@
+"""Medians of errors. They keep one float64 for each sample."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..inputs import PairBatch
+from ..metric import Metric, Terms, Totals
+from ..statistics import Samples
+from .inputs import Scalars
+from .relative import relative
+
+
+def median(values: torch.Tensor) -> float:
+    """Of an even number of values it is the mean of the middle two, where torch's is the lower one."""
+    return float(np.median(values.numpy()))
+
+
+class MedianAbsoluteError(Metric):
+    """median(|y - y_pred|)
+
+    >>> metric = MedianAbsoluteError()
+    >>> metric.update(([0.0, 0.0, 0.0, 0.0], [1.0, -2.0, 3.0, 100.0]))
+    >>> metric.compute()
+    2.5
+    """
+
+    inputs = Scalars()
+
+    def terms(self, batch: PairBatch) -> Terms:
+        return {"errors": Samples(batch.error.abs())}
+
+    def formula(self, total: Totals) -> Any:
+        return median(*total.errors)
+
+
+class MedianAbsolutePercentageError(Metric):
+    """100 median(|y - y_pred| / |y|). For a target of 0 the ratio is infinite, or 0 if y_pred is 0 too.
+
+    >>> metric = MedianAbsolutePercentageError()
+    >>> metric.update(([1.0, 3.0, 1.0], [1.0, 4.0, 0.0]))
+    >>> metric.compute()
+    25.0
+    """
+
+    inputs = Scalars()
+
+    def terms(self, batch: PairBatch) -> Terms:
+        return {"ratios": Samples(relative(batch.error, batch.y).abs())}
+
+    def formula(self, total: Totals) -> Any:
+        return 100 * median(*total.ratios)

@@ -1,0 +1,91 @@
+"""Metrics of variances and covariances. Their raw moments are exact, so a large mean does no harm."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+from ...distributed.arguments import check_number
+from ...distributed.discovery import GroupLike
+from ..adapter import identity
+from ..exact import Exact, divide, square_root
+from ..inputs import PairBatch
+from ..metric import Device, Metric, Terms, Totals
+from ..statistics import Sum
+from .inputs import Scalars
+
+
+def correlation(covariance: Exact, product_of_variances: Exact) -> float:
+    """covariance / sqrt(product_of_variances), rounded once."""
+    size = square_root(divide(covariance * covariance, product_of_variances))
+    return -size if covariance < 0 else size
+
+
+def _covariance(count: int, sum_of_products: Exact, sum_a: Exact, sum_b: Exact) -> Exact:
+    if any(isinstance(total, float) for total in (sum_of_products, sum_a, sum_b)):
+        return math.nan
+    return (sum_of_products - sum_a * sum_b / count) / count
+
+
+class R2Score(Metric):
+    """1 - sum((y - y_pred)²) / sum((y - mean(y))²)
+
+    If all targets are equal it is -inf, or NaN if all predictions are right too.
+
+    >>> metric = R2Score()
+    >>> metric.update(([1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 4.0]))
+    >>> metric.compute()
+    0.6
+    """
+
+    inputs = Scalars()
+
+    def terms(self, batch: PairBatch) -> Terms:
+        return {"errors": batch.sum_of_squared_errors, **batch.moments_of_y}
+
+    def formula(self, total: Totals) -> Any:
+        variance = _covariance(total.count, total.y_squared, total.y, total.y)
+        return 1 - divide(total.errors / total.count, variance)
+
+
+class PearsonCorrelation(Metric):
+    """cov(y_pred, y) / max(std(y_pred) std(y), eps)
+
+    >>> metric = PearsonCorrelation()
+    >>> metric.update(([1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 4.0]))
+    >>> metric.compute()
+    0.8
+
+    Args:
+        eps: Makes the result 0 where one side is constant. It also shrinks the result for values that
+            vary by less than about sqrt(eps), so give 0 for those.
+    """
+
+    inputs = Scalars()
+
+    def __init__(
+        self,
+        eps: float = 1e-8,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        self.eps = check_number("eps", eps, 0)
+        super().__init__(output_transform, device, group=group)
+
+    def terms(self, batch: PairBatch) -> Terms:
+        return {
+            **batch.moments_of_y,
+            "y_pred": Sum(batch.y_pred),
+            "y_pred_squared": batch.sum_of_products(batch.y_pred, batch.y_pred),
+            "products": batch.sum_of_products(batch.y_pred, batch.y),
+        }
+
+    def formula(self, total: Totals) -> Any:
+        covariance = _covariance(total.count, total.products, total.y_pred, total.y)
+        of_y = _covariance(total.count, total.y_squared, total.y, total.y)
+        of_y_pred = _covariance(total.count, total.y_pred_squared, total.y_pred, total.y_pred)
+        if isinstance(of_y, float) or isinstance(of_y_pred, float):
+            return math.nan
+        return correlation(covariance, max(of_y * of_y_pred, Fraction(self.eps) ** 2))
