@@ -1,0 +1,33 @@
+"""The `instep` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from . import doctor, horovod_env, run
+
+_COMMANDS = {"run": run, "horovod-env": horovod_env, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="instep", description="Runs scripts on Gloo, NCCL, Horovod, XLA or threads.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"instep {version('instep')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        about = module.__doc__
+        module.add_arguments(commands.add_parser(name, help=about, description=about, allow_abbrev=False))
+    options = parser.parse_args(argv)
+    try:
+        return _COMMANDS[options.command].execute(options)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        about_a_file = isinstance(error, OSError) and error.filename is not None
+        message = f"{error.filename}: {error.strerror}" if about_a_file else str(error).rstrip()
+        print(f"instep {options.command}: error: {message}", file=sys.stderr)
+        return 1
