@@ -1,0 +1,1 @@
+"""Logs to TensorBoard. Only `handler` may be imported without tensorboardX and Pillow."""

@@ -1,0 +1,78 @@
+"""What the handlers that report make of an engine: its role, its output and its metrics."""
+
+import inspect
+import warnings
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+
+from .engines import trainer_of
+
+
+def run_by(engine: Engine) -> Engine | None:
+    """The trainer that runs this engine, through a `Validation` or from any handler of its own."""
+    if (trainer := trainer_of(engine)) is not None:
+        return trainer
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is Engine.run.__code__ and frame.f_locals["self"] is not engine:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.ndim == 0)
+
+
+def numbers_in(output: Any) -> dict[str, Any]:
+    """What is worth showing of a step's output: a lone number, as the loss, or the numbers in a dict."""
+    if isinstance(output, list) and output and isinstance(output[0], Mapping):
+        # MONAI splits the output by sample, and gives each a copy of the batch's loss.
+        output = output[0].get("loss")
+    if isinstance(output, Mapping):
+        return {str(name): value for name, value in output.items() if is_number(value)}
+    return {"loss": output} if is_number(output) else {}
+
+
+def named(transformed_output: Any) -> Mapping[str, Any]:
+    return transformed_output if isinstance(transformed_output, Mapping) else {"output": transformed_output}
+
+
+def check_names(argument: str, names: Any) -> list[str]:
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{argument} must be a list of strings, got {names!r}")
+    return list(names)
+
+
+class MetricChoice:
+    """The metrics that ``metric_names`` asks for: "all", a list of names, or None for none."""
+
+    def __init__(self, metric_names: str | Iterable[str] | None) -> None:
+        self._names = None if metric_names == "all" else check_names("metric_names", metric_names or [])
+        self._unseen = set(self._names or ())
+
+    def read(self, engine: Engine) -> dict[str, Any]:
+        metrics = engine.state.metrics
+        if self._names is not None:
+            self._unseen -= metrics.keys()
+            return {name: metrics[name] for name in self._names if name in metrics}
+        # A result that is a dict is stored twice: under its name, and entry by entry.
+        tables = [value for value in metrics.values() if isinstance(value, Mapping)]
+        return {
+            name: value
+            for name, value in metrics.items()
+            if not any(name in table and table[name] is value for table in tables)
+        }
+
+    def warn_of_unseen(self, engine: Engine) -> None:
+        """For the end of an epoch or a run, since many metrics have no value before."""
+        if unseen := sorted(self._unseen - engine.state.metrics.keys()):
+            warnings.warn(
+                f"metric_names has {unseen}, but the engine's metrics are {list(engine.state.metrics)}",
+                stacklevel=1,
+            )
+        self._unseen.clear()

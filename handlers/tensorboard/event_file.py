@@ -1,0 +1,94 @@
+"""Reads and writes TensorBoard's event files.
+
+tensorboardX supplies the messages and the checksum. Its writer is not used: that has a thread which
+dies at a write error and then blocks the caller, and a queue which is lost if the process is killed.
+"""
+
+import os
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tensorboardX.proto import event_pb2
+from tensorboardX.record_writer import masked_crc32c
+
+Event: Any = vars(event_pb2)["Event"]
+_START = vars(event_pb2)["SessionLog"].START
+_HEAD = struct.Struct("<QI")
+_CHECKSUM = struct.Struct("<I")
+
+
+class EventFile:
+    """A new file in ``folder``, made at the first `append`. It is never left open."""
+
+    def __init__(self, folder: Path) -> None:
+        # Readers take files in the order of their names, so those of one second must sort as well.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self.path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}.{socket.gethostname()}"
+        self._intact_bytes = 0
+
+    def append(self, events: Sequence[Any]) -> None:
+        """The system has the events when this returns. After an OSError it may be called again."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("ab") as file:
+            size = min(file.tell(), self._intact_bytes)
+            if file.tell() > size:
+                # A reader would stop at the part of a record that a failed write left.
+                file.truncate(size)
+            version = [] if size else [Event(wall_time=time.time(), file_version="brain.Event:2")]
+            size += file.write(b"".join(map(_record, [*version, *events])))
+        self._intact_bytes = size
+
+    def sync(self) -> None:
+        if self._intact_bytes:
+            with self.path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    def is_newest(self) -> bool:
+        return all(path <= self.path for path in _files_in(self.path.parent))
+
+
+def restart_markers(step: int) -> list[Any]:
+    """Events that hide all that was logged from ``step`` on. One of the readers ignores a run's first."""
+    return [Event(wall_time=time.time(), step=step, session_log={"status": _START})] * 2
+
+
+def last_steps(folder: Path, before: float) -> dict[str, int]:
+    """For each tag in the folder, the last step below ``before`` that a reader shows."""
+    steps: dict[str, list[int]] = {}
+    for event in (event for path in _files_in(folder) for event in _read(path)):
+        if event.session_log.status == _START:
+            steps = {tag: [step for step in each if step < event.step] for tag, each in steps.items()}
+        elif event.step < before:
+            for value in event.summary.value:
+                steps.setdefault(value.tag, []).append(event.step)
+    return {tag: max(each) for tag, each in steps.items() if each}
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*tfevents*"))
+
+
+def _record(event: Any) -> bytes:
+    data = event.SerializeToString()
+    head = _HEAD.pack(len(data), masked_crc32c(struct.pack("<Q", len(data))))
+    return head + data + _CHECKSUM.pack(masked_crc32c(data))
+
+
+def _read(path: Path) -> Iterator[Any]:
+    """The events up to the first damaged one, such as a killed process leaves."""
+    remaining = path.stat().st_size
+    with path.open("rb") as file:
+        while remaining >= _HEAD.size:
+            length, _ = _HEAD.unpack(file.read(_HEAD.size))
+            remaining -= _HEAD.size + length + _CHECKSUM.size
+            if remaining < 0:
+                return
+            try:
+                yield Event.FromString(file.read(length + _CHECKSUM.size)[:length])
+            except DecodeError:
+                return

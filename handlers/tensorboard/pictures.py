@@ -1,0 +1,152 @@
+"""Draws confusion matrices and curves, with Pillow alone."""
+
+import io
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+_WHITE, _INK, _GRID, _BLUE = (255, 255, 255), (33, 33, 33), (222, 222, 222), (8, 81, 156)
+_PLOT = 480
+_MARGIN = 16
+_FONT_SIZE = 20
+_MOST_LABELS = 24
+_MOST_CLASSES_WITH_NUMBERS = 16
+_LONGEST_LABEL = 20
+
+
+class Picture:
+    """A square plot with room for the labels of its axes. Positions in it run from 0 to 1, upwards."""
+
+    def __init__(self, x_title: str, y_title: str, label_width: int, label_height: int) -> None:
+        title = 2 * _FONT_SIZE + _MARGIN
+        self.left, self.top = title + label_width, _MARGIN
+        self.right, self.bottom = self.left + _PLOT, self.top + _PLOT
+        self.image = Image.new("RGB", (self.right + 2 * _MARGIN, self.bottom + label_height + title), _WHITE)
+        self.draw = ImageDraw.Draw(self.image)
+        self.text((self.left + _PLOT / 2, self.image.height - _MARGIN), x_title, "ms")
+        self.upright_text((_MARGIN + _FONT_SIZE / 2, self.top + (_PLOT - _width(y_title)) / 2), y_title)
+
+    def at(self, x: float, y: float) -> tuple[float, float]:
+        return self.left + x * _PLOT, self.bottom - y * _PLOT
+
+    def text(
+        self, at: tuple[float, float], text: str, anchor: str, size: int = _FONT_SIZE, light: bool = False
+    ) -> None:
+        self.draw.text(at, text, _WHITE if light else _INK, _font(size), anchor)
+
+    def upright_text(self, top: tuple[float, float], text: str, size: int = _FONT_SIZE) -> None:
+        mask = Image.new("L", (_width(text, size) + 2, 2 * size))
+        ImageDraw.Draw(mask).text((0, size), text, 255, _font(size), "lm")
+        self.image.paste(_INK, (round(top[0]) - size, round(top[1])), mask.rotate(90, expand=True))
+
+    def frame(self) -> None:
+        self.draw.rectangle((self.left - 1, self.top - 1, self.right, self.bottom), outline=_INK)
+
+    def png(self) -> bytes:
+        buffer = io.BytesIO()
+        self.image.save(buffer, "PNG")
+        return buffer.getvalue()
+
+
+def confusion_matrix(table: np.ndarray, labels: Sequence[str]) -> Picture:
+    """Rows are true classes. A cell's shade is its share of the row, so that rare classes show too."""
+    count = len(table)
+    shown = {index: _shorten(labels[index]) for index in range(0, count, math.ceil(count / _MOST_LABELS))}
+    size = min(_FONT_SIZE, _PLOT // len(shown) - 4)
+    widest = max(_width(label, size) for label in shown.values())
+    fits_across = widest < _PLOT / len(shown) - 4
+    picture = Picture("Predicted", "True", widest, size if fits_across else widest)
+
+    shares = _shares_of_rows(table)
+    colours = np.add(_WHITE, _pooled(shares)[..., None] * np.subtract(_BLUE, _WHITE)).astype(np.uint8)
+    cells = Image.fromarray(colours).resize((_PLOT, _PLOT), Image.Resampling.NEAREST)
+    picture.image.paste(cells, (picture.left, picture.top))
+    picture.frame()
+
+    for index, label in shown.items():
+        x, y = picture.at((index + 0.5) / count, 1 - (index + 0.5) / count)
+        picture.text((picture.left - 8, y), label, "rm", size)
+        if fits_across:
+            picture.text((x, picture.bottom + 6), label, "ma", size)
+        else:
+            picture.upright_text((x, picture.bottom + 6), label, size)
+    if count <= _MOST_CLASSES_WITH_NUMBERS:
+        _write_numbers(picture, table, shares)
+    return picture
+
+
+def roc_curve(fpr: np.ndarray, tpr: np.ndarray) -> Picture:
+    picture = _unit_square("False positive rate", "True positive rate")
+    picture.draw.line([picture.at(0, 0), picture.at(1, 1)], _GRID, width=2)
+    return _with_line(picture, fpr, tpr)
+
+
+def precision_recall_curve(precision: np.ndarray, recall: np.ndarray) -> Picture:
+    # Steps, whose area is the average precision. Straight lines between the points would overstate it.
+    x, y = np.repeat(recall, 2)[1:], np.repeat(precision, 2)[:-1]
+    return _with_line(_unit_square("Recall", "Precision"), x, y)
+
+
+def _shares_of_rows(table: np.ndarray) -> np.ndarray:
+    sizes = np.abs(np.nan_to_num(table.astype(np.float64), posinf=0, neginf=0))
+    totals = sizes.sum(axis=1, keepdims=True)
+    return sizes / np.where(totals > 0, totals, 1)
+
+
+def _pooled(shares: np.ndarray) -> np.ndarray:
+    """With more classes than pixels, a pixel shows the largest of its cells."""
+    starts = np.arange(0, len(shares), math.ceil(len(shares) / _PLOT))
+    return np.maximum.reduceat(np.maximum.reduceat(shares, starts, axis=0), starts, axis=1)
+
+
+def _write_numbers(picture: Picture, table: np.ndarray, shares: np.ndarray) -> None:
+    count, is_whole = len(table), bool((table == np.round(table.astype(np.float64))).all())
+    texts = {cell: f"{value:.0f}" if is_whole else f"{value:.2f}" for cell, value in np.ndenumerate(table)}
+    widest = _width(max(texts.values(), key=len))
+    size = max(1, min(_FONT_SIZE, int(_FONT_SIZE * 0.85 * _PLOT / count / widest)))
+    for (row, column), text in texts.items():
+        centre = picture.at((column + 0.5) / count, 1 - (row + 0.5) / count)
+        picture.text(centre, text, "mm", size, light=shares[row, column] > 0.6)
+
+
+def _unit_square(x_title: str, y_title: str) -> Picture:
+    picture = Picture(x_title, y_title, _width("0.0"), _FONT_SIZE)
+    for tick in (0.0, 0.2, 0.4, 0.6, 0.8, 1.0):
+        picture.draw.line([picture.at(tick, 0), picture.at(tick, 1)], _GRID)
+        picture.draw.line([picture.at(0, tick), picture.at(1, tick)], _GRID)
+        x, y = picture.at(tick, tick)
+        picture.text((x, picture.bottom + 6), f"{tick:.1f}", "ma")
+        picture.text((picture.left - 8, y), f"{tick:.1f}", "rm")
+    picture.frame()
+    return picture
+
+
+def _with_line(picture: Picture, x: np.ndarray, y: np.ndarray) -> Picture:
+    pixels = np.round(np.stack([x, y], axis=1).clip(0, 1) * _PLOT)
+    pixels = pixels[np.isfinite(pixels).all(axis=1)]
+    if len(pixels) < 2:
+        picture.text(picture.at(0.5, 0.5), "undefined", "mm")
+        return picture
+    # Of a million points, all but a few fall on the same pixel as the one before.
+    moves = np.diff(pixels, axis=0, prepend=-1).any(axis=1)
+    points = [picture.at(*point) for point in (pixels[moves] / _PLOT).tolist()]
+    picture.draw.line(points, _BLUE, width=4, joint="curve")
+    return picture
+
+
+def _shorten(label: str) -> str:
+    label = " ".join(label.split())
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+
+
+def _width(text: str, size: int = _FONT_SIZE) -> int:
+    return math.ceil(_font(size).getlength(text))
+
+
+@cache
+def _font(size: int) -> Any:
+    return ImageFont.load_default(size)

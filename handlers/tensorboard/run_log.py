@@ -1,0 +1,102 @@
+"""The log of one folder, which all its handlers share: one file, and each step of a tag once."""
+
+import math
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Engine
+
+from .event_file import Event, EventFile, last_steps, restart_markers
+
+_logs: dict[Path, "RunLog"] = {}
+
+
+def log_of(folder: Path) -> "RunLog":
+    """Only the rank that writes comes here, so nothing of another rank is shared."""
+    return _logs.get(folder) or _logs.setdefault(folder, RunLog(folder))
+
+
+class RunLog:
+    """Keeps track of the steps in ``folder``. A failed write is a warning, and never an error.
+
+    Attributes:
+        starts: The engines whose run has started but has logged nothing yet. Each has a function that
+            gives the step which it started from.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.starts: weakref.WeakKeyDictionary[Engine, Callable[[Engine], int]] = weakref.WeakKeyDictionary()
+        self._folder, self._file = folder, EventFile(folder)
+        self._trainer: Callable[[], Engine | None] = lambda: None
+        self._iteration = 0
+        self._last_steps: dict[str, int] = {}
+        self._own_tags: set[str] = set()
+        self._unwritten_markers: list[Any] = []
+        self._is_loaded = self._has_warned = False
+
+    def follows(self, engine: Engine) -> bool:
+        return self._trainer() is engine
+
+    def follow(self, trainer: Engine, step: int) -> None:
+        """Comes before each write at a trainer's ``step``. Hides what a resumed run is about to redo."""
+        if (start_of := self.starts.pop(trainer, None)) is not None:
+            start = start_of(trainer)
+            # Step 0 stays only if it is this job's own evaluation of the untrained model.
+            self._restart(start + 1 if start or (self._is_loaded and not self._iteration) else 0)
+        elif not self.follows(trainer) or trainer.state.iteration < self._iteration:
+            self._restart(step)
+        self._trainer, self._iteration = weakref.ref(trainer), trainer.state.iteration
+
+    def free_step(self, prefix: str) -> int:
+        """A step for results that belong to no trainer: the last in the folder, or the next if taken."""
+        self._load(before=math.inf)
+        steps = (step + tag.startswith(prefix) for tag, step in self._last_steps.items())
+        return max(steps, default=0)
+
+    def write(self, step: int, values: Sequence[Any]) -> list[str]:
+        """Writes the summary values, and returns the tags for which this run has used that step already."""
+        taken = {value.tag for value in values if self._last_steps.get(value.tag, -math.inf) >= step}
+        fresh = [value for value in values if value.tag not in taken]
+        events = [Event(wall_time=time.time(), step=step, summary={"value": fresh})] if fresh else []
+        if events or self._unwritten_markers:
+            with self._warning_of_errors():
+                self._file.append([*self._unwritten_markers, *events])
+                self._unwritten_markers = []
+                self._last_steps.update({value.tag: step for value in fresh})
+                self._own_tags.update(value.tag for value in fresh)
+        return sorted(taken & self._own_tags)
+
+    def sync(self) -> None:
+        with self._warning_of_errors():
+            self._file.sync()
+
+    def _restart(self, step: int) -> None:
+        self._has_warned = False
+        self._load(before=step)
+        self._unwritten_markers = restart_markers(step)
+
+    def _load(self, before: float) -> None:
+        self._is_loaded, self._last_steps, self._own_tags = True, {}, set()
+        with self._warning_of_errors():
+            if not self._file.is_newest():
+                self._file = EventFile(self._folder)
+            if before > 0:
+                self._last_steps = last_steps(self._folder, before)
+
+    @contextmanager
+    def _warning_of_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"TensorBoard cannot write to {self._folder}: {error}. "
+                    "The run goes on, and is logged again once writing works.",
+                    stacklevel=1,
+                )

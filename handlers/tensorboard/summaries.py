@@ -1,0 +1,112 @@
+"""Turns results into TensorBoard's summary values, going by their shape."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from tensorboardX import summary
+
+from ..outputs import is_number
+from . import pictures
+
+_Value: Any = vars(summary)["Summary"].Value
+_MOST_CHARTS = 100
+_CURVES = {
+    ("fpr", "tpr", "thresholds"): pictures.roc_curve,
+    ("precision", "recall", "thresholds"): pictures.precision_recall_curve,
+}
+
+
+class Summariser:
+    def __init__(self, class_names: Sequence[str] | None) -> None:
+        self._class_names = class_names
+        self._warned_of: set[str] = set()
+
+    def values(self, tag: str, result: Any) -> Iterator[Any]:
+        if is_number(result):
+            # Not summary.scalar: it rewrites tags, so that two classes could end up with the same one.
+            number = result.item() if isinstance(result, torch.Tensor) else result
+            yield _Value(tag=tag, simple_value=float(number))
+        elif isinstance(result, str):
+            yield from summary.text(tag, _verbatim(result)).value
+        elif isinstance(result, Mapping):
+            for key, part in result.items():
+                yield from self.values(f"{tag}/{key}", part)
+        elif isinstance(result, tuple) and (fields := getattr(result, "_fields", None)):
+            if draw := _CURVES.get(fields):
+                yield _image(tag, draw(_array(result[0]), _array(result[1])))
+            else:
+                yield from self.values(tag, dict(zip(fields, result, strict=True)))
+        elif isinstance(result, torch.Tensor | np.ndarray):
+            yield from self._of_array(tag, _array(result))
+        elif isinstance(result, list | tuple) and all(map(is_number, result)):
+            yield from self._of_array(tag, np.array([float(number) for number in result]))
+        elif isinstance(result, list | tuple) and len(result) <= _MOST_CHARTS:
+            yield from self.values(tag, dict(enumerate(result)))
+        elif result is not None:
+            self.leave_out(tag, f"it cannot show a {type(result).__name__}")
+
+    def leave_out(self, tag: str, reason: str) -> None:
+        if tag not in self._warned_of:
+            self._warned_of.add(tag)
+            warnings.warn(f"TensorBoard leaves out {tag}: {reason}", stacklevel=1)
+
+    def _of_array(self, tag: str, array: np.ndarray) -> Iterator[Any]:
+        if array.dtype.kind not in "biuf":
+            self.leave_out(tag, f"it cannot show an array of {array.dtype}")
+        elif array.ndim == 0:
+            yield from self.values(tag, array.item())
+        elif array.ndim == 1 and len(array) <= _MOST_CHARTS:
+            yield from self.values(tag, dict(zip(self._labels(len(array)), array.tolist(), strict=True)))
+        elif array.ndim == 1 and np.isfinite(array).any():
+            yield from summary.histogram(tag, array[np.isfinite(array)], bins=30).value
+        elif array.ndim == 2 and array.shape[0] == array.shape[1] > 0:
+            yield _image(tag, pictures.confusion_matrix(array, self._labels(len(array))))
+        elif array.shape[1:] == (2, 2) and len(array) <= _MOST_CHARTS:
+            for label, table in zip(self._labels(len(array)), array, strict=True):
+                yield _image(f"{tag}/{label}", pictures.confusion_matrix(table, ["no", "yes"]))
+        else:
+            self.leave_out(tag, f"it cannot show these values of shape {array.shape}")
+
+    def _labels(self, count: int) -> Sequence[str]:
+        names = self._class_names
+        return names if names and len(names) == count else [str(index) for index in range(count)]
+
+
+def hyperparameters(hparams: Mapping[str, Any]) -> list[Any]:
+    """Only the start of the session. Given no list of metrics, TensorBoard shows all of the run's."""
+    _, start, _ = summary.hparams(dict(_flatten(hparams, "")), {})
+    return list(start.value)
+
+
+def _flatten(hparams: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in hparams.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}/")
+        elif isinstance(value, bool):
+            yield f"{prefix}{name}", value
+        else:
+            yield f"{prefix}{name}", float(value) if isinstance(value, Real) else str(value)
+
+
+def _array(values: Any) -> np.ndarray:
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    values = values.detach().cpu()
+    return (values.double() if values.is_floating_point() else values).numpy()
+
+
+def _image(tag: str, picture: pictures.Picture) -> Any:
+    width, height = picture.image.size
+    image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": picture.png()}
+    return _Value(tag=tag, image=image)
+
+
+def _verbatim(text: str) -> str:
+    """TensorBoard reads text as Markdown, except inside a fence that the text cannot close."""
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
