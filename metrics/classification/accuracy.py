@@ -1,15 +1,21 @@
-"""Accuracy."""
+"""Accuracy, of the best score and of the best few."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
+
+import torch
 
 from ...distributed.arguments import check_int
 from ...distributed.discovery import GroupLike
 from ..adapter import identity
+from ..inputs import shapes_of
 from ..metric import Device, Metric, Terms, Totals
 from ..statistics import Count
 from .inputs import LabelBatch, Labels
+from .scores import place_of
+from .sequences import get_sequence_transform
 
 
 class Accuracy(Metric):
@@ -28,6 +34,8 @@ class Accuracy(Metric):
         ignore_index: Targets with this value are left out.
     """
 
+    get_sequence_transform = staticmethod(get_sequence_transform)
+
     def __init__(
         self,
         output_transform: Callable[..., Any] = identity,
@@ -38,13 +46,67 @@ class Accuracy(Metric):
         ignore_index: int | None = None,
         group: GroupLike = None,
     ) -> None:
-        self.inputs = Labels(
-            is_multilabel, None if ignore_index is None else check_int("ignore_index", ignore_index)
-        )
+        self.inputs = Labels(is_multilabel, ignore_index)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
-        return {"wrong": Count(batch.any_in_row((batch.predicted != batch.target) & batch.counts))}
+        return {"wrong": Count(batch.any_in_row(batch.wrong & batch.counts))}
 
     def formula(self, total: Totals) -> Any:
         return Fraction(total.count - total.wrong, total.count)
+
+
+@dataclass(frozen=True)
+class _EnoughScores(Labels):
+    """Scores for at least k classes. The labels may also come as a column."""
+
+    k: int = 1
+
+    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        y_pred, y = super().unpack(output)
+        return y_pred, y[:, 0] if y.shape[1:] == (1,) and y_pred.ndim == 2 else y
+
+    def _kind(self, y_pred: torch.Tensor, y: torch.Tensor) -> str:
+        if (kind := super()._kind(y_pred, y)) != "multiclass" or y_pred.shape[1] < self.k:
+            raise ValueError(
+                f"y_pred and y must have the shapes (N, classes, ...) and (N, ...), with at least "
+                f"{max(self.k, 2)} classes for k={self.k}, got {shapes_of(y_pred, y)}"
+            )
+        return kind
+
+
+class TopKCategoricalAccuracy(Metric):
+    """samples whose target is among the k best scores / all samples
+
+    Of equal scores the first comes first, so k=1 gives `Accuracy`.
+
+    >>> metric = TopKCategoricalAccuracy(k=2)
+    >>> metric.update(([[0.5, 0.3, 0.2], [0.5, 0.3, 0.2]], [1, 2]))
+    >>> metric.compute()
+    0.5
+
+    Args:
+        ignore_index: Targets with this value are left out.
+    """
+
+    def __init__(
+        self,
+        k: int = 5,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        ignore_index: int | None = None,
+        group: GroupLike = None,
+    ) -> None:
+        self._k = check_int("k", k, 1)
+        self.inputs = _EnoughScores(ignore_index=ignore_index, k=self._k)
+        super().__init__(output_transform, device, skip_unrolling, group=group)
+
+    def terms(self, batch: LabelBatch) -> Terms:
+        scores = batch.tensors[0].movedim(1, -1).reshape(-1, batch.classes)
+        place = place_of(batch.target.clamp(0, batch.classes - 1), scores)
+        return {"right": Count((place < self._k) & batch.counts)}
+
+    def formula(self, total: Totals) -> Any:
+        return Fraction(total.right, total.count)

@@ -5,8 +5,10 @@ from functools import cached_property
 
 import torch
 
+from ...distributed.arguments import check_int
 from ..inputs import Batch, Inputs, shapes_of
-from ..statistics import Count, Invalid, NaNs, Statistic
+from ..statistics import Count, Histogram, Invalid, NaNs, Statistic
+from .scores import best_of, comparable
 
 
 class LabelBatch(Batch):
@@ -16,50 +18,71 @@ class LabelBatch(Batch):
         kind: "binary", "multiclass" or "multilabel". Multilabel rows have a column for each label.
         classes: Their number, which is 2 for binary inputs.
         predicted, target: The labels. Where `counts` is false they may hold anything.
+        y: The targets in the same rows, but in the dtype they came in.
     """
 
     def __init__(self, y_pred: torch.Tensor, y: torch.Tensor, kind: str, ignore_index: int | None) -> None:
+        y_pred, y = comparable(y_pred), comparable(y)
         super().__init__(y_pred, y)
         self.kind, self.classes = kind, 2 if kind == "binary" else y_pred.shape[1]
         if kind == "multiclass":
-            # The largest score is NaN if any is, so one pass finds both the label and the NaNs.
-            self._best, predicted = (y_pred.byte() if y_pred.dtype == torch.bool else y_pred).max(dim=1)
-            self._best, self.predicted, self._y = self._best.flatten(), predicted.flatten(), y.flatten()
+            self._best, self.predicted = (self._in_rows(tensor) for tensor in best_of(y_pred))
         else:
-            self._best, self._y = (self._in_rows(tensor) for tensor in (y_pred, y))
+            self._best = self._in_rows(y_pred)
             self.predicted = self._best.long()
-        self.target = self._y.long()
+        self.y = self._in_rows(y)
+        self.target = self.y.long()
         self._wanted = None if ignore_index is None else self.target != ignore_index
 
     @cached_property
     def counts(self) -> torch.Tensor:
         """Which labels are neither ignored, out of range nor NaN."""
-        return self._if_wanted(~(self._bad_target | self._nan))
+        return self._if_wanted(~(self.bad_target | self.nan))
+
+    @cached_property
+    def wrong(self) -> torch.Tensor:
+        return self.predicted != self.target
+
+    @cached_property
+    def nan(self) -> torch.Tensor:
+        return self._best.isnan()
+
+    @cached_property
+    def bad_target(self) -> torch.Tensor:
+        outside = self.target.clamp(0, self.classes - 1 if self.kind == "multiclass" else 1) != self.target
+        return outside | (self.target != self.y) if self.y.is_floating_point() else outside
+
+    @cached_property
+    def outcomes(self) -> Statistic:
+        """Hits, misses and false alarms, with a column per class. Binary inputs have class 1 only."""
+        if self.kind != "multiclass":
+            return Count(self.outcome_masks.view(len(self.target), 3, -1))
+        # A right prediction is a hit. A wrong one is a miss for its target, and a false alarm for itself.
+        cells = [self.target.add(self.wrong, alpha=self.classes), self.predicted + 2 * self.classes]
+        where = [self.counts, self.counts & self.wrong]
+        return Histogram(torch.cat(cells), (3, self.classes), torch.cat(where))
+
+    @cached_property
+    def outcome_masks(self) -> torch.Tensor:
+        """For zeros and ones: which are hits, misses and false alarms, along dimension 1."""
+        predicted, actual = (self.predicted == 1) & self.counts, (self.target == 1) & self.counts
+        return torch.stack([predicted & actual, actual & ~predicted, predicted & ~actual], dim=1)
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
         expected = f"outside 0 to {self.classes - 1}" if self.kind == "multiclass" else "other than 0 and 1"
         terms = {
             "count": Count(len(self.target) if self._wanted is None else self.any_in_row(self._wanted)),
-            "nan": NaNs(self.any_in_row(self._if_wanted(self._nan)), "predictions of NaN"),
-            "bad_target": Invalid(self._if_wanted(self._bad_target), f"targets {expected}", self._y),
+            "nan": NaNs(self.any_in_row(self._if_wanted(self.nan)), "predictions of NaN"),
+            "bad_target": Invalid(self._if_wanted(self.bad_target), f"targets {expected}", self.y),
         }
         if self.kind != "multiclass":
-            bad = self._if_wanted((self._best != 0) & (self._best != 1) & ~self._nan)
+            bad = self._if_wanted((self._best != 0) & (self._best != 1) & ~self.nan)
             terms["bad_prediction"] = Invalid(bad, f"{self.kind} predictions {expected}", self._best)
         return terms
 
     def any_in_row(self, mask: torch.Tensor) -> torch.Tensor:
         return mask.any(dim=1) if self.kind == "multilabel" else mask
-
-    @cached_property
-    def _nan(self) -> torch.Tensor:
-        return self._best.isnan()
-
-    @cached_property
-    def _bad_target(self) -> torch.Tensor:
-        # Comparing with y itself also catches a float target that is not whole.
-        return self.target.clamp(0, self.classes - 1 if self.kind == "multiclass" else 1) != self._y
 
     def _if_wanted(self, mask: torch.Tensor) -> torch.Tensor:
         return mask if self._wanted is None else mask & self._wanted
@@ -77,9 +100,15 @@ class Labels(Inputs):
     is_multilabel: bool = False
     ignore_index: int | None = None
 
+    def __post_init__(self) -> None:
+        if self.ignore_index is not None:
+            check_int("ignore_index", self.ignore_index)
+
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y = tensors
         kind = self._kind(y_pred, y)
+        if 0 in y.shape:
+            raise ValueError(f"Each sample must have at least one label, got {shapes_of(y_pred, y)}")
         return (
             "binary labels"
             if kind == "binary"

@@ -17,11 +17,11 @@ class Count(Additive):
     def __init__(self, terms: torch.Tensor | int) -> None:
         if isinstance(terms, torch.Tensor) and terms.is_floating_point():
             raise TypeError(f"Count takes booleans or integers, got {terms.dtype}. Use Sum for floats.")
-        self._terms = terms
+        # Summed here, so that the metrics which share this object share the work too.
+        self._total = terms if isinstance(terms, int) else terms.sum(0)
 
     def add_to(self, state: torch.Tensor | int | None) -> torch.Tensor | int:
-        total = self._terms if isinstance(self._terms, int) else self._terms.sum(0)
-        return total if state is None else state + total
+        return self._total if state is None else state + self._total
 
     @staticmethod
     def export(state: torch.Tensor | int) -> np.ndarray:

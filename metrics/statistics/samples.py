@@ -1,13 +1,17 @@
 """Samples: the values themselves, for formulas that need them all."""
 
 from collections.abc import Sequence
+from typing import TypedDict
 
 import numpy as np
 import torch
 
 from .base import Gathered
 
-_Columns = Sequence[torch.Tensor]
+
+class _Rows(TypedDict):
+    columns: list[torch.Tensor]
+    ordered: bool
 
 
 class Samples(Gathered):
@@ -15,30 +19,39 @@ class Samples(Gathered):
 
     The formula gets the tensors on the host, with their rows in an order that depends on the values
     alone, and so not on ranks, batches or arrival.
+
+    Args:
+        ordered: False saves the sort, for a formula that gives the same bits in any order.
     """
 
-    def __init__(self, *columns: torch.Tensor) -> None:
-        self._columns = columns
+    def __init__(self, *columns: torch.Tensor, ordered: bool = True) -> None:
+        self._columns, self._ordered = columns, ordered
 
-    def add_to(self, state: list[_Columns] | None) -> list[_Columns]:
+    def add_to(self, state: list[_Rows] | None) -> list[_Rows]:
         state = state or []
         # A view would keep alive the whole of a larger tensor.
-        state.append([column.clone(memory_format=torch.contiguous_format) for column in self._columns])
+        columns = [column.clone(memory_format=torch.contiguous_format) for column in self._columns]
+        state.append({"columns": columns, "ordered": self._ordered})
         return state
 
     @staticmethod
-    def export(state: list[_Columns]) -> _Columns:
-        return [column.cpu() for column in Samples.merge(state)]
+    def export(state: list[_Rows]) -> _Rows:
+        rows = Samples.merge(state)
+        return {"columns": [column.cpu() for column in rows["columns"]], "ordered": rows["ordered"]}
 
     @staticmethod
-    def merge(parts: Sequence[_Columns]) -> _Columns:
-        return [torch.cat(chunks) for chunks in zip(*parts, strict=True)]
+    def merge(parts: Sequence[_Rows]) -> _Rows:
+        by_column = zip(*(part["columns"] for part in parts), strict=True)
+        return {"columns": [torch.cat(chunks) for chunks in by_column], "ordered": parts[0]["ordered"]}
 
     @staticmethod
-    def value(merged: _Columns) -> tuple[torch.Tensor, ...]:
-        keys = [key for column in merged for key in _sort_keys(column)]
+    def value(merged: _Rows) -> tuple[torch.Tensor, ...]:
+        columns = merged["columns"]
+        if not merged["ordered"]:
+            return tuple(columns)
+        keys = [key for column in columns for key in _sort_keys(column)]
         order = torch.from_numpy(np.lexsort(keys[::-1]))
-        return tuple(column[order] for column in merged)
+        return tuple(column[order] for column in columns)
 
 
 def _sort_keys(column: torch.Tensor) -> np.ndarray:

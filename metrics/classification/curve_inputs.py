@@ -1,0 +1,66 @@
+"""The inputs of curves: scores, and whether each belongs to a positive."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from ..inputs import Batch, Inputs, shapes_of
+from ..statistics import Count, Invalid, NaNs, Statistic
+from .scores import comparable
+
+
+class ScoreBatch(Batch):
+    """Scores and targets with a column for each class. A binary problem has one."""
+
+    @cached_property
+    def scores(self) -> torch.Tensor:
+        """In a float dtype that holds them exactly. NaN, which spoils the result anyway, is 0 here."""
+        y_pred = self.tensors[0]
+        fits_float32 = y_pred.is_floating_point() and y_pred.dtype != torch.float64
+        return (y_pred.float() if fits_float32 else y_pred.double()).nan_to_num(0.0, torch.inf, -torch.inf)
+
+    @cached_property
+    def is_positive(self) -> torch.Tensor:
+        y_pred, y = self.tensors
+        return y == (1 if y.shape == y_pred.shape else torch.arange(y_pred.shape[1], device=y.device))
+
+    @cached_property
+    def common_terms(self) -> dict[str, Statistic]:
+        y_pred, y = self.tensors
+        terms = {"count": Count(len(y)), "nan": NaNs(y_pred.isnan().any(1), "predictions of NaN")}
+        if y.shape != y_pred.shape:
+            bad = ~self.is_positive.any(1, keepdim=True)
+            return terms | {"bad_target": Invalid(bad, f"targets outside 0 to {y_pred.shape[1] - 1}", y)}
+        zero, minus_one = y == 0, y == -1
+        return terms | {
+            "bad_target": Invalid(~(self.is_positive | zero | minus_one), "targets other than 0 and 1", y),
+            "zeros": Count(zero.flatten()),
+            "minus_ones": Count(minus_one.flatten()),
+        }
+
+
+@dataclass(frozen=True)
+class Scores(Inputs):
+    """Scores and targets of shape (N,) or (N, 1). Targets are 0 and 1, or else -1 and 1.
+
+    With ``takes_columns``, also scores (N, C) with such targets (N, C), or with labels (N,).
+    """
+
+    takes_columns: bool
+
+    def check(self, *tensors: torch.Tensor) -> str:
+        y_pred, y = tensors
+        columns = y_pred.shape[1] if y_pred.ndim == 2 and self.takes_columns else 1
+        shapes = [(len(y),), (len(y), 1), (len(y), columns)]
+        if not columns or y_pred.shape not in shapes or y.shape not in shapes:
+            others = ", or y_pred must be (N, classes) with y (N, classes) or (N,)" * self.takes_columns
+            raise ValueError(f"y_pred and y must have the shape (N,){others}, got {shapes_of(y_pred, y)}")
+        if columns == 1:
+            return "binary labels"
+        return f"{columns} {'labels' if y.shape == y_pred.shape else 'classes'}"
+
+    def read(self, *tensors: torch.Tensor) -> ScoreBatch:
+        y_pred, y = (comparable(tensor).reshape(len(tensor), -1) for tensor in tensors)
+        # A narrow dtype would take -1 for 255, or one large label for its neighbour.
+        return ScoreBatch(y_pred, y.double() if y.is_floating_point() else y.long())

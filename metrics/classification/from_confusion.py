@@ -1,0 +1,138 @@
+"""Scores that share a `ConfusionMatrix`: those of segmentation, and accuracy, precision and recall.
+
+They use its counts whatever its ``average``, and give float64 tensors.
+"""
+
+from typing import Any
+
+import torch
+
+from ...distributed.arguments import check_choice, check_int
+from ..metric import Totals
+from .confusion import ConfusionMatrix
+from .from_counts import FromCounts
+from .outcomes import Outcomes
+from .ratios import Ratios
+
+
+class _FromConfusion(FromCounts):
+    _takes_mean = False
+
+    def __init__(self, cm: ConfusionMatrix, ignore_index: int | None = None) -> None:
+        if not isinstance(cm, ConfusionMatrix):
+            raise TypeError(f"cm must be instep's ConfusionMatrix, got {type(cm)}")
+        if ignore_index is not None and check_int("ignore_index", ignore_index, 0) >= cm.num_classes:
+            raise ValueError(
+                f"ignore_index must be a class from 0 to {cm.num_classes - 1}, got {ignore_index}"
+            )
+        self._ignore_index = ignore_index
+        super().__init__(cm)
+
+    def formula(self, total: Totals) -> Any:
+        scores = self._scores(Outcomes.of_confusion(total.matrix).without(self._ignore_index))
+        return torch.tensor(scores.mean(), dtype=torch.float64) if self._takes_mean else scores.tensor()
+
+    def _scores(self, outcomes: Outcomes) -> Ratios:
+        raise NotImplementedError
+
+
+class IoU(_FromConfusion):
+    """TP / (TP + FP + FN) for each class, and 0 for one that never occurs.
+
+    >>> metric = IoU(ConfusionMatrix(3), ignore_index=0)
+    >>> metric.update(([[9, 1, 0], [0, 6, 4], [1, 8, 1]], [0, 1, 2]))
+    >>> metric.compute().tolist()
+    [0.5, 0.0]
+
+    Args:
+        ignore_index: A class to leave out of the result. Its pixels still count against the others.
+    """
+
+    def _scores(self, outcomes: Outcomes) -> Ratios:
+        return outcomes.jaccard()
+
+
+class JaccardIndex(IoU):
+    """TP / (TP + FP + FN) for each class: another name for `IoU`.
+
+    >>> metric = JaccardIndex(ConfusionMatrix(2))
+    >>> metric.update(([[9, 1], [6, 4], [2, 8]], [0, 1, 1]))
+    >>> metric.compute().tolist()
+    [0.5, 0.5]
+    """
+
+
+class mIoU(IoU):
+    """The mean of `IoU`, TP / (TP + FP + FN), over the classes. One that never occurs counts as 0.
+
+    >>> metric = mIoU(ConfusionMatrix(3))
+    >>> metric.update(([[9, 1, 0], [0, 6, 4], [1, 8, 1]], [0, 1, 2]))
+    >>> metric.compute().item()
+    0.5
+    """
+
+    _takes_mean = True
+
+
+class DiceCoefficient(_FromConfusion):
+    """2 TP / (2 TP + FP + FN) for each class, and 0 for one that never occurs. Arguments are as in `IoU`.
+
+    >>> metric = DiceCoefficient(ConfusionMatrix(2))
+    >>> metric.update(([[9, 1], [6, 4], [2, 8], [3, 7]], [0, 1, 1, 1]))
+    >>> metric.compute().tolist()
+    [0.6666666666666666, 0.8]
+    """
+
+    def _scores(self, outcomes: Outcomes) -> Ratios:
+        return outcomes.fbeta(1)
+
+
+class cmAccuracy(_FromConfusion):
+    """the sum of the diagonal / the sum of the matrix
+
+    >>> metric = cmAccuracy(ConfusionMatrix(2))
+    >>> metric.update(([[9, 1], [6, 4], [2, 8], [3, 7]], [0, 1, 1, 1]))
+    >>> metric.compute().item()
+    0.75
+    """
+
+    _takes_mean = True
+
+    def __init__(self, cm: ConfusionMatrix) -> None:
+        super().__init__(cm)
+
+    def _scores(self, outcomes: Outcomes) -> Ratios:
+        return Ratios([sum(outcomes.hits)], [sum(outcomes.actual)])
+
+
+class _MeanOrEach(_FromConfusion):
+    def __init__(self, cm: ConfusionMatrix, average: bool = True) -> None:
+        check_choice("average", average, (True, False))
+        self._takes_mean = average
+        super().__init__(cm)
+
+
+class cmPrecision(_MeanOrEach):
+    """TP / (TP + FP) for each class, or with ``average`` their mean.
+
+    >>> metric = cmPrecision(ConfusionMatrix(2))
+    >>> metric.update(([[9, 1], [6, 4], [2, 8]], [0, 1, 1]))
+    >>> metric.compute().item()
+    0.75
+    """
+
+    def _scores(self, outcomes: Outcomes) -> Ratios:
+        return outcomes.precision()
+
+
+class cmRecall(_MeanOrEach):
+    """TP / (TP + FN) for each class, or with ``average`` their mean.
+
+    >>> metric = cmRecall(ConfusionMatrix(2), average=False)
+    >>> metric.update(([[9, 1], [6, 4], [2, 8]], [0, 1, 1]))
+    >>> metric.compute().tolist()
+    [1.0, 0.5]
+    """
+
+    def _scores(self, outcomes: Outcomes) -> Ratios:
+        return outcomes.recall()

@@ -1,0 +1,67 @@
+"""Hits, misses and false alarms for each class, and the scores that are made of them."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from ..metric import Totals
+from .ratios import Ratios
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """For each class: how often it was predicted rightly, was predicted at all, and was the target."""
+
+    hits: list[int]
+    predicted: list[int]
+    actual: list[int]
+
+    @staticmethod
+    def of(total: Totals, *, both_classes: bool = True) -> "Outcomes":
+        """From `LabelBatch.outcomes`. Without ``both_classes``, binary inputs give class 1 alone."""
+        hits, misses, alarms = total.outcomes.tolist()
+        if len(hits) == 1 and both_classes:
+            # A miss for class 1 is a false alarm for class 0.
+            hits = [total.count - hits[0] - misses[0] - alarms[0], *hits]
+            misses, alarms = alarms + misses, misses + alarms
+        return Outcomes(hits, _added(hits, alarms), _added(hits, misses))
+
+    @staticmethod
+    def of_confusion(matrix: torch.Tensor) -> "Outcomes":
+        return Outcomes(matrix.diagonal().tolist(), matrix.sum(0).tolist(), matrix.sum(1).tolist())
+
+    def without(self, index: int | None) -> "Outcomes":
+        if index is None:
+            return self
+        return Outcomes(*(each[:index] + each[index + 1 :] for each in vars(self).values()))
+
+    def precision(self) -> Ratios:
+        return Ratios(self.hits, self.predicted)
+
+    def recall(self) -> Ratios:
+        return Ratios(self.hits, self.actual)
+
+    def jaccard(self) -> Ratios:
+        unions = [p + a - hits for hits, p, a in zip(self.hits, self.predicted, self.actual, strict=True)]
+        return Ratios(self.hits, unions)
+
+    def fbeta(self, beta: float) -> Ratios:
+        top, bottom = (Fraction(beta) ** 2).as_integer_ratio()
+        return Ratios(
+            [(top + bottom) * hits for hits in self.hits],
+            [top * a + bottom * p for p, a in zip(self.predicted, self.actual, strict=True)],
+        )
+
+    def averaged(self, scores: Ratios, average: bool | str | None) -> Any:
+        """A float for an average, and otherwise a tensor, which has no dimensions if it has one score."""
+        if not average:
+            return scores.tensor().squeeze(0)
+        if average == "micro":
+            return scores.pooled()
+        return scores.mean(self.actual if average == "weighted" else None)
+
+
+def _added(first: list[int], second: list[int]) -> list[int]:
+    return [a + b for a, b in zip(first, second, strict=True)]

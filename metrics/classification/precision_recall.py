@@ -1,0 +1,89 @@
+"""Precision and recall. They keep three counts for each class, and no square table."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...distributed.arguments import check_choice
+from ...distributed.discovery import GroupLike
+from ..adapter import identity
+from ..metric import Device, Metric, Terms, Totals
+from ..statistics import Sum
+from .inputs import LabelBatch, Labels
+from .outcomes import Outcomes
+from .ratios import Ratios
+from .sequences import get_sequence_transform
+
+AVERAGES = (False, None, True, "macro", "micro", "weighted")
+
+
+class _ShareOfHits(Metric):
+    get_sequence_transform = staticmethod(get_sequence_transform)
+    _scores: Callable[[Outcomes], Ratios]
+    _errors: int
+    """Which row of the outcomes counts against the score."""
+
+    def __init__(
+        self,
+        output_transform: Callable[..., Any] = identity,
+        average: bool | str | None = False,
+        is_multilabel: bool = False,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        ignore_index: int | None = None,
+        group: GroupLike = None,
+    ) -> None:
+        check_choice("average", average, (*AVERAGES, "samples"))
+        if average == "samples" and not is_multilabel:
+            raise ValueError("average='samples' needs is_multilabel=True")
+        self._average = average
+        self.inputs = Labels(is_multilabel, ignore_index)
+        super().__init__(output_transform, device, skip_unrolling, group=group)
+
+    def terms(self, batch: LabelBatch) -> Terms:
+        if self._average != "samples":
+            return {"outcomes": batch.outcomes}
+        by_sample = batch.outcome_masks.sum(2, dtype=torch.float64)
+        hits, errors = by_sample[:, 0], by_sample[:, self._errors]
+        return {"shares": Sum(hits / (hits + errors).clamp(min=1))}
+
+    def formula(self, total: Totals) -> Any:
+        if self._average == "samples":
+            return total.shares / total.count
+        outcomes = Outcomes.of(total, both_classes=self._average is not False)
+        return outcomes.averaged(self._scores(outcomes), self._average)
+
+
+class Precision(_ShareOfHits):
+    """TP / (TP + FP), which is 0 for a class that was never predicted. Takes the inputs of `Accuracy`.
+
+    >>> metric = Precision(average="macro")
+    >>> metric.update(([[9, 1, 0], [6, 3, 1], [0, 2, 8]], [0, 1, 2]))
+    >>> metric.compute()
+    0.5
+
+    Args:
+        average: False gives a tensor with each class's score, or for binary inputs that of class 1.
+            None is the same, but gives both binary classes. "macro" or True is the mean over all classes,
+            "weighted" weights them by their targets, and "micro" pools their counts. "samples" is the mean
+            of each multilabel sample's own score.
+        ignore_index: Targets with this value are left out.
+    """
+
+    _scores = staticmethod(Outcomes.precision)
+    _errors = 2
+
+
+class Recall(_ShareOfHits):
+    """TP / (TP + FN), which is 0 for a class that was never the target. Takes the arguments of `Precision`.
+
+    >>> metric = Recall(average=None)
+    >>> metric.update(([0, 1, 0], [0, 1, 1]))
+    >>> metric.compute().tolist()
+    [1.0, 0.5]
+    """
+
+    _scores = staticmethod(Outcomes.recall)
+    _errors = 1

@@ -1,0 +1,89 @@
+"""What a falling threshold lets through: from all the scores, or from counts of them in bins."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...distributed.arguments import check_int, check_number
+from ..metric import Terms, Totals
+from ..statistics import Histogram, Samples, Suspect
+from .curve_inputs import ScoreBatch
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How many positives and negatives score at least each threshold. The last lets all through."""
+
+    thresholds: np.ndarray
+    positives: np.ndarray
+    negatives: np.ndarray
+
+
+class EveryScore:
+    """Keeps all samples. Each distinct score is a threshold."""
+
+    def terms(self, batch: ScoreBatch) -> Terms:
+        return {"samples": Samples(batch.scores, batch.is_positive, ordered=False)}
+
+    def sweeps(self, total: Totals) -> Iterable[Sweep]:
+        scores, is_positive = total.samples
+        return map(self._sweep, scores.numpy().T, is_positive.numpy().T)
+
+    @staticmethod
+    def _sweep(scores: np.ndarray, is_positive: np.ndarray) -> Sweep:
+        # Sorting values is many times quicker than sorting indices, so the positives are sorted apart.
+        everyone, positives = np.sort(scores), np.sort(scores.compress(is_positive))
+        below = np.flatnonzero(np.concatenate([[True], everyone[1:] != everyone[:-1]]))
+        # Which of 0.0 and -0.0 comes first depends on their arrival. Adding 0.0 turns both into 0.0.
+        thresholds = everyone[below] + 0.0
+        at_each = np.bincount(np.searchsorted(thresholds, positives), minlength=len(thresholds))
+        passed = at_each[::-1].cumsum()
+        return Sweep(thresholds[::-1], passed, len(scores) - below[::-1] - passed)
+
+
+class Bins:
+    """Keeps counts between fixed thresholds, as if each score were rounded down to one of them."""
+
+    def __init__(self, thresholds: Any) -> None:
+        self._expects_probabilities = isinstance(thresholds, Integral)
+        if self._expects_probabilities:
+            steps = check_int("thresholds", thresholds, 2) - 1
+            self.edges = [step / steps for step in range(steps + 1)]
+        else:
+            self.edges = _rising(thresholds)
+        self._edges = torch.tensor(self.edges, dtype=torch.float64, device="cpu")
+
+    def terms(self, batch: ScoreBatch) -> Terms:
+        scores, bins = batch.scores.double().contiguous(), len(self.edges) + 1
+        self._edges = self._edges.to(scores.device, non_blocking=True)
+        rows = 2 * torch.arange(scores.shape[1], device=scores.device) + batch.is_positive
+        cells = torch.bucketize(scores, self._edges, right=True).add_(rows, alpha=bins)
+        terms = {"bins": Histogram(cells, (scores.shape[1], 2, bins))}
+        if not self._expects_probabilities:
+            return terms
+        what = "scores outside 0 to 1, which its thresholds cannot tell apart"
+        return terms | {"outside": Suspect((scores < 0) | (scores > 1), what, scores)}
+
+    def sweeps(self, total: Totals) -> Iterable[Sweep]:
+        thresholds = np.array([*reversed(self.edges), -math.inf])
+        for bins in total.bins.numpy():
+            # Scores below the lowest threshold need one more, or the curve would stop short.
+            length = len(thresholds) if bins[:, 0].any() else len(self.edges)
+            negatives, positives = bins[:, ::-1].cumsum(1)[:, :length]
+            yield Sweep(thresholds[:length], positives, negatives)
+
+
+def _rising(thresholds: Any) -> list[float]:
+    values = thresholds.tolist() if isinstance(thresholds, torch.Tensor | np.ndarray) else thresholds
+    if not isinstance(values, list | tuple | range):
+        raise TypeError(f"thresholds must be an integer or a list of numbers, got {thresholds!r}")
+    edges = [check_number("Each threshold", value, -math.inf, inclusive=False) for value in values]
+    if not edges or any(low >= high for low, high in pairwise(edges)):
+        raise ValueError(f"thresholds must be one or more numbers in rising order, got {thresholds!r}")
+    return edges

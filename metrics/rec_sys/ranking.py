@@ -1,0 +1,122 @@
+"""How well the best-scored items match the relevant ones. Of equal scores, the first comes first."""
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from ...distributed.arguments import check_choice, check_number
+from ...distributed.discovery import GroupLike
+from ..adapter import identity
+from ..classification.scores import best_of, place_of
+from ..exact import sum_each_sample
+from ..inputs import PairBatch
+from ..metric import Device, Metric, Terms, Totals
+from ..statistics import Count, Invalid, Sum
+from .inputs import Rankings, sorted_cutoffs
+
+
+class HitRate(Metric):
+    """users with a relevant item among their k best scores / users, as a list by rising k
+
+    Takes scores and relevances of shape (users, items). An item is relevant if its relevance is above 0.
+
+    >>> metric = HitRate(top_k=[1, 2])
+    >>> metric.update(([[3, 2, 1], [3, 2, 1]], [[1, 0, 0], [0, 1, 0]]))
+    >>> metric.compute()
+    [0.5, 1.0]
+
+    Args:
+        ignore_zero_hits: Leaves out users who have no relevant item.
+    """
+
+    inputs = Rankings()
+
+    def __init__(
+        self,
+        top_k: Sequence[int] | int = 1,
+        ignore_zero_hits: bool = True,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        self.top_k, self.ignore_zero_hits = sorted_cutoffs(top_k), ignore_zero_hits
+        super().__init__(output_transform, device, skip_unrolling, group=group)
+
+    def terms(self, batch: PairBatch) -> Terms:
+        scores, is_relevant = batch.y_pred, batch.tensors[1] > 0
+        # A relevant item may itself score -inf, so the best of them is looked up by its score.
+        best = scores.where(is_relevant, -torch.inf).amax(1, keepdim=True)
+        _, first = best_of((is_relevant & (scores == best)).byte())
+        place, has_any = place_of(first, scores), is_relevant.any(1)
+        return {
+            "count": Count(has_any if self.ignore_zero_hits else len(scores)),
+            "hits": Count(torch.stack([has_any & (place < k) for k in self.top_k], dim=1)),
+        }
+
+    def formula(self, total: Totals) -> Any:
+        return [Fraction(hits, total.count) for hits in total.hits.tolist()]
+
+
+class NDCG(Metric):
+    """The mean over users of DCG / ideal DCG, as a list by rising k. DCG = Σᵢ₌₁ᵏ gainᵢ / log₂(i + 1)
+
+    Takes scores and relevances of shape (users, items).
+
+    >>> metric = NDCG(top_k=[1, 3])
+    >>> metric.update(([[3, 2, 1]], [[0, 0, 1]]))
+    >>> metric.compute()
+    [0.0, 0.5]
+
+    Args:
+        ignore_zero_hits: Leaves out users who have no relevant item. Otherwise they count as 0.
+        relevance_threshold: Items of a lower relevance are not relevant, and have no gain.
+        gain_function: The gain of a relevance r is 2ʳ - 1 ("exp_rank") or r ("linear_rank").
+    """
+
+    inputs = Rankings()
+
+    def __init__(
+        self,
+        top_k: Sequence[int] | int,
+        ignore_zero_hits: bool = True,
+        relevance_threshold: float = 1.0,
+        gain_function: str = "exp_rank",
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        check_choice("gain_function", gain_function, ("exp_rank", "linear_rank"))
+        self.top_k, self.ignore_zero_hits = sorted_cutoffs(top_k), ignore_zero_hits
+        self.relevance_threshold = check_number("relevance_threshold", relevance_threshold, -math.inf)
+        self.gain_function = gain_function
+        super().__init__(output_transform, device, skip_unrolling, group=group)
+
+    def terms(self, batch: PairBatch) -> Terms:
+        # Compared in y's own dtype, a float32 relevance of 0.7 reaches a threshold of 0.7.
+        scores, is_relevant = batch.tensors[0], batch.tensors[1] >= self.relevance_threshold
+        relevance, depth = batch.y.where(is_relevant, 0.0), min(self.top_k[-1], scores.shape[1])
+        order = scores.argsort(dim=1, descending=True, stable=True)[:, :depth]
+        dcg, ideal = self._dcg(relevance.gather(1, order)), self._dcg(relevance.topk(depth).values)
+        return {
+            "count": Count(is_relevant.any(1) if self.ignore_zero_hits else len(scores)),
+            "shares": Sum((dcg / ideal).where(ideal > 0, 0.0)),
+            "overflow": Invalid(ideal[:, -1].isinf(), "relevances of infinite gain", relevance.amax(1)),
+        }
+
+    def formula(self, total: Totals) -> Any:
+        return [shares / total.count for shares in total.shares]
+
+    def _dcg(self, relevance: torch.Tensor) -> torch.Tensor:
+        """A column for each k, from the relevances in their ranked order."""
+        # torch's pow and exp2 round differently at the end of a batch.
+        gains = (relevance * math.log(2)).expm1() if self.gain_function == "exp_rank" else relevance
+        places = torch.arange(2, gains.shape[1] + 2, dtype=torch.float64, device=gains.device)
+        discounted = gains / places.log2()
+        return torch.stack([sum_each_sample(discounted[:, :k]) for k in self.top_k], dim=1)
