@@ -1,1 +1,17 @@
-__all__: list[str] = []
+from .checkpoint import (
+    BaseSaveHandler,
+    Checkpoint,
+    CheckpointEvents,
+    DiskSaver,
+    ModelCheckpoint,
+    global_step_from_engine,
+)
+
+__all__ = [
+    "BaseSaveHandler",
+    "Checkpoint",
+    "CheckpointEvents",
+    "DiskSaver",
+    "ModelCheckpoint",
+    "global_step_from_engine",
+]

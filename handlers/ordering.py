@@ -13,6 +13,7 @@ from ignite.engine import Engine, Events
 
 
 class Phase(IntEnum):
+    SORT = -3
     CLEAR = -2
     RESTORE = -1
     USER = 0
@@ -20,6 +21,7 @@ class Phase(IntEnum):
     STOP = 2
     SAVE = 3
     REPORT = 4
+    LAST = 5
 
 
 class _InPhase:
@@ -40,9 +42,23 @@ def add_in_phase(engine: Engine, event: Any, handler: Callable[[Engine], Any], p
 
 def keep_in_order(engine: Engine) -> None:
     """Sorts the handlers now, and again at the start of each run for those that are added later."""
-    if not engine.has_event_handler(_sort, Events.STARTED):
-        engine.add_event_handler(Events.STARTED, _sort)
+    if not engine.has_event_handler(_sort_at_start, Events.STARTED):
+        engine.add_event_handler(Events.STARTED, _InPhase(_sort_at_start, Phase.SORT))
     _sort(engine)
+
+
+def owner_of(handler: Any) -> Any:
+    """The object behind one of an engine's handlers, which may be filtered, in a phase, or a method."""
+    handler = inspect.unwrap(handler)
+    handler = handler._handler if isinstance(handler, _InPhase) else handler
+    return handler.__self__ if inspect.ismethod(handler) else handler
+
+
+def _sort_at_start(engine: Engine) -> None:
+    # The engine is walking this list, but is at its head, so the rest can still be put in order.
+    walked = engine._event_handlers[Events.STARTED]
+    _sort(engine)
+    walked[:] = engine._event_handlers[Events.STARTED]
 
 
 def _sort(engine: Engine) -> None:

@@ -1,0 +1,17 @@
+"""Saving and resuming. What does not depend on ranks is ignite's own, so the two can be mixed."""
+
+from ignite.handlers import global_step_from_engine
+from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents
+
+from .disk import DiskSaver
+from .handler import Checkpoint
+from .model_checkpoint import ModelCheckpoint
+
+__all__ = [
+    "BaseSaveHandler",
+    "Checkpoint",
+    "CheckpointEvents",
+    "DiskSaver",
+    "ModelCheckpoint",
+    "global_step_from_engine",
+]

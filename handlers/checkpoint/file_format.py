@@ -1,0 +1,141 @@
+"""A checkpoint file: what ``torch.save`` writes, which is a zip file, with two more members.
+
+``torch.load`` passes over them. ``instep/label.json`` says whose file it is, and ``instep/run.pt`` holds
+what an exact resume needs besides the payload.
+"""
+
+import errno
+import io
+import json
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+VERSION = 1
+_LABEL, _RUN = "instep/label.json", "instep/run.pt"
+_READ_BYTES = 1 << 22
+# torch's format before the zip file begins with this pickled number.
+_LEGACY_START = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+
+
+class DamagedFileError(ValueError):
+    """The file is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Label:
+    """Lets a later run tell its own files from others, and rank them.
+
+    Attributes:
+        filename: The name it was given. A copy under another name is the user's.
+        serial: Counts the saves of a series, across runs. Unlike a time, it survives a copy.
+        mode: How the score ranks, or None where the newest files are kept.
+        is_permanent: It was saved with ``n_saved=None``, and is never removed.
+    """
+
+    series: str
+    filename: str
+    serial: int
+    step: float | None
+    score: float | None
+    mode: str | None
+    is_permanent: bool
+
+
+def write(file: IO[bytes], payload: Any, label: Label | None, run: Any, options: Mapping[str, Any]) -> None:
+    """``file`` must be open for reading too. ``options`` are those of ``torch.save``."""
+    with _checksums():
+        torch.save(payload, file, **options)
+    if label is not None:
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.writestr(_member(archive, _LABEL), json.dumps({"version": VERSION, **asdict(label)}))
+            if run is not None:
+                torch.save(run, buffer := io.BytesIO())
+                archive.writestr(_member(archive, _RUN), buffer.getvalue())
+
+
+def read_label(path: Path) -> Label | None:
+    """None for a file that ignite or plain ``torch.save`` wrote."""
+    with open(path, "rb") as file, _blaming(path):
+        text = _read_member(file, _LABEL)
+    if text is None:
+        return None
+    fields = json.loads(text)
+    if (version := fields.pop("version")) != VERSION:
+        raise ValueError(f"{path} has format version {version}. Upgrade instep to use it.")
+    return Label(**fields)
+
+
+def check(path: Path) -> None:
+    """Raises `DamagedFileError` unless every checksum is right, which ``torch.load`` does not look at."""
+    with open(path, "rb") as file, _blaming(path):
+        if _is_legacy(file):
+            return
+        with zipfile.ZipFile(file) as archive:
+            # torch can be told to leave its checksums out, and then writes 0.
+            for member in (each for each in archive.infolist() if each.CRC):
+                with archive.open(member) as content:
+                    while content.read(_READ_BYTES):
+                        pass
+        # torch reads the zip file's directory more strictly than Python does.
+        reader: Any = torch._C.PyTorchFileReader(str(path))
+        for name in reader.get_all_records():
+            reader.get_record_offset(name)
+
+
+def read_payload(file: IO[bytes], path: Path) -> Any:
+    file.seek(0)
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise pickle.UnpicklingError(f"{path} holds more than tensors and plain data. {error}") from None
+
+
+def read_run(file: IO[bytes], path: Path) -> Any:
+    data = _read_member(file, _RUN)
+    return None if data is None else read_payload(io.BytesIO(data), path)
+
+
+def _read_member(file: IO[bytes], name: str) -> bytes | None:
+    if _is_legacy(file):
+        return None
+    with zipfile.ZipFile(file) as archive:
+        return archive.read(_member(archive, name)) if _member(archive, name) in archive.namelist() else None
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> str:
+    """torch wants all members in one top folder."""
+    return f"{archive.namelist()[0].partition('/')[0]}/{name}"
+
+
+def _is_legacy(file: IO[bytes]) -> bool:
+    file.seek(0)
+    return file.read(len(_LEGACY_START)) == _LEGACY_START
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Bad bytes raise almost anything. A failing disk is not damage: the file may be sound."""
+    try:
+        yield
+    except Exception as error:
+        is_the_system = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+        if is_the_system or isinstance(error, MemoryError):
+            raise
+        raise DamagedFileError(f"{path} is damaged ({error})") from error
+
+
+@contextmanager
+def _checksums() -> Iterator[None]:
+    were_on = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(were_on)

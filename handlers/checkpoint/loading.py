@@ -1,0 +1,36 @@
+"""The static methods of `Checkpoint`. They do not communicate."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Engine
+
+from ...distributed.arguments import check_choice
+from . import file_format, payload
+
+
+def load_objects(
+    to_load: Mapping[str, Any], checkpoint: str | os.PathLike[str] | Mapping[str, Any], **kwargs: Any
+) -> None:
+    """Loads each object from a checkpoint, or from its file, which is first checked for damage.
+
+    The file may be ignite's. ``kwargs``, such as ``strict=False``, go to the models' ``load_state_dict``.
+    """
+    payload.check_objects("to_load", to_load, "load_state_dict")
+    if isinstance(checkpoint, str | os.PathLike):
+        path = Path(checkpoint)
+        file_format.check(path)
+        with open(path, "rb") as file:
+            checkpoint = file_format.read_payload(file, path)
+    elif not isinstance(checkpoint, Mapping):
+        raise TypeError(f"checkpoint must be a path or a dict, got {checkpoint!r}")
+    for target, state in payload.pair_up(to_load, checkpoint):
+        payload.load(target, state, **kwargs)
+
+
+def get_default_score_fn(metric_name: str, score_sign: float = 1.0) -> Callable[[Engine], Any]:
+    """A ``score_function`` that gives that metric, times 1 or -1."""
+    check_choice("score_sign", score_sign, (1, -1))
+    return lambda engine: score_sign * engine.state.metrics[metric_name]

@@ -1,0 +1,63 @@
+"""`Checkpoint` with a folder of its own, which gets its objects when it is called."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ignite.engine import Engine
+
+from ...distributed.discovery import GroupLike
+from ..scores import ScoreSource
+from .disk import DiskSaver
+from .handler import Checkpoint
+
+
+class ModelCheckpoint(Checkpoint):
+    """Use it as ``engine.add_event_handler(event, handler, to_save)``, or pass ``to_save=`` and `attach` it.
+
+    The arguments are those of `Checkpoint` and `DiskSaver`. With ``resume`` the folder need not be empty.
+    """
+
+    def __init__(
+        self,
+        dirname: str | os.PathLike[str],
+        filename_prefix: str = "",
+        score_function: ScoreSource | None = None,
+        score_name: str | None = None,
+        n_saved: int | None = 1,
+        atomic: bool = True,
+        require_empty: bool = True,
+        create_dir: bool = True,
+        global_step_transform: Callable[[Engine, Any], Any] | None = None,
+        filename_pattern: str | None = None,
+        include_self: bool = False,
+        greater_or_equal: bool = False,
+        save_on_rank: int = 0,
+        *,
+        to_save: Mapping[str, Any] | None = None,
+        mode: str = "max",
+        resume: bool = False,
+        group: GroupLike = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            {} if to_save is None else to_save,
+            DiskSaver(dirname, atomic, create_dir, require_empty and not resume, save_on_rank, **kwargs),
+            filename_prefix,
+            score_function,
+            score_name,
+            n_saved,
+            global_step_transform,
+            filename_pattern,
+            include_self,
+            greater_or_equal,
+            save_on_rank,
+            mode=mode,
+            resume=resume,
+            group=group,
+        )
+
+    def __call__(self, engine: Engine, to_save: Mapping[str, Any] | None = None) -> None:
+        if to_save is not None:
+            self._take(to_save)
+        super().__call__(engine)
