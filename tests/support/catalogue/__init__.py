@@ -12,7 +12,10 @@ import torch
 import instep.metrics
 
 # Metrics whose result depends on time or on the order of steps, with the file that has them in the matrix.
-TESTED_APART = {}
+TESTED_APART = {
+    "Frequency": "tests/metrics/test_frequency.py",
+    "RunningAverage": "tests/metrics/test_running_average.py",
+}
 
 
 @dataclass(frozen=True)
