@@ -14,7 +14,8 @@ from .relative import relative
 
 def median(values: torch.Tensor) -> float:
     """Of an even number of values it is the mean of the middle two, where torch's is the lower one."""
-    return float(np.median(values.numpy()))
+    with np.errstate(over="ignore"):
+        return float(np.median(values.numpy()))
 
 
 class MedianAbsoluteError(Metric):

@@ -72,6 +72,8 @@ class PearsonCorrelation(Metric):
         group: GroupLike = None,
     ) -> None:
         self.eps = check_number("eps", eps, 0)
+        if self.eps == math.inf:
+            raise ValueError(f"eps must be finite, got {eps}")
         super().__init__(output_transform, device, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:

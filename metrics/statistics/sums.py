@@ -3,7 +3,7 @@
 A finite float64 is an integer of 53 bits times a power of two, so any sum of them is an integer count
 of 2**-1075. That integer is kept in limbs of 32 bits, each in an int64, whose spare bits take carries.
 A term touches three limbs, which its exponent picks. No step depends on the values, so none waits for
-the device. NaN and the infinities are counted apart.
+the device. NaN and the infinities are noted apart, in three counts that matter only as zero or not.
 """
 
 import math
@@ -99,18 +99,21 @@ class Sum(Additive):
 
 
 def _accumulate(table: torch.Tensor, terms: torch.Tensor) -> None:
-    table[_NAN:] += torch.stack([terms.isnan(), terms.isposinf(), terms.isneginf()]).sum(1)
-    terms = terms.nan_to_num(0.0, 0.0, 0.0)
-    bits = terms.view(torch.int64)
+    finite = terms.nan_to_num(0.0, 0.0, 0.0)
+    # This adds only zeros, infinities and NaN, so its order does not matter.
+    rest = (terms - finite).sum(0)
+    table[_NAN:].add_(torch.stack([rest.isnan(), rest.isposinf(), rest.isneginf()]))
+    bits = finite.view(torch.int64)
     # Subnormals have the exponent field 0, but the scale of exponent 1 and no leading bit.
     exponent = ((bits >> 52) & 0x7FF).clamp_(min=1)
     sign = bits >> 63
     integer = (bits & (2**63 - 1)).sub_(exponent - 1, alpha=2**52).bitwise_xor_(sign).sub_(sign)
 
     limb, shift = exponent >> 5, exponent & 31
-    low, high = (integer & _LOW_BITS) << shift, (integer >> 32) << shift
-    table.scatter_add_(0, limb, low & _LOW_BITS)
-    table[1:].scatter_add_(0, limb, (low >> 32).add_(high & _LOW_BITS))
+    # The shifted integer has up to 85 bits: its lowest 32, and all above them.
+    low, high = (integer << shift).bitwise_and_(_LOW_BITS), integer >> (32 - shift)
+    table.scatter_add_(0, limb, low)
+    table[1:].scatter_add_(0, limb, high & _LOW_BITS)
     table[2:].scatter_add_(0, limb, high >> 32)
 
 
