@@ -20,6 +20,8 @@ def add_on_rank_zero(
             with channel.guard("a handler on rank 0"):
                 work(engine)
 
+    # The name under which ignite's profilers list it.
+    handler.__qualname__ = work.__qualname__
     add_in_phase(engine, event, handler, phase)
 
 
