@@ -1,7 +1,8 @@
 """The mean of a loss function."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import torch
@@ -9,16 +10,17 @@ import torch
 from ..distributed.arguments import check_callable
 from ..distributed.discovery import GroupLike
 from .adapter import identity
-from .exact import divide, product_parts, sum_each_sample
+from .exact import divide, sum_each_sample
 from .inputs import Batch, Inputs
+from .means import as_weight, times_weights, weight_terms
 from .metric import Device, Metric, Terms, Totals
-from .statistics import Count, Invalid, NaNs, Sum
-from .tensors import as_batch, as_tensor, describe
+from .statistics import Count, NaNs, Sum
+from .tensors import as_tensor, describe, unpack_pair
 
 
 @dataclass(frozen=True)
 class _Losses(Inputs):
-    """Calls the loss function. Gives a batch's mean and its weight, or its losses, weight and a marker."""
+    """Calls the loss function. Gives the batch's weight, and its mean as (1,) or its losses as (N, K)."""
 
     loss_fn: Callable[..., Any]
     batch_size: Callable[..., Any]
@@ -28,31 +30,40 @@ class _Losses(Inputs):
         return id(self.loss_fn)
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
-        if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
-            output = output["y_pred"], output["y"], output.get("criterion_kwargs", {})
-        if not isinstance(output, tuple | list) or len(output) not in (2, 3):
-            raise ValueError(f"Expected (y_pred, y) or (y_pred, y, kwargs), got {describe(output)}")
-        y_pred, y, kwargs = (*output, {})[:3]
-        if self.stacks_lists and isinstance(y_pred, list) and isinstance(y, list):
-            y_pred, y = as_batch(y_pred, "y_pred"), as_batch(y, "y")
+        y_pred, y, kwargs = _arguments(output)
+        if self.stacks_lists and _are_samples(y_pred) and _are_samples(y):
+            y_pred, y = unpack_pair((y_pred, y))
+        # Not every loss function takes an empty batch.
         if isinstance(y, torch.Tensor) and y.shape[:1] == (0,):
             return (y,)
 
         with torch.no_grad():
             loss = as_tensor(self.loss_fn(y_pred, y, **kwargs), "The result of loss_fn")
-        is_mean = loss.ndim == 0
-        weight = self._weight(
-            self.batch_size(y) if is_mean or self.batch_size is not len else loss.numel(), loss
-        )
-        return (weight, loss[None]) if is_mean else (weight, loss, loss.new_empty(0))
+        if loss.ndim == 0:
+            return as_weight(self.batch_size(y), loss.device), loss[None]
+        count = loss.numel() if self.batch_size is len else self.batch_size(y)
+        return as_weight(count, loss.device), loss[..., None].flatten(1)
 
-    def _weight(self, count: Any, loss: torch.Tensor) -> torch.Tensor:
-        if isinstance(count, int):
-            return loss.new_full((1,), count, dtype=torch.int64)
-        weight = as_tensor(count, "The result of batch_size")
-        if weight.numel() != 1:
-            raise ValueError(f"batch_size must give one number, got {describe(weight)}")
-        return weight.reshape(1).to(loss.device, non_blocking=weight.is_cpu)
+
+def _arguments(output: Any) -> Sequence[Any]:
+    if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
+        output = output["y_pred"], output["y"], output.get("criterion_kwargs", {})
+    if not isinstance(output, tuple | list) or len(output) not in (2, 3):
+        raise ValueError(f"Expected (y_pred, y) or (y_pred, y, kwargs), got {describe(output)}")
+    if len(output) == 3 and not isinstance(output[2], Mapping):
+        raise TypeError(
+            f"After y_pred and y may come a dict of arguments for loss_fn, got {describe(output[2])}"
+        )
+    return (*output, {})[:3]
+
+
+def _are_samples(value: Any) -> bool:
+    """Whether it is a list that stacks into a batch. Anything else is for loss_fn to make sense of."""
+    return (
+        isinstance(value, list | tuple)
+        and all(isinstance(item, torch.Tensor | Number) for item in value)
+        and len({getattr(item, "shape", ()) for item in value}) <= 1
+    )
 
 
 class Loss(Metric):
@@ -75,6 +86,7 @@ class Loss(Metric):
         loss_fn: Called as ``loss_fn(y_pred, y, **kwargs)``, for outputs ``(y_pred, y[, kwargs])``.
         batch_size: The weight of a batch, from its ``y``. Left as it is, per-sample losses are
             divided by their number of elements, as ``reduction="mean"`` would.
+        skip_unrolling: Lists of tensors go to ``loss_fn`` as they are, and are not stacked into a batch.
     """
 
     required_output_keys = ("y_pred", "y", "criterion_kwargs")
@@ -91,25 +103,20 @@ class Loss(Metric):
     ) -> None:
         check_callable("loss_fn", loss_fn)
         check_callable("batch_size", batch_size)
+        self._has_batch_size = batch_size is not len
         self.inputs = _Losses(loss_fn, batch_size, not skip_unrolling)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: Batch) -> Terms:
-        weight, loss, *is_per_sample = (tensor.double() for tensor in batch.tensors)
-        if is_per_sample:
-            loss = sum_each_sample(loss)
-            total = Sum(loss)
+        weights, losses = (tensor.double() for tensor in batch.tensors)
+        terms = weight_terms(weights)
+        if losses.ndim == 1:
+            parts = times_weights(losses, weights)
         else:
-            # The mean of a batch in which nothing counted is NaN, and means nothing.
-            loss = torch.where(weight == 0, 0.0, loss)
-            total = Sum(*product_parts(loss, weight))
-        return {
-            "loss": total,
-            "weight": Sum(weight),
-            "count": Count(weight.ceil().long()),
-            "nan": NaNs(loss.isnan(), "losses of NaN"),
-            "negative": Invalid(~(weight >= 0), "a batch_size that is not 0 or more", weight),
-        }
+            parts = (sum_each_sample(losses),)
+            if not self._has_batch_size:
+                terms["count"] = Count(len(losses))
+        return {**terms, "loss": Sum(*parts), "nan": NaNs(parts[0].isnan(), "losses of NaN")}
 
     def formula(self, total: Totals) -> Any:
         return divide(total.loss, total.weight)

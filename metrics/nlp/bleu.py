@@ -1,0 +1,103 @@
+"""BLEU: how many of a candidate's n-grams its references have."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+
+from ...distributed.arguments import check_choice, check_int
+from ...distributed.discovery import GroupLike
+from ..adapter import identity
+from ..inputs import Batch
+from ..means import quotients
+from ..metric import Device, Metric, Terms, Totals
+from ..statistics import Count, Sum
+from .inputs import Texts
+from .sequences import Tokens, ngrams
+
+# The precision of order n, from the numbers of n-grams that were matched and that were proposed.
+_PRECISIONS: dict[str, Callable[[int, int, int], float]] = {
+    "no_smooth": lambda n, matched, proposed: matched / max(proposed, 1),
+    "smooth1": lambda n, matched, proposed: (matched or 0.1) / max(proposed, 1),
+    "nltk_smooth2": lambda n, matched, proposed: (matched + (n > 1)) / (max(proposed, 1) + (n > 1)),
+    "smooth2": lambda n, matched, proposed: (matched + (n > 1)) / (proposed + (n > 1)),
+}
+
+
+@dataclass(frozen=True)
+class _Matches(Texts):
+    """Gives (reference length, candidate length), then (matched, proposed) for each order."""
+
+    orders: int
+
+    def counts(self, candidate: Tokens, references: list[Tokens]) -> Sequence[Any]:
+        closest = min(map(len, references), key=lambda length: (abs(length - len(candidate)), length))
+        counts = [(closest, len(candidate))]
+        for n in range(1, self.orders + 1):
+            proposed = ngrams(candidate, n)
+            allowed = reduce(operator.or_, (ngrams(reference, n) for reference in references))
+            counts.append(((proposed & allowed).total(), proposed.total()))
+        return counts
+
+
+class Bleu(Metric):
+    """min(1, exp(1 - r / c)) * exp(mean(log p_n)), over the orders n from 1 to ``ngram``.
+
+    p_n is the share of the candidate's n-grams that a reference has, each no more often than there.
+    c is the candidate's length, and r that of the reference closest to it in length.
+
+    >>> metric = Bleu(ngram=2, average="micro")
+    >>> metric.update((["the cat sat down".split()], [["the cat lay down".split(), "a cat".split()]]))
+    >>> round(metric.compute(), 12)
+    0.5
+
+    Args:
+        smooth: "no_smooth"; "smooth1", where no match counts as 0.1; "smooth2", which adds 1 above and
+            below from order 2 on; or "nltk_smooth2", which first takes no n-grams for one, as NLTK does.
+        average: "macro" is the mean of the sentences' scores, as a float64 tensor. "micro" is the
+            score of the whole corpus, from its summed counts, as a float.
+    """
+
+    def __init__(
+        self,
+        ngram: int = 4,
+        smooth: str = "no_smooth",
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        average: str = "macro",
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        check_choice("smooth", smooth, _PRECISIONS)
+        check_choice("average", average, ("macro", "micro"))
+        self.inputs = _Matches(check_int("ngram", ngram, minimum=1))
+        self._smooth, self.average = smooth, average
+        super().__init__(output_transform, device, skip_unrolling=True, group=group)
+
+    def terms(self, batch: Batch) -> Terms:
+        (counts,) = batch.tensors
+        if self.average == "micro":
+            return {"counts": Count(counts)}
+        return {
+            "scores": Sum(counts.new_tensor(list(map(self._score, counts.tolist())), dtype=torch.float64))
+        }
+
+    def formula(self, total: Totals) -> Any:
+        if self.average == "micro":
+            return self._score(total.counts.tolist())
+        return quotients(total.scores, total.count)
+
+    def _score(self, counts: list[list[int]]) -> float:
+        (reference_length, length), *by_order = counts
+        # No smoothing saves a candidate without a single right token.
+        if by_order[0][0] == 0:
+            return 0.0
+        precisions = [_PRECISIONS[self._smooth](n, *pair) for n, pair in enumerate(by_order, 1)]
+        if 0 in precisions:
+            return 0.0
+        brevity = min(1 - reference_length / length, 0)
+        return math.exp(brevity + math.fsum(map(math.log, precisions)) / len(precisions))

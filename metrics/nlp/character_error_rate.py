@@ -1,0 +1,48 @@
+"""The character error rate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..exact import divide
+from ..inputs import Batch, Inputs
+from ..metric import Metric, Terms, Totals
+from ..statistics import Count
+from ..tensors import describe, split_pair
+from .inputs import paired
+from .sequences import edit_distance
+
+
+@dataclass(frozen=True)
+class _Strings(Inputs):
+    """Two strings, or two lists of them. Gives each sample's edits and the length of its reference."""
+
+    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        pairs = paired(*([side] if isinstance(side, str) else side for side in split_pair(output)))
+        for text in (text for pair in pairs for text in pair):
+            if not isinstance(text, str):
+                raise TypeError(f"Each sample must be a string, got {describe(text)}")
+        rows = [(edit_distance(reference, predicted), len(reference)) for predicted, reference in pairs]
+        return (torch.tensor(rows, dtype=torch.int64, device="cpu"),)
+
+
+class CharacterErrorRate(Metric):
+    """sum(edits) / sum(len(y)), where an edit inserts, deletes or replaces one character of y_pred.
+
+    It takes two strings, or two lists of them. If all references are empty, it is 1 with any edit.
+
+    >>> metric = CharacterErrorRate()
+    >>> metric.update((["kitten", "a"], ["sitting", "a"]))
+    >>> metric.compute()
+    0.375
+    """
+
+    inputs = _Strings()
+
+    def terms(self, batch: Batch) -> Terms:
+        edits, lengths = batch.tensors[0].unbind(1)
+        return {"edits": Count(edits), "characters": Count(lengths)}
+
+    def formula(self, total: Totals) -> Any:
+        return divide(total.edits, total.characters) if total.characters else float(total.edits > 0)

@@ -1,0 +1,86 @@
+"""The perplexity of a language model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...distributed.arguments import check_int
+from ...distributed.discovery import GroupLike
+from ..adapter import identity
+from ..exact import sum_each_sample
+from ..inputs import Batch, Inputs, shapes_of
+from ..means import quotients
+from ..metric import Device, Metric, Terms, Totals
+from ..statistics import Count, Invalid, NaNs, Sum
+
+# A whole batch of a language model's logits would not fit in memory as float64.
+_LOGITS_PER_PASS = 1 << 22
+
+
+@dataclass(frozen=True)
+class _Logits(Inputs):
+    """``(N, V, ...)`` and ``(N, ...)``, read as one row for each token."""
+
+    def check(self, *tensors: torch.Tensor) -> str:
+        y_pred, y = tensors
+        if y_pred.ndim < 2 or y_pred.shape[1] == 0 or (len(y_pred), *y_pred.shape[2:]) != y.shape:
+            raise ValueError(
+                f"y_pred and y must have the shapes (N, V, ...) and (N, ...), got {shapes_of(*tensors)}"
+            )
+        if y.is_floating_point():
+            raise TypeError(f"y must hold the integer ids of tokens, got {y.dtype}")
+        return f"a vocabulary of {y_pred.shape[1]}"
+
+    def read(self, *tensors: torch.Tensor) -> Batch:
+        y_pred, y = tensors
+        return Batch(y_pred.movedim(1, -1).reshape(-1, y_pred.shape[1]), y.reshape(-1).long())
+
+
+class Perplexity(Metric):
+    """exp(mean(-log softmax(y_pred)[y])), over the tokens whose y is not ``ignore_index``.
+
+    y_pred holds logits of shape ``(N, V, ...)``, and y has the shape ``(N, ...)``. Each token counts as a
+    sample, so padding changes nothing.
+
+    >>> metric = Perplexity()
+    >>> metric.update((torch.zeros(1, 8, 3), torch.tensor([[2, 5, -100]])))
+    >>> round(metric.compute(), 12), metric.num_samples
+    (8.0, 2)
+    """
+
+    inputs = _Logits()
+
+    def __init__(
+        self,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        ignore_index: int = -100,
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        self._ignore_index = check_int("ignore_index", ignore_index)
+        super().__init__(output_transform, device, group=group)
+
+    def terms(self, batch: Batch) -> Terms:
+        logits, y = batch.tensors
+        vocabulary, counted = logits.shape[1], y != self._ignore_index
+        ids, rows = y.clamp(0, vocabulary - 1), max(_LOGITS_PER_PASS // vocabulary, 1)
+        losses = torch.cat(list(map(_cross_entropy, logits.split(rows), ids.split(rows))))
+        losses = torch.where(counted, losses, 0.0)
+        return {
+            "losses": Sum(losses),
+            "count": Count(counted),
+            "nan": NaNs(losses.isnan(), "tokens whose logits hold NaN or +inf"),
+            "unknown": Invalid(counted & (ids != y), f"tokens outside 0 to {vocabulary - 1}", y),
+        }
+
+    def formula(self, total: Totals) -> Any:
+        return quotients(total.losses, total.count).exp().item()
+
+
+def _cross_entropy(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """torch's own depends, in the last bits, on the rest of the batch."""
+    shifted = logits.double().contiguous() - logits.amax(1, keepdim=True)
+    return sum_each_sample(shifted.exp()).log() - shifted.gather(1, ids[:, None])[:, 0]

@@ -1,0 +1,143 @@
+"""ROUGE: how much of its references a candidate has."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...distributed.arguments import check_choice, check_int, check_number
+from ...distributed.discovery import GroupLike
+from ..adapter import identity
+from ..inputs import Batch
+from ..metric import Device, Metric, Terms, Totals
+from ..statistics import Sum
+from .inputs import Texts
+from .sequences import Tokens, longest_common_subsequence, ngrams
+
+
+@dataclass(frozen=True)
+class _Overlaps(Texts):
+    """Gives for each variant how much is in both texts, in the candidate, and in the reference."""
+
+    variants: tuple[str | int, ...]
+    multiref: str
+
+    def counts(self, candidate: Tokens, references: list[Tokens]) -> Sequence[Any]:
+        return [self._as_one(_overlaps(variant, candidate, references)) for variant in self.variants]
+
+    def _as_one(self, overlaps: list[tuple[int, int, int]]) -> Sequence[int]:
+        if self.multiref == "best":
+            return max(overlaps, key=lambda overlap: overlap[0] / max(overlap[2], 1))
+        return list(map(sum, zip(*overlaps, strict=True)))
+
+
+def _overlaps(variant: str | int, candidate: Tokens, references: list[Tokens]) -> list[tuple[int, int, int]]:
+    if isinstance(variant, str):
+        return [(longest_common_subsequence(candidate, r), len(candidate), len(r)) for r in references]
+    proposed, wanted = ngrams(candidate, variant), (ngrams(r, variant) for r in references)
+    return [((proposed & each).total(), proposed.total(), each.total()) for each in wanted]
+
+
+class Rouge(Metric):
+    """The means over the samples of P = m / c, R = m / r and F = m / (alpha * c + (1 - alpha) * r).
+
+    c and r are the sizes of the candidate and the reference, and m is how much they have in common.
+    Where that is nothing, all three are 0. The result has the keys "Rouge-1-P", "Rouge-1-R" and so on.
+
+    >>> metric = Rouge(variants=[2, "L"])
+    >>> metric.update((["a b c".split()], [["a b d c e".split()]]))
+    >>> result = metric.compute()
+    >>> result["Rouge-2-P"], result["Rouge-2-R"], result["Rouge-L-R"]
+    (0.5, 0.25, 0.6)
+
+    Args:
+        variants: Each is an n as for `RougeN`, or "L" as for `RougeL`. By default 1, 2, 4 and "L".
+        multiref: "average" sums m, c and r over a sample's references. "best" takes the first
+            reference with the highest R.
+        alpha: From 0, where F is R, to 1, where F is P.
+    """
+
+    def __init__(
+        self,
+        variants: Sequence[str | int] | None = None,
+        multiref: str = "average",
+        alpha: float = 0,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        check_choice("multiref", multiref, ("average", "best"))
+        self._alpha = check_number("alpha", alpha, minimum=0)
+        if self._alpha > 1:
+            raise ValueError(f"alpha must be at most 1, got {alpha}")
+        self._variants = tuple(map(_checked_variant, variants or (1, 2, 4, "L")))
+        self.inputs = _Overlaps(self._variants, multiref)
+        super().__init__(output_transform, device, skip_unrolling=True, group=group)
+
+    def terms(self, batch: Batch) -> Terms:
+        common, candidate, reference = batch.tensors[0].double().unbind(2)
+        sizes = torch.stack(
+            [candidate, reference, self._alpha * candidate + (1 - self._alpha) * reference], 2
+        )
+        return {"scores": Sum(torch.where(common[..., None] > 0, common[..., None] / sizes, 0.0))}
+
+    def formula(self, total: Totals) -> Any:
+        return {
+            f"Rouge-{variant}-{letter}": score / total.count
+            for variant, scores in zip(self._variants, total.scores, strict=True)
+            for letter, score in zip("PRF", scores, strict=True)
+        }
+
+
+class RougeN(Rouge):
+    """`Rouge` on n-grams: P = shared / the candidate's, R = shared / the reference's, and their F.
+
+    >>> metric = RougeN(ngram=1, alpha=0.5)
+    >>> metric.update((["a b".split()], [["a c b d e f".split()]]))
+    >>> metric.compute()
+    {'Rouge-1-P': 1.0, 'Rouge-1-R': 0.333..., 'Rouge-1-F': 0.5}
+    """
+
+    def __init__(
+        self,
+        ngram: int = 4,
+        multiref: str = "average",
+        alpha: float = 0,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        variants = [check_int("ngram", ngram, minimum=1)]
+        super().__init__(variants, multiref, alpha, output_transform, device, group=group)
+
+
+class RougeL(Rouge):
+    """`Rouge` on the longest common subsequence: P and R are its length over each text's, with their F.
+
+    >>> metric = RougeL()
+    >>> metric.update((["b a c d".split()], [["a b".split()]]))
+    >>> metric.compute()
+    {'Rouge-L-P': 0.25, 'Rouge-L-R': 0.5, 'Rouge-L-F': 0.5}
+    """
+
+    def __init__(
+        self,
+        multiref: str = "average",
+        alpha: float = 0,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        super().__init__(["L"], multiref, alpha, output_transform, device, group=group)
+
+
+def _checked_variant(variant: Any) -> str | int:
+    if variant == "L":
+        return variant
+    if type(variant) is not int or variant < 1:
+        raise ValueError(f"Each variant must be 'L' or an integer of at least 1, got {variant!r}")
+    return variant
