@@ -50,7 +50,7 @@ class Accuracy(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
-        return {"wrong": Count(batch.any_in_row(batch.wrong & batch.counts))}
+        return {"wrong": Count(batch.any_in_row(batch.wrong))}
 
     def formula(self, total: Totals) -> Any:
         return Fraction(total.count - total.wrong, total.count)

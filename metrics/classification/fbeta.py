@@ -62,7 +62,7 @@ class Fbeta(FromCounts):
             raise ValueError(f"With precision or recall, give {' and '.join(options)} to them, not to Fbeta")
         self._both_classes = not isinstance(average, bool) or any(each._average is None for each in shared)
         super().__init__(*(shared or [Precision(**options)]))
-        self._device = torch.device(device or "cpu")
+        self._device = self.args[0]._device
 
     def formula(self, total: Totals, other: Totals | None = None) -> Any:
         if other is not None and not torch.equal(total.outcomes, other.outcomes):

@@ -41,7 +41,8 @@ class LabelBatch(Batch):
 
     @cached_property
     def wrong(self) -> torch.Tensor:
-        return self.predicted != self.target
+        """Which of the labels that count were predicted wrongly."""
+        return (self.predicted != self.target) & self.counts
 
     @cached_property
     def nan(self) -> torch.Tensor:
@@ -59,8 +60,7 @@ class LabelBatch(Batch):
             return Count(self.outcome_masks.view(len(self.target), 3, -1))
         # A right prediction is a hit. A wrong one is a miss for its target, and a false alarm for itself.
         cells = [self.target.add(self.wrong, alpha=self.classes), self.predicted + 2 * self.classes]
-        where = [self.counts, self.counts & self.wrong]
-        return Histogram(torch.cat(cells), (3, self.classes), torch.cat(where))
+        return Histogram(torch.cat(cells), (3, self.classes), torch.cat([self.counts, self.wrong]))
 
     @cached_property
     def outcome_masks(self) -> torch.Tensor:

@@ -45,9 +45,10 @@ class RatingBatch(Batch):
         if self._classes is None:
             # A table cannot be sized by the labels without waiting for the device.
             return terms | {"labels": Samples(self.predicted, self.target, ordered=False)}
+        is_in_table = self.counts & ~(nan | bad_prediction | bad_target)
         return terms | {
-            "predicted": Histogram(self.predicted, self._classes, self.counts),
-            "actual": Histogram(self.target, self._classes, self.counts),
+            "predicted": Histogram(self.predicted, self._classes, is_in_table),
+            "actual": Histogram(self.target, self._classes, is_in_table),
         }
 
     def _is_no_label(self, values: torch.Tensor) -> torch.Tensor:

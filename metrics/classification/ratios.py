@@ -1,8 +1,9 @@
 """Ratios of counts, and their means, rounded once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import compress
 
 import torch
 
@@ -35,9 +36,11 @@ class Ratios:
 
     def sum_over(self, divisor: int) -> float:
         """The float nearest to the exact sum / divisor."""
-        pairs = [pair for pair in zip(self.numerators, self.denominators, strict=True) if pair[0]]
         # A common denominator can have millions of digits. Bounds on the sum nearly always round alike.
-        lower, scale = sum([(n << _PLACES) // d for n, d in pairs]), divisor << _PLACES
-        if lower / scale == (lower + len(pairs)) / scale:
+        lower, scale = sum((n << _PLACES) // d for n, d in self._nonzero()), divisor << _PLACES
+        if lower / scale == (lower + len(self.numerators)) / scale:
             return lower / scale
-        return float(sum(Fraction(n, d) for n, d in pairs) / divisor)
+        return float(sum(Fraction(n, d) for n, d in self._nonzero()) / divisor)
+
+    def _nonzero(self) -> Iterator[tuple[int, int]]:
+        return compress(zip(self.numerators, self.denominators, strict=True), self.numerators)

@@ -61,9 +61,9 @@ class Bins:
 
     def terms(self, batch: ScoreBatch) -> Terms:
         scores, bins = batch.scores.double().contiguous(), len(self.edges) + 1
-        self._edges = self._edges.to(scores.device, non_blocking=True)
+        edges = self._edges.to(scores.device, non_blocking=True)
         rows = 2 * torch.arange(scores.shape[1], device=scores.device) + batch.is_positive
-        cells = torch.bucketize(scores, self._edges, right=True).add_(rows, alpha=bins)
+        cells = torch.bucketize(scores, edges, right=True).add_(rows, alpha=bins)
         terms = {"bins": Histogram(cells, (scores.shape[1], 2, bins))}
         if not self._expects_probabilities:
             return terms

@@ -1,7 +1,5 @@
 """Counts: int64 tables that are added to in place."""
 
-import math
-
 import numpy as np
 import torch
 
@@ -38,25 +36,25 @@ class Histogram(Additive):
     Args:
         cells: Integer indices into the flattened table, of any shape.
         shape: The table's shape.
-        where: Which entries count. The others may hold any index.
+        where: Which entries count. These must be in the table, but the others may hold any index.
     """
 
     def __init__(
         self, cells: torch.Tensor, shape: int | tuple[int, ...], where: torch.Tensor | None = None
     ) -> None:
-        self._cells, self._where = cells, where
         self._shape = (shape,) if isinstance(shape, int) else shape
+        self._cells = cells.flatten().long()
+        if where is None:
+            self._ones = torch.ones_like(self._cells)
+        else:
+            # Leaving entries out by a mask would wait for the device, so they add 0 to cell 0 instead.
+            self._ones = where.flatten().long()
+            self._cells = self._cells * self._ones
 
     def add_to(self, state: torch.Tensor | None) -> torch.Tensor:
-        cells = self._cells.reshape(-1)
         if state is None:
-            state = cells.new_zeros(self._shape, dtype=torch.int64)
-        if self._where is None:
-            ones = torch.ones_like(cells, dtype=torch.int64)
-        else:
-            # Leaving entries out by a mask would wait for the device, so they add 0 instead.
-            cells, ones = cells.clamp(0, math.prod(self._shape) - 1), self._where.reshape(-1).long()
-        state.view(-1).scatter_add_(0, cells.long(), ones)
+            state = self._cells.new_zeros(self._shape)
+        state.view(-1).scatter_add_(0, self._cells, self._ones)
         return state
 
     @staticmethod
