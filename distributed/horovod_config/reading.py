@@ -78,8 +78,12 @@ class _YamlFile:
                 "Save it as UTF-8."
             ) from None
         except yaml.MarkedYAMLError as error:
-            problem = ", ".join(filter(None, (error.context, error.problem)))
-            raise ValueError(f"{self._place(error.problem_mark)}: not valid YAML: {problem}") from None
+            mark, problem = error.problem_mark, ", ".join(filter(None, (error.context, error.problem)))
+            # It comes with text that was copied from a web page, and nobody can see it.
+            if (position := mark.buffer.find("\xa0")) >= 0:
+                line = mark.buffer.count("\n", 0, position) + 1
+                problem += f". Line {line} has a no-break space. Replace it with a plain one."
+            raise ValueError(f"{self._place(mark)}: not valid YAML: {problem}") from None
 
     def _entries(self, mapping: Any) -> Iterator[Entry]:
         for key, node in mapping.value:

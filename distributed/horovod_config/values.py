@@ -60,9 +60,11 @@ def cores(value: object) -> str:
 
 
 def file_name(value: object) -> str:
-    with suppress(UnicodeError):
+    try:
         if isinstance(value, str | os.PathLike) and b"\0" not in os.fsencode(value):
             return os.fsdecode(value)
+    except UnicodeEncodeError as error:
+        raise Expected(f"a file name that the locale's encoding, {error.encoding}, can hold") from None
     raise Expected("a file name")
 
 

@@ -179,6 +179,8 @@ def test_values_read_as_intended(load, content, variable, text):
         ("- params", "line 1: expected sections"),
         ("[a]: 1", "a key must be a name"),
         ("params:\n\tcache_capacity: 1", "line 2: not valid YAML"),
+        ("controller:\xa0gloo\nparams: {}", "Line 1 has a no-break space"),
+        ('timeline: {filename: "\\ud800"}', "a file name that the locale's encoding"),
         ("params: {}\n---\nlogging: {}", "expected a single document"),
         ("# café".encode("latin-1"), "Save it as UTF-8"),
         ("params: !!python/object/apply:os.mkdir [made]", "expected a plain value"),

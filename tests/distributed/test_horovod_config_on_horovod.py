@@ -84,15 +84,14 @@ def test_horovod_gives_the_same_for_any_valid_file_and_flag(tmp_path, monkeypatc
         assert horovod_env(path, **overrides) == expected, (config, words)
 
 
-def add_and_show_environ():
-    import horovod.torch as hvd
-
-    hvd.allreduce(torch.ones(3), name="my_tensor")
-    return os.environ["HOROVOD_CYCLE_TIME"], os.environ["HOROVOD_CACHE_CAPACITY"]
-
-
 @pytest.mark.slow
 def test_the_file_takes_effect_and_beats_the_environment(tmp_path, monkeypatch):
+    def add_and_show_environ():
+        import horovod.torch as hvd
+
+        hvd.allreduce(torch.ones(3), name="my_tensor")
+        return os.environ["HOROVOD_CYCLE_TIME"], os.environ["HOROVOD_CACHE_CAPACITY"]
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOROVOD_TIMELINE", "inherited.json")
     monkeypatch.setenv("HOROVOD_CYCLE_TIME", "9")
