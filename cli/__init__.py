@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (OSError, ValueError, RuntimeError, ImportError) as error:
-        about_a_file = isinstance(error, OSError) and error.filename is not None
-        message = f"{error.filename}: {error.strerror}" if about_a_file else str(error).rstrip()
+        message = str(error).rstrip()
+        if isinstance(error, OSError) and error.filename is not None:
+            message = f"{error.filename}: {error.strerror}"
         print(f"instep {options.command}: error: {message}", file=sys.stderr)
         return 1

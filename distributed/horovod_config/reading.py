@@ -57,10 +57,11 @@ class _YamlFile:
         if len(data) > _MOST_BYTES:
             raise ValueError(f"{self._path}: a config file has at most {_MOST_BYTES // 1024} KiB")
         root = self._compose(data)
-        content = None if root is None else self._value(root)
-        if content is not None and not isinstance(content, Section):
+        if root is None or (content := self._value(root)) is None:
+            return Section(())
+        if not isinstance(content, Section):
             raise ValueError(f"{self._place(root.start_mark)}: expected sections such as 'params:'")
-        return content or Section(())
+        return content
 
     def _compose(self, data: bytes) -> Any:
         yaml, depth = self._yaml, 0
