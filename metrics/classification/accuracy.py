@@ -13,6 +13,7 @@ from ..adapter import identity
 from ..inputs import shapes_of
 from ..metric import Device, Metric, Terms, Totals
 from ..statistics import Count
+from ..tensors import unpack_pair
 from .inputs import LabelBatch, Labels
 from .scores import place_of
 from .sequences import get_sequence_transform
@@ -63,7 +64,8 @@ class _EnoughScores(Labels):
     k: int = 1
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
-        y_pred, y = super().unpack(output)
+        # Unlike other labels, these need all the scores of a large batch too.
+        y_pred, y = unpack_pair(output)
         return y_pred, y[:, 0] if y.shape[1:] == (1,) and y_pred.ndim == 2 else y
 
     def _kind(self, y_pred: torch.Tensor, y: torch.Tensor) -> str:

@@ -28,7 +28,10 @@ class ScoreBatch(Batch):
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
         y_pred, y = self.tensors
-        terms = {"count": Count(len(y)), "nan": NaNs(y_pred.isnan().any(1), "predictions of NaN")}
+        terms: dict[str, Statistic] = {
+            "count": Count(len(y)),
+            "nan": NaNs(y_pred.isnan().any(1), "predictions of NaN"),
+        }
         if y.shape != y_pred.shape:
             bad = ~self.is_positive.any(1, keepdim=True)
             return terms | {"bad_target": Invalid(bad, f"targets outside 0 to {y_pred.shape[1] - 1}", y)}

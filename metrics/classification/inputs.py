@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from ...distributed.arguments import check_int
 from ..inputs import Batch, Inputs, shapes_of
 from ..statistics import Count, Histogram, Invalid, NaNs, Statistic
+from ..tensors import unpack_pair
 from .scores import best_of, comparable
+
+_MANY_SCORES = 1 << 15
 
 
 class LabelBatch(Batch):
@@ -21,12 +25,12 @@ class LabelBatch(Batch):
         y: The targets in the same rows, but in the dtype they came in.
     """
 
-    def __init__(self, y_pred: torch.Tensor, y: torch.Tensor, kind: str, ignore_index: int | None) -> None:
-        y_pred, y = comparable(y_pred), comparable(y)
+    def __init__(self, *tensors: torch.Tensor, kind: str, ignore_index: int | None) -> None:
+        y_pred, y, *best = map(comparable, tensors)
         super().__init__(y_pred, y)
         self.kind, self.classes = kind, 2 if kind == "binary" else y_pred.shape[1]
         if kind == "multiclass":
-            self._best, self.predicted = (self._in_rows(tensor) for tensor in best_of(y_pred))
+            self._best, self.predicted = map(self._in_rows, best or best_of(y_pred))
         else:
             self._best = self._in_rows(y_pred)
             self.predicted = self._best.long()
@@ -104,9 +108,19 @@ class Labels(Inputs):
         if self.ignore_index is not None:
             check_int("ignore_index", self.ignore_index)
 
+    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        """Many scores would fill the feed at once, so only each row's best and its index are held.
+
+        An empty tensor then stands in for the scores, to carry the number of classes.
+        """
+        y_pred, y = unpack_pair(output)
+        if y_pred.numel() < _MANY_SCORES or self.is_multilabel or not _are_plain_scores(y_pred, y):
+            return y_pred, y
+        return y_pred.new_empty((*y_pred.shape, 0)), y, *best_of(comparable(y_pred.detach()))
+
     def check(self, *tensors: torch.Tensor) -> str:
-        y_pred, y = tensors
-        kind = self._kind(y_pred, y)
+        y_pred, y, *best = tensors
+        kind = "multiclass" if best else self._kind(y_pred, y)
         if 0 in y.shape:
             raise ValueError(f"Each sample must have at least one label, got {shapes_of(y_pred, y)}")
         return (
@@ -116,8 +130,9 @@ class Labels(Inputs):
         )
 
     def read(self, *tensors: torch.Tensor) -> LabelBatch:
-        y_pred, y = tensors
-        return LabelBatch(y_pred, y, self._kind(y_pred, y), self.ignore_index)
+        y_pred, y, *best = tensors
+        kind = "multiclass" if best else self._kind(y_pred, y)
+        return LabelBatch(*tensors, kind=kind, ignore_index=self.ignore_index)
 
     def _kind(self, y_pred: torch.Tensor, y: torch.Tensor) -> str:
         if self.is_multilabel:
@@ -131,3 +146,10 @@ class Labels(Inputs):
                 return "binary" if y_pred.shape[1] == 1 else "multiclass"
             expected = "have the shapes (N, classes, ...) and (N, ...), or one shape if they are binary"
         raise ValueError(f"y_pred and y must {expected}, got {shapes_of(y_pred, y)}")
+
+
+def _are_plain_scores(y_pred: torch.Tensor, y: torch.Tensor) -> bool:
+    """Dense floats (N, classes) with labels (N,), on a device where torch says how ties break."""
+    is_dense = y_pred.is_floating_point() and y_pred.layout == torch.strided
+    fits = y_pred.ndim == 2 and y_pred.shape[1] > 1 and y.shape == y_pred.shape[:1]
+    return is_dense and fits and (y_pred.is_cpu or y_pred.is_cuda)

@@ -36,7 +36,7 @@ class RatingBatch(Batch):
         bad_prediction = self._is_no_label(self._y_pred) & ~nan & self.counts
         bad_target = (self._is_no_label(self._y) & self.counts) | (self.target != self._y)
         expected = "that are not whole" if self._classes is None else f"outside 0 to {self._classes - 1}"
-        terms = {
+        terms: dict[str, Statistic] = {
             "count": Count(self.counts),
             "nan": NaNs(nan & self.counts, "predictions of NaN"),
             "bad_prediction": Invalid(bad_prediction, f"predictions {expected}", self._y_pred),

@@ -86,6 +86,8 @@ def test_a_label_out_of_range_raises_on_all_ranks_until_reset(ranks):
         ((), (), "must have a batch dimension"),
         ((4, 5), (4,), "3 classes so far, but this batch has 5 classes"),
         ((4,), (4,), "3 classes so far, but this batch has binary labels"),
+        ((200, 200), (200,), "3 classes so far, but this batch has 200 classes"),
+        ((200, 200), (199,), r"got \(200, 200\) and \(199,\)"),
     ],
 )
 def test_a_wrong_shape_raises_at_update_and_changes_nothing(y_pred, y, message):
@@ -204,6 +206,28 @@ def test_one_nan_among_the_scores_is_found(shape):
         for metric in (Accuracy(), TopKCategoricalAccuracy(), Precision(average=True)):
             with pytest.warns(RuntimeWarning, match="NaN: 1 on rank 0"):
                 assert math.isnan(computed(metric, scores, torch.full((1, *shape[2:]), 69)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_large_batches_are_read_as_small_ones_are(dtype):
+    generator = torch.Generator().manual_seed(0)
+    scores = torch.randint(4, (24, 2000), generator=generator).to(dtype)
+    y = torch.randint(3, (24,), generator=generator)
+    predicted = [row.index(3) for row in scores.tolist()]
+    group = MetricGroup({"accuracy": Accuracy(), "top": TopKCategoricalAccuracy(1)})
+    for rows in (slice(None), slice(None), slice(5), slice(5, None)):
+        group.update((scores[rows].requires_grad_(), y[rows]))
+    expected = np.mean(np.equal(predicted, y.tolist()))
+    assert group.compute() == {"accuracy": expected, "top": expected}
+
+
+def test_a_large_batch_may_be_overwritten_and_may_hold_nan():
+    accuracy, scores = Accuracy(), torch.eye(200)
+    accuracy.update((scores, torch.arange(200)))
+    scores[7, 100] = math.nan
+    assert accuracy.compute() == 1
+    with pytest.warns(RuntimeWarning, match="NaN: 1 on rank 0"):
+        assert math.isnan(computed(accuracy, scores, torch.arange(200)))
 
 
 def test_top_k_takes_a_column_of_labels_and_needs_k_classes():
