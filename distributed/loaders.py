@@ -124,7 +124,7 @@ class _Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
         backend = channel_of(self._group).backend
-        with holding_sigterm():
+        with holding_sigterm(self):
             batches = super().__iter__()
         if backend.device.type == "cpu":
             return batches

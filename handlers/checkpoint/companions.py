@@ -41,9 +41,13 @@ def restore_companions(trainer: Engine, objects: Mapping[str, Any], states: Mapp
             warnings.warn(f"{type(companion).__name__} starts afresh. {error}", stacklevel=1)
 
 
+def evaluators_of(trainer: Engine) -> list[Engine]:
+    return list(dict.fromkeys(each.evaluator for each in _owners(trainer) if isinstance(each, Validation)))
+
+
 def _companions(trainer: Engine, objects: Mapping[str, Any]) -> dict[str, Any]:
     owners = list(_owners(trainer))
-    evaluators = [each.evaluator for each in owners if isinstance(each, Validation)]
+    evaluators = evaluators_of(trainer)
     stoppers = [each for engine in evaluators for each in _owners(engine) if isinstance(each, EarlyStopping)]
     found = stoppers + [each for each in owners if isinstance(each, EarlyStopping) or _is_our_metric(each)]
     seen = {id(each) for _, each in leaves(objects)}

@@ -59,5 +59,5 @@ class ModelCheckpoint(Checkpoint):
 
     def __call__(self, engine: Engine, to_save: Mapping[str, Any] | None = None) -> None:
         if to_save is not None:
-            self._take(to_save)
+            self.to_save = to_save
         super().__call__(engine)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import Formatter
 from typing import Any
 
@@ -60,6 +60,11 @@ class Naming:
     def series(self) -> str:
         """Such as ``best_model_{global_step}_acc={score}.pt``."""
         return self._spelled(str, "{{{}}}".format)
+
+    def for_endings(self) -> "Naming":
+        """For the files without a score that go with these: ``best_model_last_{global_step}.pt``."""
+        pattern = default_pattern(bool(self.filename_prefix), with_score=False, with_score_name=False)
+        return replace(self, pattern=pattern, name=f"{self.name}_last", score_name=None)
 
     def matches(self, filename: str) -> bool:
         return re.fullmatch(self._spelled(re.escape, _VARYING.__getitem__), filename) is not None

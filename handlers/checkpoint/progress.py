@@ -33,11 +33,13 @@ class Tracker:
     """Follows one trainer, for all the Checkpoints that save it.
 
     Attributes:
+        runs: How many times it has started.
         is_resuming: The objects are between two states, so they must not be saved.
         has_resumer: Some Checkpoint resumes this trainer.
     """
 
     def __init__(self, trainer: Engine) -> None:
+        self.runs = 0
         self.is_resuming = self.has_resumer = False
         self.latest: Progress | None = None
         add_in_phase(trainer, Events.STARTED, self._started, Phase.CLEAR)
@@ -53,6 +55,7 @@ class Tracker:
         return replace(self.latest, stop=None if reason is None else astuple(reason))
 
     def _started(self, trainer: Engine) -> None:
+        self.runs += 1
         self.latest, self.is_resuming = None, False
 
     def _epoch_started(self, trainer: Engine) -> None:

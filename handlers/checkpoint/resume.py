@@ -21,6 +21,7 @@ from . import payload
 from .companions import collect_companions, restore_companions
 from .progress import Progress, tracker_of
 from .rank_state import gather_rank_states, restore_rank_state
+from .results import collect_results, restore_results
 from .rewind import complete_epoch, progress_in, rewind_data, rewind_engine
 
 _TAG = "the resume of Checkpoint"
@@ -47,6 +48,7 @@ def capture_run(
     return {
         "progress": progress and asdict(progress),
         "companions": collect_companions(trainer, objects, channel, tag),
+        "results": channel.gather(tag, collect_results(trainer)),
         "ranks": gather_rank_states(objects, channel, writer, tag),
     }
 
@@ -87,7 +89,7 @@ class Resumer:
             pairs = payload.pair_up(self._objects, contents.payload)
             saved = next(state for each, state in pairs if each is trainer)
             self._states = [(each, state) for each, state in pairs if each is not trainer]
-            self._run = contents.run or {"progress": None, "companions": {}, "ranks": []}
+            self._run = contents.run or {"progress": None, "companions": {}, "results": [], "ranks": []}
             progress = Progress(**self._run["progress"]) if self._run["progress"] else progress_in(saved)
             self.resumed_at = rewind_engine(trainer, saved, progress)
             self._load_objects()
@@ -124,6 +126,8 @@ class Resumer:
         with channel.guard(_TAG):
             self._load_objects()
             restore_companions(trainer, self._objects, self._run["companions"])
+            if results := self._run["results"]:
+                restore_results(trainer, results[channel.rank % len(results)])
             is_saved = any(each is trainer.state.dataloader for each, _ in self._states)
             rewind_data(trainer, self.resumed_at, knows_its_place=is_saved)
             restore_rank_state(self._objects, self._run["ranks"], channel.backend)

@@ -1,7 +1,9 @@
 """Which files to keep. It knows nothing of disks or ranks."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+_STATE_VERSION = 1
 
 
 class Item(NamedTuple):
@@ -45,3 +47,16 @@ class Retention:
         overwritten = {item.filename for item in newer}
         items = [item for item in older if item.filename not in overwritten] + newer
         return sorted(items, key=lambda item: item.priority) if self._ranked else items
+
+
+def state_of(items: list[Item]) -> dict[str, Any]:
+    """A Checkpoint's own state, which ignite's can load too."""
+    return {"version": _STATE_VERSION, "_saved": [tuple(item) for item in items]}
+
+
+def items_from(state: Mapping[str, Any]) -> list[Item]:
+    if not (isinstance(state, Mapping) and "_saved" in state):
+        raise ValueError(f"Expected the state of a Checkpoint, with the key '_saved', got {state!r}")
+    if state.get("version", _STATE_VERSION) != _STATE_VERSION:
+        raise ValueError(f"This state has version {state['version']}. Upgrade instep to load it.")
+    return [Item(*item) for item in state["_saved"]]

@@ -12,7 +12,7 @@ from . import payload
 from .disk import DiskSaver
 from .naming import Naming
 from .resume import capture_run
-from .retention import Item
+from .retention import Item, state_of
 from .series import Series
 
 
@@ -60,22 +60,9 @@ class Save:
                 f"The files {self.naming.series} will not resume, or open with weights_only=True, because "
                 f"of {place}. Make it plain data, or allow it with torch.serialization.add_safe_globals."
             )
-        own_state = kept_state(self.series.retention.split(self.item)[0]) if self.include_self else None
+        own_state = state_of(self.series.retention.split(self.item)[0]) if self.include_self else None
         self.series.write(payload.lay_out(states, own_state), run, self.naming, self.step, self.score)
         return True, warning
-
-
-def kept_state(items: list[Item]) -> dict[str, Any]:
-    """A Checkpoint's own state, which ignite's can load too."""
-    return {"version": 1, "_saved": [tuple(item) for item in items]}
-
-
-def kept_items(state: Mapping[str, Any]) -> list[Item]:
-    if not (isinstance(state, Mapping) and "_saved" in state):
-        raise ValueError(f"Expected the state of a Checkpoint, with the key '_saved', got {state!r}")
-    if state.get("version", 1) != 1:
-        raise ValueError(f"This state has version {state['version']}. Upgrade instep to load it.")
-    return [Item(*item) for item in state["_saved"]]
 
 
 def _nan_in_buffers(run: Any) -> str | None:

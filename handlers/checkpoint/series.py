@@ -28,7 +28,7 @@ class Series:
         self.saver, self.writer, self.mode = saver, writer, mode
         self.retention = Retention(n_saved, mode is not None, or_equal)
         self.serial: int | None = None
-        self.forgets_folder = False
+        self._forgets_folder = False
 
     def item(self, filename: str, step: float | None, score: float | None) -> Item:
         priority = (step or 0) if score is None else -score if self.mode == "min" else score
@@ -54,7 +54,7 @@ class Series:
         """
         with channel.guard(tag):
             found = self.look(naming) if channel.rank == self.writer else None
-            if found is not None and self.mode is None and not self.forgets_folder:
+            if found is not None and self.mode is None and not self._forgets_folder:
                 found.later = [label.filename for label in found.own if (label.step or 0) > (step or 0)]
                 if found.later and strict:
                     raise ValueError(
@@ -78,7 +78,7 @@ class Series:
         items, serial, damage = channel.gather(tag, news)[self.writer] or ([], 0, {})
         self.serial = max(serial, self.serial or 0)
         self.retention.items = [item for item in self.retention.items if item.filename not in damage]
-        if not self.forgets_folder:
+        if not self._forgets_folder:
             self.retention.remember(Item(*item) for item in items)
         for text in damage.values():
             warnings.warn(f"{text}, so Checkpoint passes over it", stacklevel=1)
@@ -98,6 +98,9 @@ class Series:
                     self.saver.remove(old.filename)
                 except OSError as error:
                     warnings.warn(f"Checkpoint could not remove {old.filename}: {error}", stacklevel=1)
+
+    def forget(self) -> None:
+        self.retention.items, self._forgets_folder = [], True
 
     def note_written(self, item: Item) -> None:
         """On every rank, once the writer has said that it succeeded."""

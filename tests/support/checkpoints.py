@@ -1,0 +1,37 @@
+"""What the tests of Checkpoint share."""
+
+import torch
+from ignite.engine import Engine
+from torch import nn
+
+from instep.distributed import world
+from instep.handlers import StopReason
+from instep.handlers.stopping import stop
+
+
+def counting_job():
+    """A trainer, and a model whose one weight counts the steps. ``trainer.seen`` lists the batches."""
+    model = nn.Module()
+    model.steps = nn.Parameter(torch.zeros((), device=world().device), requires_grad=False)
+
+    def step(engine, batch):
+        model.steps.add_(1)
+        engine.seen.append(batch.tolist() if isinstance(batch, torch.Tensor) else batch)
+        return batch
+
+    trainer = Engine(step)
+    trainer.seen = []
+    return trainer, model
+
+
+def preempt(trainer, event, handler="Preemption"):
+    trainer.add_event_handler(event, lambda: stop(trainer, StopReason(handler, "it is time"), world().rank))
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def steps_in(path):
+    state = torch.load(path, weights_only=True)
+    return state.get("model", state)["steps"].item()
