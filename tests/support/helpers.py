@@ -1,5 +1,11 @@
 """Small things that many tests use, inside and outside the ranks."""
 
+import os
+import socket
+import subprocess
+import sys
+import time
+
 import torch
 
 from instep.distributed import world
@@ -26,3 +32,25 @@ def error_of(function, *args):
 
 def exchanges_so_far():
     return channel_of(None)._exchanges
+
+
+def wait_for(path, seconds=60):
+    end = time.monotonic() + seconds
+    while not path.exists():
+        assert time.monotonic() < end, f"{path} did not appear"
+        time.sleep(0.02)
+
+
+def run_python(*arguments, **options):
+    """Runs a new interpreter, on loopback, and returns what it printed."""
+    environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PJRT_DEVICE": "CPU"} | options.pop("env", {})
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environ, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]

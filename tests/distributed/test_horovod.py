@@ -1,0 +1,44 @@
+"""Jobs that Horovod's own launchers started."""
+
+import sys
+
+import pytest
+
+from helpers import run_python
+
+pytestmark = [pytest.mark.slow, pytest.mark.ranks(backends=["horovod"], min_size=3)]
+
+JOB = """
+import sys
+import horovod, horovod.torch as hvd, torch
+from instep.distributed import launch
+from instep.metrics import MeanAbsoluteError
+
+def mean_rank(group=None):
+    metric = MeanAbsoluteError(group=group)
+    metric.update(([0.0], [float(hvd.rank())]))
+    return metric.compute()
+
+def with_process_set():
+    pair = hvd.ProcessSet([1, 2])
+    hvd.init(process_sets=[pair])
+    results = mean_rank(), mean_rank(pair) if pair.included() else None
+    return *results, hvd.allreduce(torch.ones(()), op=hvd.Sum, name="own").item()
+
+if __name__ == "__main__" and sys.argv[1] == "launch":
+    print(launch(mean_rank))
+elif __name__ == "__main__":
+    print(horovod.run(with_process_set, num_proc=3, hosts="127.0.0.1:3", use_gloo=True, network_interfaces=["lo"]))
+"""
+
+
+def test_launch_joins_horovodrun(ranks, tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    hosts = ["--gloo", "-np", "2", "-H", "127.0.0.1:2", "--network-interface", "lo"]
+    command = ["-c", "from horovod.runner.launch import run_commandline; run_commandline()", *hosts]
+    assert run_python(*command, sys.executable, tmp_path / "job.py", "launch").count("[0.5, 0.5]") == 2
+
+
+def test_process_sets_under_horovod_run(ranks, tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    assert "[(1.0, None, 3.0), (1.0, 1.5, 3.0), (1.0, 1.5, 3.0)]" in run_python(tmp_path / "job.py", "run")

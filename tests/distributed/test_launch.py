@@ -1,0 +1,151 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from instep.distributed import RankFailedError, launch, world
+from instep.distributed.launcher.external import outer_launcher, torch_environ_under_srun
+
+from helpers import free_port, run_python, wait_for
+
+SCRIPT = """
+import torch.distributed as dist
+from instep.distributed import launch, world
+
+def job(base):
+    return world().all_reduce(base + world().rank), world().backend, world().rank
+
+if __name__ == "__main__":
+    print(f"{launch(job, 10, nprocs=5)} {dist.is_initialized()}\\n", end="")
+"""
+JOINED = "[(21, 'gloo', 0), (21, 'gloo', 1)] False\n"
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    return tmp_path / "job.py"
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def all_end(pids):
+    end = time.monotonic() + 10
+    while not all(map(is_gone, pids)) and time.monotonic() < end:
+        time.sleep(0.05)
+    return all(map(is_gone, pids))
+
+
+def test_threads_get_arguments_of_their_own():
+    def job(seen):
+        seen.append(world().rank)
+        return seen
+
+    assert launch(job, [], backend="threads", nprocs=3) == [[0], [1], [2]]
+
+
+def test_a_large_world_of_threads():
+    assert launch(lambda: world().all_reduce(world().rank), backend="threads", nprocs=64) == [2016] * 64
+
+
+def test_inside_a_job_it_joins_that_job(ranks):
+    results = ranks.run(lambda: launch(lambda: world().rank, nprocs=9))
+    assert results == [list(range(ranks.size))] * ranks.size
+
+
+@pytest.mark.ranks(min_size=2, max_size=2)
+def test_a_joined_job_keeps_a_result_that_cannot_be_sent(ranks):
+    with pytest.warns(UserWarning, match="A set cannot be sent"):
+        assert ranks.run(lambda: launch(lambda: {world().rank})) == [[{0}, None], [None, {1}]]
+
+
+@pytest.mark.slow
+def test_a_failure_leaves_no_process_behind(tmp_path):
+    def job():
+        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        (tmp_path / str(world().rank)).write_text(f"{os.getpid()} {child.pid}")
+        world().barrier()
+        if world().rank == 0:
+            time.sleep(600)
+        raise ValueError("bad batch")
+
+    with pytest.raises(RankFailedError, match="Rank 1 failed: ValueError: bad batch"):
+        launch(job, backend="gloo", nprocs=2)
+    pids = [int(pid) for file in tmp_path.iterdir() for pid in file.read_text().split()]
+    assert len(pids) == 4
+    assert all_end(pids)
+
+
+@pytest.mark.slow
+def test_ranks_end_when_their_parent_is_killed(tmp_path):
+    code = (
+        "import os, pathlib, time; from instep.distributed import launch\n"
+        "def job(): os.symlink(str(os.getpid()), 'pid'); pathlib.Path('ready').touch(); time.sleep(600)\n"
+        "launch(job, backend='gloo')"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as parent:
+        try:
+            wait_for(tmp_path / "ready", 120)
+        finally:
+            parent.send_signal(signal.SIGKILL)
+    assert all_end([int(os.readlink(tmp_path / "pid"))])
+
+
+@pytest.mark.slow
+def test_joins_torchrun(script):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    assert run_python("-m", "torch.distributed.run", "--nproc-per-node=2", *address, script) == JOINED * 2
+
+
+@pytest.mark.slow
+def test_joins_tasks_that_have_sruns_variables(script):
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+    common = os.environ | slurm | {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    tasks = [
+        subprocess.Popen(
+            [sys.executable, script],
+            env=common | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [task.communicate(timeout=200)[0] for task in tasks] == [JOINED] * 2
+    finally:
+        for task in tasks:
+            task.kill()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("gpu[007-009,12],cpu1", "gpu007"), ("a,b[1-2]", "a"), ("r[1-2]n[3,5]", "r1n3")]
+)
+def test_the_first_node_of_a_step_hosts_the_store(monkeypatch, nodes, first):
+    for name in ("SLURM_JOB_ID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"):
+        monkeypatch.setenv(name, "2")
+    assert outer_launcher() is None
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    monkeypatch.setenv("SLURM_STEP_NODELIST", nodes)
+    assert (outer_launcher(), torch_environ_under_srun()["MASTER_ADDR"]) == ("srun", first)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "mpi"}, r"backend must be one of 'gloo'.*got 'mpi'"),
+        ({"nprocs": 0}, "nprocs must be at least 1, got 0"),
+        ({"backend": "nccl", "nprocs": 999}, "Cannot launch on nccl"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        launch(print, **options)
