@@ -72,8 +72,8 @@ class CosineSimilarity(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
-        a, b = (_norms(side, 2).clamp_(min=self.eps) for side in (batch.y_pred, batch.y))
-        cosines = sum_over_elements(torch.mul, batch.y_pred, batch.y) / (a * b)
+        a, b = (_norms(side, 2).clamp_(min=self.eps) for side in batch.tensors)
+        cosines = sum_over_elements(torch.Tensor.mul_, *batch.tensors) / (a * b)
         # Rounding can leave the cosine of parallel vectors just beyond 1.
         return {"cosines": Sum(cosines.clamp_(-1, 1))}
 
@@ -84,9 +84,9 @@ class CosineSimilarity(Metric):
 def _norms(rows: torch.Tensor, p: float) -> torch.Tensor:
     """The last bits of torch's own norm and pow depend on a row's place in the batch."""
     if p == 1:
-        return sum_over_elements(torch.abs, rows)
+        return sum_over_elements(torch.abs_, rows)
     if p == 2:
-        return sum_over_elements(lambda x: x * x, rows).sqrt_()
+        return sum_over_elements(lambda x: x.mul_(x), rows).sqrt_()
     sizes = rows.abs()
     largest = sizes.amax(1)
     if p == math.inf:

@@ -33,7 +33,7 @@ def sum_each_sample(elements: torch.Tensor) -> torch.Tensor:
 
 
 def sum_over_elements(term: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
-    """For each sample, the float64 sum of an elementwise function, which must return a new tensor.
+    """For each sample, the float64 sum of an elementwise function. It gets copies, to work on in place.
 
     Large samples are cut into blocks, which are added from left to right, so that no float64 copy of
     the whole batch is ever made. The order still depends on the sample's shape alone.
@@ -42,11 +42,15 @@ def sum_over_elements(term: Callable[..., torch.Tensor], *tensors: torch.Tensor)
     width = min(max(-(-length // _MOST_BLOCKS), _NARROWEST_BLOCK), length)
 
     def sum_blocks(*rows: torch.Tensor) -> torch.Tensor:
-        blocks = zip(*(tensor.split(width, 1) for tensor in rows), strict=True)
-        terms = (term(*(part.double() for part in block)) for block in blocks)
-        total = next(terms)
-        for block in terms:
-            total[:, : block.shape[1]].add_(block)
+        first, *others = zip(*(tensor.split(width, 1) for tensor in rows), strict=True)
+        total = term(*(part.to(torch.float64, copy=True) for part in first))
+        # Reused memory is still in the cache.
+        copies: list[torch.Tensor] = [torch.empty_like(total) for _ in rows if others]
+        running = total
+        for block in others:
+            if (size := block[0].shape[1]) < width:
+                running, copies = total[:, :size], [copy[:, :size] for copy in copies]
+            running += term(*map(torch.Tensor.copy_, copies, block))
         return sum_each_sample(total)
 
     return in_pieces(sum_blocks, [tensor.reshape(len(tensor), length) for tensor in tensors], width)

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.nn.functional import mse_loss
 
 from .exact import product_parts, sum_over_elements
 from .statistics import Count, NaNs, Statistic, Sum
@@ -70,7 +69,7 @@ class PairBatch(Batch):
     @cached_property
     def squared_errors(self) -> torch.Tensor:
         """For each sample, the sum of (y - y_pred)² over its elements."""
-        return sum_over_elements(lambda y_pred, y: mse_loss(y_pred, y, reduction="none"), *self.tensors)
+        return sum_over_elements(lambda y_pred, y: y.sub_(y_pred).mul_(y), *self.tensors)
 
     @cached_property
     def sum_of_squared_errors(self) -> Sum:
@@ -78,7 +77,7 @@ class PairBatch(Batch):
 
     @cached_property
     def sum_of_absolute_errors(self) -> Sum:
-        return Sum(sum_over_elements(lambda y_pred, y: (y - y_pred).abs_(), *self.tensors))
+        return Sum(sum_over_elements(lambda y_pred, y: y.sub_(y_pred).abs_(), *self.tensors))
 
     @cached_property
     def moments_of_y(self) -> dict[str, Statistic]:

@@ -20,7 +20,7 @@ def test_sums_of_samples_miss_no_element_and_change_none(shape):
     integers = torch.randint(-1000, 1000, (3, *shape), generator=seeded(0))
     elements, expected = integers.double(), integers.reshape(3, -1).sum(1).tolist()
     assert exact.sum_each_sample(elements).tolist() == expected
-    assert exact.sum_over_elements(torch.clone, elements).tolist() == expected
+    assert exact.sum_over_elements(torch.neg_, elements).neg().tolist() == expected
     assert elements.equal(integers.double())
 
 
