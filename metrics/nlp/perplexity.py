@@ -9,14 +9,10 @@ import torch
 from ...distributed.arguments import check_int
 from ...distributed.discovery import GroupLike
 from ..adapter import identity
-from ..exact import sum_each_sample
+from ..exact import exponential, in_pieces, sum_each_sample
 from ..inputs import Batch, Inputs, shapes_of
-from ..means import quotients
 from ..metric import Device, Metric, Terms, Totals
 from ..statistics import Count, Invalid, NaNs, Sum
-
-# A whole batch of a language model's logits would not fit in memory as float64.
-_LOGITS_PER_PASS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -66,9 +62,9 @@ class Perplexity(Metric):
     def terms(self, batch: Batch) -> Terms:
         logits, y = batch.tensors
         vocabulary, counted = logits.shape[1], y != self._ignore_index
-        ids, rows = y.clamp(0, vocabulary - 1), max(_LOGITS_PER_PASS // vocabulary, 1)
-        losses = torch.cat(list(map(_cross_entropy, logits.split(rows), ids.split(rows))))
-        losses = torch.where(counted, losses, 0.0)
+        ids = y.clamp(0, vocabulary - 1)
+        # A whole batch of a language model's logits would not fit in memory as float64.
+        losses = torch.where(counted, in_pieces(_cross_entropy, [logits, ids], vocabulary), 0.0)
         return {
             "losses": Sum(losses),
             "count": Count(counted),
@@ -77,7 +73,7 @@ class Perplexity(Metric):
         }
 
     def formula(self, total: Totals) -> Any:
-        return quotients(total.losses, total.count).exp().item()
+        return exponential(total.losses / total.count)
 
 
 def _cross_entropy(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

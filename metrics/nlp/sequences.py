@@ -26,10 +26,10 @@ def edit_distance(a: Tokens, b: Tokens) -> int:
     for token in b:
         matches = places.get(token, 0) | falls
         same_as_diagonal = (((matches & rises) + rises) ^ rises) | matches
-        above_left = (falls | ~(same_as_diagonal | rises)) << 1 | 1
-        below_left = (rises & same_as_diagonal) << 1
-        rises = (below_left | ~(same_as_diagonal | above_left)) & every_place
-        falls = above_left & same_as_diagonal & every_place
+        rises_across = (falls | ~(same_as_diagonal | rises)) << 1 | 1
+        falls_across = (rises & same_as_diagonal) << 1
+        rises = (falls_across | ~(same_as_diagonal | rises_across)) & every_place
+        falls = rises_across & same_as_diagonal & every_place
     return len(b) + rises.bit_count() - falls.bit_count()
 
 

@@ -6,6 +6,7 @@ import torch
 from ignite.engine import Engine
 
 import instep.metrics
+from instep.distributed import world
 from instep.metrics import Average, BatchFiltered, BatchWise, GeometricAverage, VariableAccumulation
 
 from catalogue import assert_close
@@ -45,10 +46,9 @@ def test_agrees_with_ignite_on_each_form_of_output(make, outputs, run):
 
 def test_numbers_on_uneven_ranks_do_not_cancel(ranks):
     def job():
-        values = [1e30, 3.0, -1e30, 1.0] if ranks_size == 1 else mine([[1e30, 3.0, 1.0], [-1e30]], [])
+        values = [1e30, 3.0, -1e30, 1.0] if world().size == 1 else mine([[1e30, 3.0, 1.0], [-1e30]], [])
         return computed(Average(), torch.empty(0), *values).item()
 
-    ranks_size = ranks.size
     assert ranks.run(job) == [1.0] * ranks.size
 
 

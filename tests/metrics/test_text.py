@@ -9,7 +9,6 @@ from ignite.engine import Engine
 
 import instep.metrics
 from instep.metrics import Bleu, CharacterErrorRate, MetricGroup, Perplexity, Rouge, RougeL, RougeN
-from instep.metrics.nlp import perplexity
 from instep.metrics.nlp.sequences import edit_distance, longest_common_subsequence
 
 from catalogue import assert_close, seeded
@@ -101,7 +100,7 @@ def test_two_strings_are_one_sample():
     assert attached(CharacterErrorRate(), [("naïve", "naive"), ("", "cat")]) == {"result": 0.5}
 
 
-def test_padding_and_passes_do_not_change_perplexity(monkeypatch):
+def test_padding_does_not_change_perplexity():
     scores, y = logits(5)
     expected = computed(Perplexity(), (scores, y))
     padded = (
@@ -113,15 +112,14 @@ def test_padding_and_passes_do_not_change_perplexity(monkeypatch):
     unpadded = [(s[:, t != -100], t[t != -100]) for s, t in zip(scores, y, strict=True)]
     assert attached(Perplexity(), [tuple(map(list, zip(*unpadded, strict=True)))])["result"] == expected
 
-    monkeypatch.setattr(perplexity, "_LOGITS_PER_PASS", 40)
-    assert computed(Perplexity(), (scores, y)) == expected
-
 
 def test_perplexity_of_a_large_vocabulary_in_low_precision():
     scores = (torch.randn(3, 50_000, generator=seeded(0)) * 4).bfloat16()
     y = torch.tensor([0, 7, 49_999])
     expected = torch.nn.functional.cross_entropy(scores.double(), y).exp().item()
-    assert computed(Perplexity(), (scores, y)) == pytest.approx(expected, rel=1e-12)
+    result = computed(Perplexity(), (scores, y))
+    assert result == pytest.approx(expected, rel=1e-12)
+    assert result == computed(Perplexity(), *in_batches(scores, y, size=1))
 
 
 def test_perplexity_at_the_extremes():
