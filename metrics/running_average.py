@@ -77,7 +77,8 @@ class RunningAverage(Metric):
         if epoch_bound is not None:
             warnings.warn("epoch_bound is deprecated. Give attach a usage instead.", stacklevel=2)
         self._window = Window(src, group)
-        super().__init__(src._output_transform, src._device, skip_unrolling, group=self._window._group)
+        source = self._window.source
+        super().__init__(source._output_transform, source._device, skip_unrolling, group=self._window._group)
 
     def reset(self) -> None:
         self._window.reset()

@@ -56,7 +56,7 @@ class OutputMean(Metric):
         products, errors = times_weights(values.double(), weights.double())
         return {
             **weight_terms(weights.double()),
-            "values": Sum(products, errors),
+            "values": Sum(torch.cat([products, errors])),
             "tensors": Count(were_tensors),
             "nan": Suspect(rows_with_nan(products), "values of NaN"),
         }

@@ -53,7 +53,9 @@ def _tokens(text: Any, name: str) -> Tokens:
     if isinstance(text, str | bytes):
         return text
     # Tensors are told apart by their identity, so no two of them would be the same token.
-    tokens = [token.tolist() if torch.is_tensor(token) else token for token in _as_list(text, name, "tokens")]
+    tokens: list[Any] = [
+        token.tolist() if torch.is_tensor(token) else token for token in _as_list(text, name, "tokens")
+    ]
     if any(isinstance(token, list) for token in tokens):
         raise TypeError(f"{name} must be a flat list of tokens, but it holds lists")
     return tokens

@@ -9,6 +9,7 @@ from ignite.engine import Engine, Events
 
 import instep.metrics
 from instep.distributed import local, world
+from instep.handlers import Checkpoint
 from instep.metrics import (
     Accuracy,
     MeanAbsoluteError,
@@ -159,6 +160,18 @@ def test_a_resumed_run_goes_on_from_the_loaded_value(usage, stop):
     second.load_state_dict(saved)
     engine.load_state_dict({"iteration": stop, "epoch_length": 3, "max_epochs": 2})
     assert history(second, range(3), 2, engine, usage=usage) == expected[stop:]
+
+
+def test_resumed_by_a_checkpoint(tmp_path):
+    def train(folder, stop=0):
+        engine, metric = Engine(lambda engine, _: float(engine.state.iteration**2)), of_output(alpha=0.5)
+        Checkpoint({"trainer": engine, "average": metric}, str(tmp_path / folder), resume=True).attach(engine)
+        engine.add_event_handler(
+            Events.ITERATION_COMPLETED, lambda: engine.state.iteration == stop and engine.terminate()
+        )
+        return history(metric, range(3), 2, engine)
+
+    assert train("interrupted", stop=4) + train("interrupted") == train("whole")
 
 
 def test_a_new_run_starts_afresh():
