@@ -47,9 +47,17 @@ def evaluate(
             evaluator.add_event_handler(Events.ITERATION_COMPLETED, listen),
         ):
             # The engine refuses data whose length is 0, but takes an iterator that turns out empty.
-            evaluator.run(iter(()) if evaluator._get_data_length(loader) == 0 else loader)
+            _run(evaluator, iter(()) if evaluator._get_data_length(loader) == 0 else loader)
         channel.gather("the end of evaluate")
     return dict(evaluator.state.metrics)
+
+
+def _run(evaluator: Engine, data: Iterable[Any]) -> None:
+    if "global_epoch" in inspect.signature(evaluator.run).parameters:
+        # MONAI's own run takes no data, and leaves out a rank that has no batches.
+        Engine.run(evaluator, data)
+    else:
+        evaluator.run(data)
 
 
 def _forget_last_run(evaluator: Engine) -> None:

@@ -20,6 +20,8 @@ _MOST_BYTES_WITHOUT_FLOAT64 = 1 << 28
 class Reader(Protocol):
     """A metric, as its feed sees it."""
 
+    inputs: Inputs
+
     def _check_layout(self, layout: str) -> None: ...
 
     def _listen_to(self, feed: "Feed", layout: str) -> None: ...
@@ -88,6 +90,8 @@ class Feed:
                 )
         layout = self._inputs.check(*tensors)
         for reader in self._readers:
+            # A member's own inputs may accept less than those it shares.
+            reader.inputs.check(*tensors)
             reader._check_layout(layout)
 
         if self._form is None or _without_rows(form) != _without_rows(self._form):

@@ -58,7 +58,7 @@ class MetricGroup(Composite):
         self._unshared = []
         for member in dict.fromkeys(member for members in nested for member in members):
             if isinstance(member, Metric) and type(member).update is Metric.update:
-                readers.setdefault((member._output_transform, member.inputs), []).append(member)
+                readers.setdefault((member._output_transform, member.inputs.widened()), []).append(member)
             else:
                 self._unshared.append(member)
         self._shared = [

@@ -17,7 +17,7 @@ from ..arguments import check_callable, check_int
 from ..backends import threads
 from ..discovery import channel_of, running_backend
 from ..errors import OutOfStepError
-from ..horovod_config import horovod_env
+from ..horovod_config import horovod_env, launch_env
 from ..main_thread import ThreadHost
 from .external import outer_launcher, torch_environ_under_srun
 from .job import Job
@@ -54,13 +54,16 @@ def launch(
     launcher = launcher_for(backend)
     if config is not None and backend != "horovod":
         warnings.warn(f"config is Horovod's, and has no effect on the {backend} backend", stacklevel=2)
-    environ = horovod_env(config) if config is not None and backend == "horovod" else {}
+    # Under horovodrun the controller is not ours to choose.
+    translate = horovod_env if outer == "horovodrun" else launch_env
+    environ = translate(config) if backend == "horovod" else {}
     call = partial(fn, *args)
 
     if backend == "threads":
         return _run_on_threads(fn, args, nprocs or 1)
-    # A lone XLA device is in use as soon as anything touches it, and is no sign of a job.
-    if (running := running_backend()) and (running.name != "xla" or running.size > 1 or backend == "xla"):
+    if _is_in_a_job(backend):
+        if not environ.items() <= os.environ.items():
+            warnings.warn("config has no effect, since the job is already running", stacklevel=2)
         return _run_as_member(call)
     if outer is not None:
         return _join(outer, backend, environ, call)
@@ -76,6 +79,14 @@ def _default_backend(outer: str | None, config: object) -> str:
     if outer == "horovodrun" or config is not None:
         return "horovod"
     return "nccl" if torch.cuda.is_available() else "gloo"
+
+
+def _is_in_a_job(wanted: str) -> bool:
+    running = running_backend()
+    if running is not None and running.name == "xla" and running.size == 1:
+        # A lone XLA device is in use as soon as anything touches it, which is no sign of a job.
+        return wanted == "xla" or "PJRT_LOCAL_PROCESS_RANK" in os.environ
+    return running is not None
 
 
 def _run_on_threads(fn: Callable[..., T], args: tuple[Any, ...], size: int) -> list[T]:

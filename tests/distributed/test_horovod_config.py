@@ -268,6 +268,6 @@ def test_a_mapping_needs_no_yaml_and_changes_nothing(load, monkeypatch):
 
 def test_launch_has_the_gloo_controller_only():
     with pytest.raises(ValueError, match="controller is mpi, but launch starts Horovod with the Gloo"):
-        launch_env({"controller": "mpi"})
+        launch(print, config={"controller": "mpi"})
     with pytest.warns(UserWarning, match="never fires with the Gloo controller"):
         launch_env({"stall_check": {"warning_time_seconds": 5}})
