@@ -2,13 +2,15 @@ import math
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
 import pytest
 from ignite.engine import Engine, Events
 
-from instep.distributed import world
+from instep.distributed import launch, world
 from instep.handlers import EarlyStopping, Preemption, TerminateOnNan
 
 from helpers import error_of
@@ -208,3 +210,51 @@ def test_a_child_that_is_forked_during_the_run_can_still_be_ended():
     trainer = Engine(work)
     Preemption().attach(trainer)
     assert trainer.run([0]).output == -signal.SIGTERM
+
+
+def test_launch_lets_ranks_that_are_threads_hear_a_signal():
+    def job():
+        trainer = signalled_at(3, rank=1)
+        Preemption().attach(trainer)
+        return trainer.run(range(10_000)).stop_reason.handler
+
+    before = signal.getsignal(signal.SIGTERM)
+    assert launch(job, backend="threads", nprocs=3) == ["Preemption"] * 3
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+LAUNCHED = """
+import os, time
+
+from ignite.engine import Engine, Events
+
+from instep.distributed import launch, train_loader
+from instep.handlers import Preemption
+
+
+def train():
+    trainer = Engine(lambda engine, batch: time.sleep(0.01))
+    trainer.on(Events.ITERATION_COMPLETED(once=3))(lambda: os.write(1, b"%d\\n" % os.getpgrp()))
+    Preemption().attach(trainer)
+    state = trainer.run(train_loader(range(100), 2, num_workers=1), max_epochs=200)
+    return state.iteration, state.stop_reason.handler
+
+
+if __name__ == "__main__":
+    first, second = launch(train, backend="gloo", nprocs=2)
+    print(first == second, first[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["the launcher", "a rank and its loader's worker"])
+def test_a_notice_from_outside_stops_a_launched_job(tmp_path, target):
+    (tmp_path / "job.py").write_text(LAUNCHED)
+    with subprocess.Popen([sys.executable, tmp_path / "job.py"], stdout=subprocess.PIPE, text=True) as job:
+        try:
+            groups = [int(job.stdout.readline()) for _ in range(2)]
+            os.kill(job.pid if target == "the launcher" else -groups[0], signal.SIGTERM)
+            assert job.stdout.read() == "True Preemption\n"
+            assert job.wait() == 0
+        finally:
+            job.kill()

@@ -1,0 +1,147 @@
+"""The promises that every trial must keep. Each check yields a sentence for each breach."""
+
+from collections import defaultdict
+
+from attempts import DEADLINE_SECONDS
+from injection import ERROR_TEXT, LONG_PAUSE_DEADLINE_SECONDS
+
+# For the launcher to collect the ranks' errors and end their processes.
+_GRACE_SECONDS = 15
+
+
+def of_any_run(run):
+    if run.has_hung:
+        yield "the job hung"
+    if run.left_behind:
+        yield f"processes were left behind: {run.left_behind}"
+    for note in run.notes("validation"):
+        if note.results != note.right:
+            yield f"rank {note.rank} reported {note.results} at step {note.step}, but {note.right} is right"
+    if len({(note.step, note.stopped_by, note.weights) for note in run.notes("end")}) > 1:
+        yield f"the ranks ended differently: {run.notes('end')}"
+
+    written = {name for note in run.notes("files") for name in note.names}
+    if any(name.startswith("latest") for name in written) and not run.saved.latest:
+        yield "no intact checkpoint is left to resume from"
+    if any(name.startswith("best") for name in written) and not run.saved.best:
+        yield "no intact file of the best weights is left"
+
+
+def of_a_finished_run(run):
+    if run.failure is not None:
+        yield f"the job failed: {run.failure}"
+    elif len(ends := run.notes("end")) != run.size or ends[0].stopped_by not in (None, "EarlyStopping"):
+        yield f"the job did not finish: {ends}"
+
+
+def of_the_faulty_run(run, trial, undisturbed):
+    if not (faults := run.notes("fault")):
+        yield "the fault never struck"
+        return
+    deadline = LONG_PAUSE_DEADLINE_SECONDS if trial.kind == "long pause" else DEADLINE_SECONDS
+    seconds = run.ended_at - faults[0].time
+    if trial.kind != "short pause" and seconds > deadline + _GRACE_SECONDS:
+        yield f"the job ended only {seconds:.0f} s after the fault"
+    if run.saved.damaged:
+        yield f"the job left damaged files: {run.saved.damaged}"
+    epoch_length = undisturbed.notes("end")[0].epoch_length
+    # A fault in one epoch must not cost the one before.
+    if max(run.saved.latest, default=0) < (faults[0].step - 1) // epoch_length * epoch_length:
+        yield f"the fault came at step {faults[0].step}, but the checkpoints are at {list(run.saved.latest)}"
+
+    if trial.kind == "short pause":
+        yield from of_a_finished_run(run)
+    elif trial.kind == "sigterm":
+        yield from _stopped_and_saved(run, undisturbed)
+    else:
+        yield from _failed_and_said_why(run, trial)
+    yield from _same_batches(run, 0, undisturbed)
+    yield from _same_numbers(run, undisturbed)
+
+
+def of_the_resumed_run(run, start, damaged_name, undisturbed):
+    """``start`` is the step of the newest intact checkpoint."""
+    yield from of_a_finished_run(run)
+    yield from _same_batches(run, start, undisturbed)
+    if not (ends := run.notes("end")):
+        return
+    if damaged_name and not any(damaged_name in text for note in ends for text in note.warnings):
+        yield f"no warning named the damaged file {damaged_name}"
+    if set(run.saved.damaged) - {damaged_name}:
+        yield f"the job left damaged files: {run.saved.damaged}"
+    if run.size != undisturbed.size:
+        return
+
+    yield from _same_numbers(run, undisturbed)
+    ours, theirs = ends[0], undisturbed.notes("end")[0]
+    if (ours.step, ours.weights) != (theirs.step, theirs.weights):
+        yield f"the final weights, at step {ours.step}, are not the undisturbed run's, at step {theirs.step}"
+    if run.saved.best != undisturbed.saved.best:
+        yield f"the best files are {run.saved.best}, and the undisturbed run's are {undisturbed.saved.best}"
+
+
+def of_both_runs(faulty, resumed):
+    if ends := resumed.notes("end"):
+        epoch_ends = range(ends[0].epoch_length, ends[0].step + 1, ends[0].epoch_length)
+        validated = {note.step for run in (faulty, resumed) for note in run.notes("validation")}
+        if missed := set(epoch_ends) - validated:
+            yield f"the validations at steps {sorted(missed)} never ran"
+
+
+def _stopped_and_saved(run, undisturbed):
+    ends, natural = run.notes("end"), undisturbed.notes("end")[0]
+    if len(ends) != run.size:
+        yield f"not all ranks stopped in order: {run.failure}"
+    elif ends[0].stopped_by != "Preemption" and (ends[0].step, ends[0].stopped_by) != (
+        natural.step,
+        "EarlyStopping",
+    ):
+        yield f"the signal did not stop the run: {ends[0]}"
+    elif ends[0].step not in run.saved.latest:
+        yield f"the run stopped at step {ends[0].step}, but the checkpoints are at {list(run.saved.latest)}"
+
+
+def _failed_and_said_why(run, trial):
+    if run.failure is None:
+        yield "the job reported no failure"
+        return
+    errors = {note.rank: note.text for note in run.notes("error")}
+    everyone = range(run.size)
+    # Ranks that wait in gradient averaging hear nothing from instep. Their launcher ends them.
+    must_know, cause = {
+        "long pause": ([rank for rank in everyone if rank != trial.rank], f"s for rank {trial.rank}."),
+        "raise in a step": ([trial.rank], ERROR_TEXT),
+        "raise in a handler": ([trial.rank] if trial.form == "after an epoch" else everyone, ERROR_TEXT),
+        "full disk": (everyone, "File too large"),
+    }.get(trial.kind, ([], f"Rank {trial.rank} was killed"))
+    for rank in must_know:
+        if cause not in errors.get(rank, ""):
+            yield f"rank {rank} should have raised {cause!r}, but raised {errors.get(rank)!r}"
+    if trial.launcher != "torchrun" and cause not in run.failure:
+        yield f"the launcher should have said {cause!r}, but said: {run.failure}"
+    if trial.kind != "long pause" and any(text.startswith("DeadlineError") for text in errors.values()):
+        yield f"a rank noticed the fault only at the deadline: {errors}"
+
+
+def _same_batches(run, start, undisturbed):
+    for rank in range(run.size):
+        steps = [note.step for note in run.notes("step") if note.rank == rank]
+        if steps != list(range(start + 1, start + 1 + len(steps))):
+            yield f"rank {rank} should have gone on from step {start}, but took the steps {steps}"
+    right = _global_batches(undisturbed)
+    if wrong := [step for step, batch in _global_batches(run).items() if batch != right.get(step, batch)]:
+        yield f"the steps {wrong} had the wrong samples"
+
+
+def _global_batches(run):
+    shares = defaultdict(list)
+    for note in run.notes("step"):
+        shares[note.step].append(note.samples)
+    return {step: sum(parts) for step, parts in shares.items() if len(parts) == run.size}
+
+
+def _same_numbers(run, undisturbed):
+    for topic, name in ("step", "loss"), ("validation", "results"):
+        right = {(note.rank, note.step): getattr(note, name) for note in undisturbed.notes(topic)}
+        if wrong := [n.step for n in run.notes(topic) if getattr(n, name) != right.get((n.rank, n.step))]:
+            yield f"from step {min(wrong)} on, each {topic}'s {name} is not the undisturbed run's"

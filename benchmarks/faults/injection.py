@@ -1,0 +1,138 @@
+"""Brings a fault about inside a rank, with real signals and real failures of the file system."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import journal
+from ignite.engine import Events
+
+from instep.distributed import world
+
+ERROR_TEXT = "an injected error"
+SHORT_PAUSE_SECONDS = 1
+LONG_PAUSE_DEADLINE_SECONDS = 3
+
+
+class Injector:
+    """Arms the order's fault, if it has one. It strikes at the first chance from the order's step on."""
+
+    def __init__(self, order, job, notes):
+        self._order, self._trial, self._step = order, order.trial, order.step
+        self._job, self._notes = job, notes
+        self._has_struck = False
+        self._file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def __enter__(self):
+        if self._trial is None:
+            return
+        kind, form = self._trial.kind, self._trial.form
+        if kind == "long pause":
+            self._job.trainer.add_event_handler(Events.ITERATION_STARTED(once=self._step), _shorten_deadline)
+        if world().rank != self._trial.rank:
+            return
+        if kind in ("kill the writer", "full disk"):
+            sys.addaudithook(self._watch_files)
+            self._job.trainer.add_event_handler(Events.ITERATION_STARTED, self._free_the_disk)
+        elif kind == "sigterm":
+            self._at("before a step", self._give_notice)
+        elif kind == "damage":
+            # The campaign damages the file once the job is gone.
+            self._at("after a step", _kill)
+        else:
+            actions = {"kill": _kill, "short pause": _pause_briefly, "long pause": _pause}
+            self._at(form, actions.get(kind, _raise))
+
+    def __exit__(self, *_):
+        self._free_the_disk()
+
+    def _free_the_disk(self):
+        resource.setrlimit(resource.RLIMIT_FSIZE, self._file_limit)
+
+    def _is_due(self):
+        return not self._has_struck and self._job.trainer.state.iteration >= self._step
+
+    def _strike(self, action):
+        self._has_struck = True
+        self._notes.write("fault", step=self._job.trainer.state.iteration)
+        action()
+
+    def _at(self, moment, action):
+        def strike_if_due(*_):
+            if self._is_due():
+                self._strike(action)
+
+        if moment == "in the model":
+            self._job.model.register_forward_hook(strike_if_due)
+            return
+        engine, event = {
+            "before a step": (self._job.trainer, Events.ITERATION_STARTED),
+            "after a step": (self._job.trainer, Events.ITERATION_COMPLETED),
+            "after an epoch": (self._job.trainer, Events.EPOCH_COMPLETED),
+            "in validation": (self._job.evaluator, Events.ITERATION_COMPLETED),
+        }[moment]
+        engine.add_event_handler(event, strike_if_due)
+
+    def _give_notice(self):
+        if self._trial.form != "to the whole job":
+            signal.raise_signal(signal.SIGTERM)
+        elif self._trial.launcher == "torchrun":
+            for pid in {note.parent for note in journal.read(self._order.folder, "process")}:
+                os.kill(pid, signal.SIGTERM)
+            # The job is so short that it could end before the launchers have passed the signal on.
+            time.sleep(1)
+        else:
+            for note in journal.read(self._order.folder, "process"):
+                os.killpg(note.group, signal.SIGTERM)
+        if self._trial.form == "twice":
+            self._job.trainer.add_event_handler(Events.TERMINATE, lambda: signal.raise_signal(signal.SIGTERM))
+
+    def _watch_files(self, event, arguments):
+        """Python's audit events tell of each file operation just before it happens."""
+        awaited = {
+            "in the write": "open",
+            "before the rename": "os.rename",
+            "before the removal": "os.remove",
+        }
+        if event != awaited[self._trial.form] or not self._is_due():
+            return
+        path = str(arguments[0])
+        if not path.startswith(f"{self._order.run_folder}{os.sep}") or "tfevents" in path:
+            return
+        if event == "os.rename" or (event == "os.remove" and path.endswith(".pt")):
+            self._strike(_kill)
+        elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            self._strike(self._limit_file_size)
+
+    def _limit_file_size(self):
+        """The kernel refuses the write that passes the limit, or kills the writer there."""
+        if self._trial.kind == "kill the writer":
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        # Every checkpoint holds the weights, so the limit is inside the file.
+        weights = sum(parameter.nbytes for parameter in self._job.model.parameters())
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(self._trial.where * weights), self._file_limit[1]))
+
+
+def _shorten_deadline():
+    os.environ["INSTEP_TIMEOUT"] = str(LONG_PAUSE_DEADLINE_SECONDS)
+
+
+def _kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _pause():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def _pause_briefly():
+    script = f"kill -STOP $PPID; sleep {SHORT_PAUSE_SECONDS}; kill -CONT $PPID"
+    subprocess.run(["sh", "-c", script], check=True)
+
+
+def _raise():
+    raise RuntimeError(ERROR_TEXT)

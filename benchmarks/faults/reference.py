@@ -1,0 +1,25 @@
+"""The right validation results for a model, from one process and without instep."""
+
+from fractions import Fraction
+
+import torch
+from torch.nn.functional import cross_entropy, mse_loss
+
+
+@torch.no_grad()
+def validation_results(task, model, loader):
+    """Sums are taken in fractions, so the results must match to the last bit."""
+    model = getattr(model, "module", model).eval()
+    features, targets = loader.dataset.tensors
+    outputs = [model(batch) for batch in features.split(loader.batch_size)]
+    loss = cross_entropy if task == "digits" else mse_loss
+    batches = zip(outputs, targets.split(loader.batch_size), strict=True)
+    totals = {"loss": sum(Fraction(loss(output, target).item()) * len(target) for output, target in batches)}
+
+    outputs = torch.cat(outputs).double()
+    if task == "digits":
+        totals["accuracy"] = Fraction((outputs.argmax(1) == targets).sum().item())
+    else:
+        terms = 2 * (targets - outputs) / (targets + outputs)
+        totals["fractional bias"] = sum(map(Fraction, terms.flatten().tolist()))
+    return {name: float(total / len(targets)) for name, total in totals.items()}
