@@ -11,8 +11,9 @@ from ignite.engine import Engine, Events
 
 from ..distributed.arguments import check_choice, check_int, check_number
 from ..distributed.discovery import GroupLike, channel_of
-from .engines import check_engine, trainer_of
+from .engines import check_engine
 from .ordering import Phase, add_in_phase, keep_in_order
+from .outputs import run_by
 from .scores import Score, ScoreSource
 from .stopping import StopReason, clear_reason_at_start, stop
 
@@ -24,8 +25,8 @@ class EarlyStopping:
 
     Args:
         score_function: A metric's name, or a function of the engine that the handler is attached to.
-        trainer: The engine to stop. It may be left out if `set_trainer` gives it later, if a
-            `Validation` runs the evaluator, or if the handler is attached to the trainer itself.
+        trainer: The engine to stop. It may be left out if `set_trainer` gives it later, if one
+            of its handlers runs the evaluator, or if the handler is attached to the trainer itself.
         threshold: By how much a score must beat the best one.
         cumulative: Measure from the last score that improved, and not from the best seen.
         threshold_mode: "abs", or "rel" for a fraction of the best score's size.
@@ -155,7 +156,7 @@ class EarlyStopping:
 
     def _trainer_for(self, engine: Engine) -> Engine | None:
         # An engine that runs a single epoch is an evaluator, and stopping it would stop nothing.
-        return self.trainer or trainer_of(engine) or (engine if engine.state.max_epochs != 1 else None)
+        return self.trainer or run_by(engine) or (engine if engine.state.max_epochs != 1 else None)
 
     def _if_trainer(self, engine: Engine) -> None:
         if self._trainer_for(engine) is engine:

@@ -29,6 +29,8 @@ class _InPhase:
         self._handler, self._phase = handler, phase
         # What ignite looks at when it is asked to find or remove a handler.
         self._parent = lambda: handler
+        # The name under which ignite's profilers list it.
+        self.__qualname__ = getattr(handler, "__qualname__", type(handler).__name__)
 
     def __call__(self, engine: Engine) -> None:
         self._handler(engine)
@@ -55,18 +57,27 @@ def owner_of(handler: Any) -> Any:
 
 
 def _sort_at_start(engine: Engine) -> None:
-    # The engine is walking this list, but is at its head, so the rest can still be put in order.
+    # The engine is walking this list, so only what it has not reached can be put in order.
     walked = engine._event_handlers[Events.STARTED]
+    rest = 1 + [owner_of(entry[0]) is _sort_at_start for entry in walked].index(True)
+    walked[rest:] = _sorted(walked[rest:])
     _sort(engine)
-    walked[:] = engine._event_handlers[Events.STARTED]
 
 
 def _sort(engine: Engine) -> None:
     # New lists, since the engine may be walking one of the old ones.
     for event, entries in engine._event_handlers.items():
-        engine._event_handlers[event] = sorted(entries, key=lambda entry: _phase_of(entry[0]))
+        engine._event_handlers[event] = _sorted(entries)
 
 
-def _phase_of(handler: Any) -> Phase:
-    phase = inspect.getattr_static(inspect.unwrap(handler), "_phase", None)
+def _sorted(entries: list[Any]) -> list[Any]:
+    return sorted(entries, key=lambda entry: _phase_of(entry[0]))
+
+
+def _phase_of(handler: Any) -> int:
+    handler = inspect.unwrap(handler)
+    # ignite's profiler times an event from its first handler to its last.
+    if inspect.ismethod(handler) and handler.__qualname__.startswith("BasicTimeProfiler._as_"):
+        return min(Phase) - 1 if "_as_first_" in handler.__qualname__ else max(Phase) + 1
+    phase = inspect.getattr_static(handler, "_phase", None)
     return phase if isinstance(phase, Phase) else Phase.USER

@@ -11,8 +11,9 @@ from ignite.handlers.checkpoint import CheckpointEvents
 
 from ...distributed.arguments import check_callable, check_choice, check_int
 from ...distributed.discovery import GroupLike
-from ..engines import check_engine, trainer_of
+from ..engines import check_engine
 from ..ordering import Phase, add_in_phase, keep_in_order
+from ..outputs import run_by
 from ..scores import Score, ScoreSource
 from . import loading, payload
 from .disk import DiskSaver, as_saver
@@ -177,7 +178,7 @@ class Checkpoint:
         return Naming(pattern, self.filename_prefix, payload.name_of(self.to_save), self.score_name, self.ext)
 
     def _is_evaluator(self, engine: Engine) -> bool:
-        runs_once = trainer_of(engine) is not None or engine.state.max_epochs == 1
+        runs_once = run_by(engine) is not None or engine.state.max_epochs == 1
         return runs_once and engine is not self._keeper.trainer
 
     def _if_trainer(self, engine: Engine) -> None:

@@ -12,8 +12,8 @@ from ignite.handlers.checkpoint import CheckpointEvents
 
 from ...distributed.discovery import GroupLike, channel_of, resolve
 from ...distributed.exchange import Channel
-from ..engines import trainer_of
 from ..ordering import Phase, add_in_phase, keep_in_order
+from ..outputs import run_by
 from ..scores import Score
 from ..stopping import stop_reason
 from .fetch import fetch_newest
@@ -107,7 +107,7 @@ class Keeper:
     def _plan(self, engine: Engine, series: Series, event: Any) -> Save | None:
         """Agrees on the step and the score. None if this state is not one to keep."""
         channel, tag = self._channel_and_tag()
-        trainer, naming = self.trainer or trainer_of(engine) or engine, self._naming_of(series)
+        trainer, naming = self.trainer or run_by(engine) or engine, self._naming_of(series)
         if self.trainer is not None and tracker_of(self.trainer).is_resuming:
             return None
         if (reason := stop_reason(trainer)) is not None and reason.handler == "TerminateOnNan":

@@ -10,6 +10,7 @@ import pytest
 import torch
 from checkpoints import counting_job, names_in, preempt, steps_in
 from ignite.engine import Engine, Events
+from ignite.handlers import BasicTimeProfiler, HandlersTimeProfiler
 from torch import nn
 
 from instep.distributed import launch, train_loader, world
@@ -247,6 +248,14 @@ def test_saving_again_at_a_stop_leaves_one_file_that_resumes(tmp_path, stop_at):
     trainer.run(range(5))
     assert names_in(tmp_path) == [f"checkpoint_{stop_at}.pt"]
     assert trainer.seen + run(tmp_path).seen == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("profiler", [BasicTimeProfiler, HandlersTimeProfiler])
+def test_it_resumes_beside_a_profiler_that_puts_itself_first(tmp_path, profiler):
+    profilers = [profiler(), profiler()]
+    first = run(tmp_path, stop_at=STEP(once=2), prepare=profilers[0].attach)
+    second = run(tmp_path, prepare=profilers[1].attach)
+    assert (first.seen, second.seen, second.model.steps) == ([0, 1], [2, 3, 4], 5)
 
 
 def test_a_file_of_version_1_resumes(tmp_path):

@@ -195,6 +195,14 @@ def test_a_local_checkpoint_needs_no_other_rank(ranks, tmp_path):
     assert names_in(tmp_path) == ["model_2.pt"]
 
 
+def test_an_evaluator_that_is_run_by_hand_saves_at_the_trainers_step(tmp_path):
+    (trainer, model), evaluator = counting_job(), Engine(lambda engine, batch: None)
+    Checkpoint({"model": model}, tmp_path, n_saved=None).attach(evaluator)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([0], max_epochs=2))
+    trainer.run(range(3), max_epochs=2)
+    assert names_in(tmp_path) == ["model_3.pt", "model_6.pt"]
+
+
 def test_it_removes_only_its_own_files(tmp_path):
     keep_newest(tmp_path, 1, n_saved=None)
     shutil.copy(keep_best(tmp_path, [0.1]), tmp_path / "model_9_acc=0.1000.pt")
