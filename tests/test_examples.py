@@ -1,0 +1,92 @@
+import re
+import signal
+import subprocess
+import sys
+import time
+from fractions import Fraction
+from pathlib import Path
+
+import pytest
+import torch
+from sklearn.metrics import accuracy_score
+
+from instep.distributed import eval_loader
+from instep.handlers import evaluate
+
+from helpers import run_python
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.ranks(min_size=2, max_size=2)
+def test_the_job_learns_on_every_backend(ranks, tmp_path, monkeypatch):
+    def job():
+        from train import build
+
+        parts = build("digits", tmp_path)
+        parts.trainer.run(parts.loader, max_epochs=3)
+        return parts.evaluator.state.metrics
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    first, second = ranks.run(job)
+    assert first == second
+    assert first["accuracy"] > 0.8
+    assert len(list(tmp_path.glob("best_*.pt"))) == 2
+    assert len(list(tmp_path.glob("events.out.*"))) == 1
+
+
+def test_the_same_predictions_score_the_same_bits_on_every_backend(ranks):
+    def job(scores, labels):
+        from ignite.engine import Engine
+
+        from instep.metrics import Accuracy, FractionalBias, MeanSquaredError
+
+        def pair(batch):
+            return batch[0][:, 0], batch[0][:, 1]
+
+        evaluator = Engine(lambda engine, batch: batch)
+        for name, metric in {
+            "accuracy": Accuracy(),
+            "bias": FractionalBias(pair),
+            "mse": MeanSquaredError(pair),
+        }.items():
+            metric.attach(evaluator, name)
+        return evaluate(evaluator, eval_loader(torch.utils.data.TensorDataset(scores, labels), 50))
+
+    generator = torch.Generator().manual_seed(0)
+    scores, labels = torch.rand(449, 10, generator=generator), torch.randint(10, (449,), generator=generator)
+    y_pred, y = scores.double().numpy().T[:2]
+    right = {
+        "accuracy": accuracy_score(labels, scores.argmax(1)),
+        "bias": float(sum(map(Fraction, 2 * (y - y_pred) / (y + y_pred))) / 449),
+        "mse": float(sum(map(Fraction, (y - y_pred) ** 2)) / 449),
+    }
+    assert ranks.run(job, scores, labels) == [right] * ranks.size
+
+
+def test_the_demo_ends_the_same_after_an_interruption(tmp_path):
+    def table(folder):
+        output = run_python(EXAMPLES / "demo.py", "--folder", folder)
+        assert "Every rank got the same bits" in output
+        return output.replace(str(folder), "")
+
+    stopped = tmp_path / "stopped"
+    with subprocess.Popen(
+        [sys.executable, EXAMPLES / "demo.py", "--folder", stopped], stderr=subprocess.PIPE, text=True
+    ) as demo:
+        while demo.poll() is None and not list(stopped.glob("digits/latest_*.pt")):
+            time.sleep(0.02)
+        demo.send_signal(signal.SIGINT)
+        assert "Run it again to go on" in demo.communicate(timeout=120)[1]
+
+    resumed = table(stopped)
+    assert resumed == table(tmp_path / "undisturbed")
+    rows = [
+        list(map(float, row.split()))
+        for row in re.findall(r"^\D+?((?: +-?\d\.\S+){4})$", resumed, re.MULTILINE)
+    ]
+    assert len(rows) == 4
+    for *by_size, reference in rows:
+        # The losses come from torch in float32.
+        assert by_size == [pytest.approx(reference, rel=1e-6)] * 3
