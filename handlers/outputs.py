@@ -25,7 +25,9 @@ def run_by(engine: Engine) -> Engine | None:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.ndim == 0)
+    if isinstance(value, torch.Tensor):
+        return value.ndim == 0 and not value.is_complex()
+    return isinstance(value, Real)
 
 
 def numbers_in(output: Any) -> dict[str, Any]:

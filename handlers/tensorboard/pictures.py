@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -12,7 +13,9 @@ from PIL import Image, ImageDraw, ImageFont
 _WHITE, _INK, _GRID, _BLUE = (255, 255, 255), (33, 33, 33), (222, 222, 222), (8, 81, 156)
 _PLOT = 480
 _MARGIN = 16
-_FONT_SIZE = 20
+# TensorBoard shrinks a picture by dropping pixels, so smaller letters and thinner lines fall apart.
+_FONT_SIZE = 30
+_LINE = 3
 _MOST_LABELS = 24
 _MOST_CLASSES_WITH_NUMBERS = 16
 _LONGEST_LABEL = 20
@@ -23,7 +26,7 @@ class Picture:
 
     def __init__(self, x_title: str, y_title: str, label_width: int, label_height: int) -> None:
         title = 2 * _FONT_SIZE + _MARGIN
-        self.left, self.top = title + label_width, _MARGIN
+        self.left, self.top = title + label_width, _FONT_SIZE
         self.right, self.bottom = self.left + _PLOT, self.top + _PLOT
         self.image = Image.new("RGB", (self.right + 2 * _MARGIN, self.bottom + label_height + title), _WHITE)
         self.draw = ImageDraw.Draw(self.image)
@@ -36,15 +39,17 @@ class Picture:
     def text(
         self, at: tuple[float, float], text: str, anchor: str, size: int = _FONT_SIZE, light: bool = False
     ) -> None:
-        self.draw.text(at, text, _WHITE if light else _INK, _font(size), anchor)
+        self.draw.text(at, text, _WHITE if light else _INK, _font(size, text.isascii()), anchor)
 
     def upright_text(self, top: tuple[float, float], text: str, size: int = _FONT_SIZE) -> None:
         mask = Image.new("L", (_width(text, size) + 2, 2 * size))
-        ImageDraw.Draw(mask).text((0, size), text, 255, _font(size), "lm")
+        ImageDraw.Draw(mask).text((1, size), text, 255, _font(size, text.isascii()), "lm")
         self.image.paste(_INK, (round(top[0]) - size, round(top[1])), mask.rotate(90, expand=True))
 
     def frame(self) -> None:
-        self.draw.rectangle((self.left - 1, self.top - 1, self.right, self.bottom), outline=_INK)
+        self.draw.rectangle(
+            (self.left - _LINE, self.top - _LINE, self.right + 2, self.bottom + 2), outline=_INK, width=_LINE
+        )
 
     def png(self) -> bytes:
         buffer = io.BytesIO()
@@ -69,11 +74,11 @@ def confusion_matrix(table: np.ndarray, labels: Sequence[str]) -> Picture:
 
     for index, label in shown.items():
         x, y = picture.at((index + 0.5) / count, 1 - (index + 0.5) / count)
-        picture.text((picture.left - 8, y), label, "rm", size)
+        picture.text((picture.left - 10, y), label, "rm", size)
         if fits_across:
-            picture.text((x, picture.bottom + 6), label, "ma", size)
+            picture.text((x, picture.bottom + 8), label, "ma", size)
         else:
-            picture.upright_text((x, picture.bottom + 6), label, size)
+            picture.upright_text((x, picture.bottom + 8), label, size)
     if count <= _MOST_CLASSES_WITH_NUMBERS:
         _write_numbers(picture, table, shares)
     return picture
@@ -81,7 +86,7 @@ def confusion_matrix(table: np.ndarray, labels: Sequence[str]) -> Picture:
 
 def roc_curve(fpr: np.ndarray, tpr: np.ndarray) -> Picture:
     picture = _unit_square("False positive rate", "True positive rate")
-    picture.draw.line([picture.at(0, 0), picture.at(1, 1)], _GRID, width=2)
+    picture.draw.line([picture.at(0, 0), picture.at(1, 1)], _GRID, _LINE)
     return _with_line(picture, fpr, tpr)
 
 
@@ -116,11 +121,11 @@ def _write_numbers(picture: Picture, table: np.ndarray, shares: np.ndarray) -> N
 def _unit_square(x_title: str, y_title: str) -> Picture:
     picture = Picture(x_title, y_title, _width("0.0"), _FONT_SIZE)
     for tick in (0.0, 0.2, 0.4, 0.6, 0.8, 1.0):
-        picture.draw.line([picture.at(tick, 0), picture.at(tick, 1)], _GRID)
-        picture.draw.line([picture.at(0, tick), picture.at(1, tick)], _GRID)
+        picture.draw.line([picture.at(tick, 0), picture.at(tick, 1)], _GRID, _LINE)
+        picture.draw.line([picture.at(0, tick), picture.at(1, tick)], _GRID, _LINE)
         x, y = picture.at(tick, tick)
-        picture.text((x, picture.bottom + 6), f"{tick:.1f}", "ma")
-        picture.text((picture.left - 8, y), f"{tick:.1f}", "rm")
+        picture.text((x, picture.bottom + 8), f"{tick:.1f}", "ma")
+        picture.text((picture.left - 10, y), f"{tick:.1f}", "rm")
     picture.frame()
     return picture
 
@@ -134,7 +139,7 @@ def _with_line(picture: Picture, x: np.ndarray, y: np.ndarray) -> Picture:
     # Of a million points, all but a few fall on the same pixel as the one before.
     moves = np.diff(pixels, axis=0, prepend=-1).any(axis=1)
     points = [picture.at(*point) for point in (pixels[moves] / _PLOT).tolist()]
-    picture.draw.line(points, _BLUE, width=4, joint="curve")
+    picture.draw.line(points, _BLUE, width=2 * _LINE, joint="curve")
     return picture
 
 
@@ -144,9 +149,13 @@ def _shorten(label: str) -> str:
 
 
 def _width(text: str, size: int = _FONT_SIZE) -> int:
-    return math.ceil(_font(size).getlength(text))
+    return math.ceil(_font(size, text.isascii()).getlength(text))
 
 
 @cache
-def _font(size: int) -> Any:
+def _font(size: int, is_for_ascii: bool) -> Any:
+    """Pillow's own font is always there, but has little besides ASCII."""
+    for name in () if is_for_ascii else ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):
+        with suppress(OSError):
+            return ImageFont.truetype(name, size)
     return ImageFont.load_default(size)

@@ -22,7 +22,8 @@ class EngineReport:
         self._summariser = Summariser(options.class_names)
         self._run_by: Engine | None = None
         self._old_metrics: dict[str, Any] = {}
-        self._owes_hparams = options.hparams is not None
+        self._hparams = options.hparams if is_first_engine else None
+        self._owes_hparams = True
 
     @property
     def _log(self) -> RunLog:
@@ -33,7 +34,7 @@ class EngineReport:
         self._old_metrics = dict(engine.state.metrics)
         if self._run_by is None:
             self._log.starts[engine] = self._trainer_step
-            self._owes_hparams = self._options.hparams is not None
+            self._owes_hparams = True
 
     def after_restore(self, engine: Engine) -> None:
         if engine in self._log.starts:
@@ -95,11 +96,10 @@ class EngineReport:
             self._summariser.leave_out(f"a result of {tag}", reason)
 
     def _write(self, tag: str, step: int, results: Mapping[str, Any]) -> list[str]:
-        values = list(self._summariser.values(tag, results))
-        if self._owes_hparams:
+        if self._hparams and self._owes_hparams:
             self._owes_hparams = False
-            values += hyperparameters(self._options.hparams or {})
-        return self._log.write(step, values)
+            self._log.write(step, hyperparameters(self._hparams))
+        return self._log.write(step, list(self._summariser.values(tag, results)))
 
     def _trainer_step(self, trainer: Engine) -> int:
         if self._options.global_step_transform is None:

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from event_files import scalars
 from ignite.engine import Engine, Events
 from ignite.handlers import (
     BasicTimeProfiler,
@@ -19,6 +18,7 @@ from instep.distributed import parallelize, world
 from instep.handlers import EarlyStopping, ProgressBar, TensorBoard, TerminateOnNan, Validation
 from instep.metrics import MeanAbsoluteError
 
+from event_files import scalars
 from helpers import on_device
 
 
@@ -101,6 +101,8 @@ def test_timers_and_profilers(ranks, tmp_path):
         job = Job(tmp_path)
         timer = Timer().attach(job.trainer, step=Events.ITERATION_COMPLETED)
         basic, by_handler = BasicTimeProfiler(), HandlersTimeProfiler()
+        # Otherwise a handler of ours is recorded only when it happens to be slow.
+        by_handler.EVENT_FILTER_THESHOLD_TIME = 0
         basic.attach(job.trainer)
         by_handler.attach(job.trainer)
         weight = job.run()
@@ -109,5 +111,5 @@ def test_timers_and_profilers(ranks, tmp_path):
 
     for weight, timer_steps, profiled_steps, timed in ranks.run(run):
         assert (weight, timer_steps, profiled_steps) == (-6, 6, 6)
-        assert any("Validation" in name for name in timed)
+        assert {"Validation", "TerminateOnNan", "EngineReport.at_event"} <= set(timed)
     assert [step for step, _ in scalars(tmp_path)["train/loss"]] == [1, 2, 3, 4, 5, 6]

@@ -3,13 +3,13 @@ import ignite.handlers
 import ignite.metrics
 import pytest
 import torch
-from event_files import event_files, steps
 from ignite.engine import Engine, Events
 from ignite.handlers.tensorboard_logger import OutputHandler
 
 from instep.distributed import world
 from instep.handlers import RankZero, TensorBoard
 
+from event_files import event_files, steps
 from helpers import error_of, exchanges_so_far
 
 
@@ -17,8 +17,8 @@ class Recorder:
     def __init__(self):
         self.seen = []
 
-    def attach(self, engine, events=Events.STARTED | Events.ITERATION_COMPLETED(every=2)):
-        engine.add_event_handler(events, self)
+    def attach(self, engine, events=None):
+        engine.add_event_handler(events or Events.STARTED | Events.ITERATION_COMPLETED(every=2), self)
 
     def __call__(self, engine):
         self.seen.append(engine.state.iteration)

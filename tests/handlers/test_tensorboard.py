@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from event_files import accumulated, event_files, scalars, steps, steps_on_the_server
 from ignite.engine import Engine, Events
 from ignite.handlers import global_step_from_engine
 
-from instep.distributed import eval_loader, world
-from instep.handlers import TensorBoard, Validation, evaluate
+from instep.distributed import eval_loader, train_loader, world
+from instep.handlers import Checkpoint, TensorBoard, Validation, evaluate
 from instep.handlers.tensorboard import run_log
 from instep.metrics import Accuracy
 
+from event_files import accumulated, event_files, scalars, steps, steps_on_the_server
 from helpers import error_of, exchanges_so_far, on_device
 
 DATA = [0, 1, 2]
@@ -32,8 +32,8 @@ def make_evaluator(score=0.5):
 def logged_job(folder, offset=0.0, event=Events.EPOCH_COMPLETED):
     trainer, evaluator = make_trainer(offset), make_evaluator(offset)
     Validation(evaluator, [0], event=event).attach(trainer)
-    TensorBoard(folder).attach(trainer)
-    TensorBoard(folder).attach(evaluator)
+    TensorBoard(folder, hparams={"offset": offset}).attach(trainer)
+    TensorBoard(folder, hparams={"offset": offset}).attach(evaluator)
     return trainer
 
 
@@ -232,6 +232,23 @@ def test_a_validation_at_the_start_appears_once(tmp_path, iteration):
     logged_job(tmp_path, event=event).run(DATA, max_epochs=2)
     resume_from(logged_job(tmp_path, event=event), iteration, max_epochs=2)
     assert steps(tmp_path) == {"train/loss": [1, 2, 3, 4, 5, 6], "validation/score": [0, 3, 6]}
+
+
+def test_a_job_that_crashes_and_resumes_from_its_checkpoint(ranks, tmp_path):
+    def job(offset, crash_at):
+        trainer = logged_job(tmp_path / "logs", offset)
+        saver = Checkpoint({"trainer": trainer}, tmp_path / "saved", resume=True)
+        saver.attach(trainer, event=Events.ITERATION_COMPLETED(every=6))
+        trainer.on(Events.ITERATION_STARTED(once=crash_at))(lambda: 1 / 0)
+        return error_of(lambda: trainer.run(train_loader(range(15), 5), max_epochs=4))
+
+    assert all("ZeroDivisionError" in error for error in ranks.run(job, 0, 11))
+    assert ranks.run(job, 100, 99) == [None] * ranks.size
+    assert ranks.warnings == [[]] * ranks.size
+    assert scalars(tmp_path / "logs") == {
+        "train/loss": [(step, step + 100 * (step > 6)) for step in range(1, 13)],
+        "validation/score": [(3, 0), (6, 0), (9, 100), (12, 100)],
+    }
 
 
 def test_an_evaluator_in_a_folder_of_its_own_resumes_too(tmp_path):
