@@ -35,7 +35,7 @@ def _is_small(value: Any) -> bool:
     elements = 0
     for place, leaf in leaves(value):
         is_tensor = isinstance(leaf, torch.Tensor)
-        is_plain = leaf is None or isinstance(leaf, str | int | float | np.integer | np.float32)
+        is_plain = leaf is None or isinstance(leaf, str | int | float | np.integer | np.floating)
         elements += leaf.numel() if is_tensor else 1
         has_plain_keys = all(type(key) in (str, int) for key in place)
         if not ((is_tensor or is_plain) and has_plain_keys and elements <= _MOST_ELEMENTS):

@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from checkpoints import names_in, preempt
 from ignite.engine import Engine, Events
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -14,6 +13,8 @@ from instep.distributed import eval_loader, parallelize, train_loader, world
 from instep.distributed.discovery import channel_of
 from instep.handlers import Checkpoint, EarlyStopping, Validation
 from instep.metrics import Accuracy, Loss
+
+from checkpoints import names_in, preempt
 
 
 def seeded_model(generator):

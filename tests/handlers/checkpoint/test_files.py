@@ -7,7 +7,6 @@ import ignite.handlers
 import numpy as np
 import pytest
 import torch
-from checkpoints import counting_job, names_in, steps_in
 from ignite.engine import Engine, Events
 from torch import nn
 
@@ -15,6 +14,8 @@ import instep.handlers
 from instep.distributed import parallelize
 from instep.handlers import Checkpoint, DiskSaver, ModelCheckpoint
 from instep.handlers.checkpoint.file_format import DamagedFileError
+
+from checkpoints import counting_job, names_in, steps_in
 
 STEP = Events.ITERATION_COMPLETED
 SCORES = [0.5, -0.25, 0.75, 0.75, 0.123456]
@@ -136,6 +137,17 @@ def test_it_resumes_from_ignites_files_and_leaves_them(tmp_path, options):
     trainer.run(range(5), max_epochs=3)
     assert (trainer.seen, model.steps) == ([2, 3, 4], 15)
     assert names_in(tmp_path) == ["checkpoint_12.pt", "checkpoint_15.pt", "checkpoint_8.pt"]
+
+
+def test_ignites_saver_and_state_mix_with_ours(tmp_path):
+    trainer, model = counting_job()
+    ours = Checkpoint({"trainer": trainer, "model": model}, ignite.handlers.DiskSaver(tmp_path), resume=True)
+    trainer.run(range(2))
+    theirs = ignite.handlers.Checkpoint({"model": model}, print)
+    theirs.load_state_dict(ours.state_dict())
+    ours.reset()
+    ours.load_state_dict(theirs.state_dict())
+    assert ours.last_checkpoint == tmp_path / theirs.last_checkpoint == tmp_path / "checkpoint_2.pt"
 
 
 def test_any_changed_byte_is_found_or_harmless(tmp_path):

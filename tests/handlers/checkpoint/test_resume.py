@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import counting_job, names_in, preempt, steps_in
 from ignite.engine import Engine, Events
 from ignite.handlers import BasicTimeProfiler, HandlersTimeProfiler
 from torch import nn
@@ -17,6 +16,7 @@ from instep.distributed import launch, train_loader, world
 from instep.handlers import Checkpoint, EarlyStopping, Validation, global_step_from_engine
 from instep.metrics import Average
 
+from checkpoints import counting_job, names_in, preempt, steps_in
 from helpers import error_of
 
 STEP, EPOCH = Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED

@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 import torch
-from checkpoints import counting_job, names_in, steps_in
 from ignite.engine import Engine, Events
 
 from instep.distributed import local, world
@@ -23,6 +22,7 @@ from instep.handlers import (
     global_step_from_engine,
 )
 
+from checkpoints import counting_job, names_in, steps_in
 from helpers import error_of, mine
 
 NAN = math.nan
