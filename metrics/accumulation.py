@@ -10,7 +10,7 @@ from ignite.exceptions import NotComputableError
 from ..distributed.arguments import check_callable
 from ..distributed.discovery import GroupLike, channel_of
 from .adapter import identity
-from .feed import _WITHOUT_FLOAT64
+from .feed import WITHOUT_FLOAT64
 from .inputs import Batch, Inputs
 from .means import as_value, quotients, rows_with_nan, shape_in_words
 from .metric import Device, Metric, Terms, Totals
@@ -116,7 +116,7 @@ class VariableAccumulation(Metric):
         if not value.numel():
             return
         if not isinstance(output, int | float):
-            device = "cpu" if value.device.type in _WITHOUT_FLOAT64 else value.device
+            device = "cpu" if value.device.type in WITHOUT_FLOAT64 else value.device
             output = value.to(device).to(torch.float64, copy=True)
             self.accumulator = self.accumulator.to(device)
         self.accumulator = as_value(self._op(self.accumulator, output), "The result of op")

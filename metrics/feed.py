@@ -12,7 +12,7 @@ from .inputs import Batch, Inputs
 
 _MOST_BATCHES = 256
 _MOST_BYTES = 1 << 20
-_WITHOUT_FLOAT64 = ("xla", "mps")
+WITHOUT_FLOAT64 = ("xla", "mps")
 # Folding means a transfer to the host there, so it should be rare even for large batches.
 _MOST_BYTES_WITHOUT_FLOAT64 = 1 << 28
 
@@ -96,7 +96,7 @@ class Feed:
 
         if self._form is None or _without_rows(form) != _without_rows(self._form):
             self.fold_held()
-        on_host = tensors[0].device.type in _WITHOUT_FLOAT64
+        on_host = tensors[0].device.type in WITHOUT_FLOAT64
         room = _MOST_BYTES_WITHOUT_FLOAT64 if on_host else _MOST_BYTES
         capacity = min(
             max(room // max(sum(t.numel() * t.element_size() for t in tensors), 1), 1), _MOST_BATCHES
@@ -107,7 +107,7 @@ class Feed:
 
     def _fold(self, batches: list[Any]) -> None:
         device = batches[0][0].device
-        if device.type in _WITHOUT_FLOAT64:
+        if device.type in WITHOUT_FLOAT64:
             device = torch.device("cpu")
             batches = [[tensor.cpu() for tensor in tensors] for tensors in batches]
         # State is made and changed in inference mode alone, whatever mode the caller is in.

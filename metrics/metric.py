@@ -98,14 +98,7 @@ class Metric(EngineMetric):
 
     def compute(self) -> Any:
         """The result over all ranks, which must all call it. The state stays as it was."""
-        merged = self._merged or self._merge([self], "compute")[0]
-        name = type(self).__name__
-        self._saw_nan = results.report_flags(name, merged)
-        total = SimpleNamespace(**merged.values())
-        if not getattr(total, "count", 0):
-            raise NotComputableError(f"{name} has no samples on any rank")
-        self.num_samples = total.count
-        result = self.formula(total)
+        result = self.formula(self._total(type(self).__name__))
         if self._saw_nan and not self._leaves_out_nan:
             result = results.spoil(result)
         return results.finish(result, self._device)
@@ -119,6 +112,16 @@ class Metric(EngineMetric):
         self._start_from(
             Snapshot.from_plain(saved.load(type(self).__name__, self._configuration, state_dict))
         )
+
+    def _total(self, name: str) -> Totals:
+        """The merged statistics. Bad values raise or warn in that name."""
+        merged = self._merged or self._merge([self], "compute")[0]
+        self._saw_nan = results.report_flags(name, merged)
+        total = Totals(**merged.values())
+        if not getattr(total, "count", 0):
+            raise NotComputableError(f"{name} has no samples on any rank")
+        self.num_samples = total.count
+        return total
 
     def _state_dict_per_rank(self) -> "OrderedDict[str, Any]":
         """For ignite's own containers, which keep a state for each rank."""

@@ -23,7 +23,7 @@ def report_flags(metric: str, merged: Snapshot) -> bool:
         message = f"{metric} was given {_sightings(merged.reports[key])}"
         if kind_of(key) is Invalid:
             raise ValueError(f"{message}. It has no result until it is reset.")
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     return any(kind_of(key) is NaNs for key in merged.reports)
 
 

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from ignite.exceptions import NotComputableError
-
 from .. import results
-from ..metric import Metric, Totals
+from ..metric import Metric
 from ..metrics_lambda import MetricsLambda
 
 
@@ -17,16 +15,6 @@ class FromCounts(MetricsLambda):
         super().__init__(self.formula, *operands, metrics_result_mode=metrics_result_mode)
 
     def _combine(self) -> Any:
-        result = self.function(*map(self._total_of, self.args))
+        result = self.function(*(operand._total(type(self).__name__) for operand in self.args))
         saw_nan = any(operand._saw_nan for operand in self.args)
         return results.finish(results.spoil(result) if saw_nan else result, self._device)
-
-    def _total_of(self, operand: Metric) -> Totals:
-        name, merged = type(self).__name__, operand._merged
-        assert merged is not None, "compute merges the operands first"
-        operand._saw_nan = results.report_flags(name, merged)
-        total = Totals(**merged.values())
-        if not getattr(total, "count", 0):
-            raise NotComputableError(f"{name} has no samples on any rank")
-        operand.num_samples = total.count
-        return total
