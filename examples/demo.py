@@ -46,12 +46,16 @@ def score_all(weights):
 
 def references(weights):
     """From scikit-learn and fractions, in float64. torch's losses are float32, and so differ a little."""
+    # As in the ranks. A model's own outputs change with the number of threads.
+    torch.set_num_threads(1)
 
     def predictions_and_targets(name):
         task = trained_task(name, weights)
         features, targets = task.validation.tensors
         with torch.no_grad():
-            predictions = torch.cat([task.model.eval()(batch) for batch in features.split(BATCH_SIZE)])
+            predictions = torch.cat(
+                [task.model.eval()(batch.clone()) for batch in features.split(BATCH_SIZE)]
+            )
         return predictions.double().squeeze(1).numpy(), targets.double().flatten().numpy()
 
     scores, labels = predictions_and_targets("digits")
