@@ -2,19 +2,17 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from ignite.engine import Engine, Events
 
-from ..distributed.arguments import check_callable
 from ..distributed.discovery import GroupLike, resolve
 from ..distributed.optional import require
 from .engines import check_engine
 from .ordering import Phase
-from .outputs import MetricChoice, check_names, named, numbers_in, run_by
+from .outputs import run_by
+from .readout import Readout
 from .reporting import add_on_rank_zero
 
 _FORMAT = "{desc}[{n_fmt}/{total_fmt}] {percentage:3.0f}%|{bar}{postfix} [{elapsed}<{remaining}]"
@@ -71,11 +69,11 @@ class ProgressBar:
             raise ValueError(f"{event_name.name} must come before the closing {closing_event_name.name}")
 
         bar = _Bar(
-            self, _Readout(metric_names, output_transform, state_attributes), event_name, closing_event_name
+            self, Readout(metric_names, output_transform, state_attributes), event_name, closing_event_name
         )
         self._bars.append(bar)
         # A run that raised has left its bar open.
-        add_on_rank_zero(engine, Events.STARTED, lambda engine: bar.close(), self._group, Phase.CLEAR)
+        add_on_rank_zero(engine, Events.STARTED, bar.close, self._group, Phase.CLEAR)
         add_on_rank_zero(engine, event_name, bar.move, self._group)
         add_on_rank_zero(engine, closing_event_name | Events.TERMINATE, bar.finish, self._group)
 
@@ -95,30 +93,10 @@ class ProgressBar:
         self.close()
 
 
-class _Readout:
-    """The values beside the bar."""
-
-    def __init__(self, metric_names: Any, output_transform: Any, state_attributes: Any) -> None:
-        if output_transform is not None:
-            check_callable("output_transform", output_transform)
-        self.metrics, self._transform = MetricChoice(metric_names), output_transform
-        self._attributes = check_names("state_attributes", state_attributes or [])
-        self._shows_loss = metric_names is None and output_transform is None and state_attributes is None
-
-    def read(self, engine: Engine) -> dict[str, Any]:
-        values, output = self.metrics.read(engine), engine.state.output
-        if self._shows_loss:
-            values |= numbers_in(output)
-        elif self._transform is not None and output is not None:
-            values |= named(self._transform(output))
-        values |= {name: getattr(engine.state, name, None) for name in self._attributes}
-        return dict(pair for name, value in values.items() for pair in _flatten(str(name), value))
-
-
 class _Bar:
     """The bar of one engine."""
 
-    def __init__(self, owner: ProgressBar, readout: _Readout, event: Any, closing_event: Any) -> None:
+    def __init__(self, owner: ProgressBar, readout: Readout, event: Any, closing_event: Any) -> None:
         self._owner, self._readout = owner, readout
         self._event, self._closing_event = event, closing_event
         self._tqdm: Any = None
@@ -126,13 +104,20 @@ class _Bar:
         self._opened_at = self._drawn_at = 0.0
 
     def move(self, engine: Engine) -> None:
+        done, total = self._progress(engine)
         if self._tqdm is None:
             self._open(engine)
+        elif self._tqdm.disable:
+            return
+        elif done == total:
+            # Validation may come next, and the bar should not stand short of its end all that time.
+            self._tqdm.n = done
+            self._tqdm.set_postfix(self._readout.read(engine))
         # Reading a tensor waits for its device, so it is done only as often as the bar is drawn.
-        elif not self._tqdm.disable and time.monotonic() - self._drawn_at >= self._tqdm.mininterval:
+        elif time.monotonic() - self._drawn_at >= self._tqdm.mininterval:
             self._drawn_at = time.monotonic()
             self._tqdm.set_postfix(self._readout.read(engine), refresh=False)
-            self._tqdm.update(self._progress(engine)[0] - self._tqdm.n)
+            self._tqdm.update(done - self._tqdm.n)
 
     def finish(self, engine: Engine) -> None:
         if self._tqdm is None:
@@ -149,7 +134,7 @@ class _Bar:
         self.close()
         self._readout.metrics.warn_of_unseen(engine)
 
-    def close(self) -> None:
+    def close(self, engine: Engine | None = None) -> None:
         if self._tqdm is not None:
             self._tqdm.close()
             if self._owner.pbar is self._tqdm:
@@ -195,17 +180,6 @@ class _Bar:
         if self._closing_event == Events.COMPLETED:
             return state.iteration, state.max_iters or (length and length * (state.max_epochs or 1))
         return (state.iteration - 1) % length + 1 if length else state.iteration, length
-
-
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Numbers and words. Matrices and curves have no place on one line."""
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim <= 1:
-        value = value.tolist()
-    if isinstance(value, int | float | str):
-        yield name, value
-    elif isinstance(value, Mapping) or type(value) in (list, tuple):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _flatten(f"{name}_{key}", part)
 
 
 def _plain_line(title: str, done: int, total: int | None, values: Mapping[str, Any]) -> str:

@@ -63,11 +63,12 @@ class RankZero:
                 self.handler.close()
 
     def _build_and_attach(self, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
-        if _needs_argument(self._factory):
-            self.handler = self._factory(engine, *args, **kwargs)
+        factory: Any = self._factory
+        if _needs_argument(factory):
+            self.handler = factory(engine, *args, **kwargs)
             return
         if self.handler is None:
-            self.handler = self._factory()
+            self.handler = factory()
         if self._event is not None:
             engine.add_event_handler(self._event, self.handler, *args, **kwargs)
         elif hasattr(self.handler, "attach"):
@@ -112,7 +113,7 @@ def _ignite_alone() -> Iterator[None]:
 
     Its view is put back afterwards, so that the user's own ignite metrics still span all ranks.
     """
-    view = vars(ignite_ranks)
+    view = ignite_ranks.__dict__
     with _swap_lock:
         saved = {name: view[name] for name in ("_model", "_need_to_sync")}
         view.update(_model=view["_SerialModel"](), _need_to_sync=False)

@@ -51,6 +51,7 @@ def test_the_bundle_trains_logs_once_and_resumes(ranks, tmp_path):
     assert results["accuracy"] == accuracy_score(*pixels)
     assert results["mean_iou"] == pytest.approx(jaccard_score(*pixels, average="macro"), abs=1e-12)
     assert len(event_files(tmp_path / "logs")) == 1
+    assert f"accuracy,{results['accuracy']}" in (tmp_path / "metrics.csv").read_text().splitlines()
     assert list(images(tmp_path / "logs")) == ["validation/confusion"]
     [best] = (tmp_path / "best").glob("*.pt")
     before = scalars(tmp_path / "logs")

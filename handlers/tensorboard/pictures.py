@@ -115,7 +115,7 @@ def _write_numbers(picture: Picture, table: np.ndarray, shares: np.ndarray) -> N
     size = max(1, min(_FONT_SIZE, int(_FONT_SIZE * 0.85 * _PLOT / count / widest)))
     for (row, column), text in texts.items():
         centre = picture.at((column + 0.5) / count, 1 - (row + 0.5) / count)
-        picture.text(centre, text, "mm", size, light=shares[row, column] > 0.6)
+        picture.text(centre, text, "mm", size, light=bool(shares[row, column] > 0.6))
 
 
 def _unit_square(x_title: str, y_title: str) -> Picture:

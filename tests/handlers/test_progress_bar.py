@@ -143,7 +143,7 @@ def test_the_output_is_not_read_at_steps_that_are_not_drawn():
     trainer, read = Engine(lambda engine, batch: batch), []
     ProgressBar(file=Terminal(), mininterval=3600).attach(trainer, output_transform=read.append)
     trainer.run(range(50))
-    assert read == [0]
+    assert read == [0, 49]
 
 
 @pytest.mark.parametrize(

@@ -81,10 +81,10 @@ validate:
     # One of MONAI's own handlers. With the mode "callable", MONAI leaves the building to RankZero.
     - _target_: instep.handlers.RankZero
       factory:
-        _target_: StatsHandler
+        _target_: MetricsSaver
         _mode_: callable
-        name: validation
-        iteration_log: false
+        save_dir: "@output_dir"
+        metrics: [mean_iou, accuracy]
   evaluator:
     _target_: SupervisedEvaluator
     device: "@device"
