@@ -23,7 +23,7 @@ from instep.distributed.launcher.job import Job
 
 DEADLINE_SECONDS = 30
 _GIVE_UP_SECONDS = 300
-_ENVIRON = {"INSTEP_TIMEOUT": str(DEADLINE_SECONDS), "OMP_NUM_THREADS": "1"}
+_ENVIRON = {"INSTEP_TIMEOUT": str(DEADLINE_SECONDS)}
 _SLOW_IMPORTS = [
     "instep.handlers",
     "instep.metrics",
@@ -83,7 +83,8 @@ def _under_torchrun(size, order):
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-port={port}"]
     command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--log-dir={order.folder / 'torchrun'}"]
-    environ = os.environ | _ENVIRON | {"GLOO_SOCKET_IFNAME": loopback_interface()}
+    # One thread for each rank, as `launch` gives: the model's outputs change with the number.
+    environ = {"OMP_NUM_THREADS": "1", **os.environ} | _ENVIRON | {"GLOO_SOCKET_IFNAME": loopback_interface()}
     log, launchers = order.folder / "torchrun.log", []
     try:
         for node, ranks in enumerate([size - 1, 1]):

@@ -144,4 +144,4 @@ def _same_numbers(run, undisturbed):
     for topic, name in ("step", "loss"), ("validation", "results"):
         right = {(note.rank, note.step): getattr(note, name) for note in undisturbed.notes(topic)}
         if wrong := [n.step for n in run.notes(topic) if getattr(n, name) != right.get((n.rank, n.step))]:
-            yield f"from step {min(wrong)} on, each {topic}'s {name} is not the undisturbed run's"
+            yield f"the {topic} {name} first left the undisturbed run's at step {min(wrong)}"
