@@ -6,13 +6,13 @@ import sys
 import pynvml
 import pytest
 import torch
-from event_files import scalars
-from fake_gpus import MIG_OF_GPU_2, UUIDS, fake_gpus
 from ignite.engine import Engine, Events
 
 from instep.distributed import world
 from instep.handlers import GpuStats, TensorBoard
 
+from event_files import scalars
+from fake_gpus import MIG_OF_GPU_2, UUIDS, fake_gpus
 from helpers import exchanges_so_far
 
 BUSY = "gpu/utilization_percent"
