@@ -72,9 +72,11 @@ def _obey_parent_alone(parent: int) -> None:
 
 
 @contextmanager
-def holding_sigterm(loader: DataLoader[Any] | None = None) -> Iterator[None]:
+def holding_sigterm(loader: DataLoader[Any]) -> Iterator[None]:
     """Workers started in this block are safe from their first moment, since they inherit the mask."""
-    method = _start_method(loader)
+    method = (
+        (loader.multiprocessing_context or multiprocessing).get_start_method() if loader.num_workers else None
+    )
     # A fork server would hand the mask on to every process that the user starts later.
     if not _CAN_TELL_SENDER or method not in ("fork", "spawn"):
         yield
@@ -88,9 +90,3 @@ def holding_sigterm(loader: DataLoader[Any] | None = None) -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _start_method(loader: DataLoader[Any] | None) -> str | None:
-    if loader is not None and loader.num_workers == 0:
-        return None
-    return (getattr(loader, "multiprocessing_context", None) or multiprocessing).get_start_method()

@@ -10,6 +10,7 @@ import argparse
 import shutil
 import sys
 import tempfile
+import textwrap
 import time
 from collections import Counter
 from pathlib import Path
@@ -70,7 +71,7 @@ def main():
         verdicts.append(verdict)
         print(f"{number:4} {'BROKEN' if verdict.breaches else 'ok':6} {verdict.trial}", flush=True)
         for breach in verdict.breaches:
-            print(f"{'':12}{breach}")
+            print(textwrap.indent(breach, " " * 12))
 
     print_summary(verdicts)
     print(f"Seed {options.seed}, {time.monotonic() - start:.0f} s")

@@ -1,5 +1,6 @@
 """Brings a fault about inside a rank, with real signals and real failures of the file system."""
 
+import faulthandler
 import os
 import resource
 import signal
@@ -119,6 +120,8 @@ class Injector:
 
 def _shorten_deadline():
     os.environ["INSTEP_TIMEOUT"] = str(LONG_PAUSE_DEADLINE_SECONDS)
+    # If a rank overstays the deadline, its log shows where it was.
+    faulthandler.dump_traceback_later(5 * LONG_PAUSE_DEADLINE_SECONDS)
 
 
 def _kill():

@@ -25,8 +25,7 @@ NOTICES = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.
 if __name__ == "__main__":
     for number in NOTICES:
         signal.signal(number, lambda *_: None)
-    multiprocessing.set_start_method(sys.argv[1])
-    batches = iter(train_loader(range(40), 2, num_workers=1))
+    batches = iter(train_loader(range(40), 2, num_workers=1, multiprocessing_context=sys.argv[1]))
     print(*(child.pid for child in multiprocessing.active_children()), flush=True)
     while sys.stdin.readline():
         print(sum(len(next(batches)) for _ in range(6)), flush=True)
