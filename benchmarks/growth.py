@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
-import catalogue
-
 from instep.metrics.statistics import Samples
+
+import catalogue
 
 # The buffer of held updates fills and empties, so memory is read at the same point of its cycle.
 CYCLE = 256
@@ -63,9 +63,8 @@ def main():
     )
     rows = {row.name: row for module in modules for row in reversed(module.ROWS) if row.splits}
 
-    print(
-        f"From {many // 10:,} to {many:,} updates:\n\n| Metric | Time | Memory | Keeps samples |\n|---|---|---|---|"
-    )
+    print(f"From {many // 10:,} to {many:,} updates:\n")
+    print("| Metric | Time | Memory | Keeps samples |\n|---|---|---|---|")
     growing = []
     for name, row in sorted(rows.items()):
         (short_time, short_memory, _), (long_time, long_memory, metric) = run(row, many // 10), run(row, many)

@@ -1,13 +1,14 @@
 """Data loaders whose batches do not depend on the number of ranks."""
 
+import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from .arguments import check_int
@@ -65,6 +66,21 @@ def _check_options(loader: str, batch_size: int, options: Mapping[str, Any]) -> 
             raise TypeError(f"{loader} chooses and orders the samples itself, so it takes no {name}=")
 
 
+def _placed(batch: Any, device: torch.device, is_pinned: bool) -> Any:
+    def place(part: Any) -> Any:
+        if isinstance(part, torch.Tensor):
+            return part.to(device, non_blocking=is_pinned)
+        # A PackedSequence, say, knows which of its tensors must stay on the host.
+        if hasattr(part, "to"):
+            return part.to(device)
+        if isinstance(part, MutableMapping):
+            part = copy.copy(part)
+            part.update(_placed(dict(part), device, is_pinned))
+        return part
+
+    return tree_map(place, batch, is_leaf=lambda part: hasattr(part, "to"))
+
+
 class _DealtBatches:
     def __init__(self, dataset: Any, batch_size: int, group: GroupLike) -> None:
         self._samples, self._batch_size, self._group = len(dataset), batch_size, group
@@ -83,14 +99,22 @@ class _DealtBatches:
 
 
 class _DealtStream(IterableDataset[Any]):
+    """Passes attributes on, since a ``worker_init_fn`` takes it for the user's own data set."""
+
     def __init__(self, stream: IterableDataset[Any], batch_size: int) -> None:
-        self._stream, self._batch_size = stream, batch_size
-        self.rank, self.size = 0, 1
+        vars(self).update(_stream=stream, _batch_size=batch_size, _share=(0, 1))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_stream", object()), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._stream, name, value)
 
     def __iter__(self) -> Iterator[list[Any]]:
         samples = iter(self._stream)
         batches = iter(lambda: list(islice(samples, self._batch_size)), [])
-        return islice(batches, self.rank, None, self.size)
+        rank, size = self._share
+        return islice(batches, rank, None, size)
 
 
 class _SharedBatches:
@@ -131,9 +155,7 @@ class _Loader(DataLoader[Any]):
 
         def place(batch: Any) -> Any:
             backend.end_step()
-            return tree_map_only(
-                torch.Tensor, lambda t: t.to(backend.device, non_blocking=self.pin_memory), batch
-            )
+            return _placed(batch, backend.device, self.pin_memory)
 
         return map(place, batches)
 
@@ -142,7 +164,7 @@ class _StreamLoader(_Loader):
     def __iter__(self) -> Iterator[Any]:
         # A worker process cannot look up its rank.
         channel = channel_of(self._group)
-        vars(self.dataset).update(rank=channel.rank, size=channel.size)
+        vars(self.dataset)["_share"] = channel.rank, channel.size
         return super().__iter__()
 
 

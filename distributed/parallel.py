@@ -9,12 +9,17 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from .discovery import GroupLike, channel_of, resolve
-from .gradients import average_in_rank_order
+from .gradients import Averaging
 from .replicas import copy_from_rank_zero, register_replica
 
 
 def parallelize(
-    model: Module, optimizer: Optimizer, *, reproducible: bool = False, group: GroupLike = None
+    model: Module,
+    optimizer: Optimizer,
+    *,
+    reproducible: bool = False,
+    find_unused_parameters: bool = False,
+    group: GroupLike = None,
 ) -> tuple[Module, Optimizer]:
     """Returns both on this rank's device, starting from rank 0's weights, with gradients averaged.
 
@@ -23,6 +28,7 @@ def parallelize(
     Args:
         reproducible: Sum gradients in rank order, so that a run on three or more ranks repeats and
             resumes bit for bit. Every rank then receives every other rank's gradients.
+        find_unused_parameters: Some parameters take no part in some steps. DDP must be told.
     """
     channel = channel_of(group)
     backend = channel.backend
@@ -37,8 +43,10 @@ def parallelize(
 
     if not backend.copies_weights:
         copy_from_rank_zero([*model.parameters(), *model.buffers()], resolve(group))
-    average = partial(average_in_rank_order, optimizer, partial(channel.gather, "gradient averaging"))
-    model, optimizer = backend.average_gradients(model, optimizer, average, reproducible)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gather = partial(channel.gather, "gradient averaging")
+    model = backend.average_gradients(model, Averaging(trained, gather, reproducible, find_unused_parameters))
+    optimizer.register_step_post_hook(lambda *_: backend.end_step())
     register_replica(model, channel)
     return model, optimizer
 

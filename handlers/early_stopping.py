@@ -11,9 +11,8 @@ from ignite.engine import Engine, Events
 
 from ..distributed.arguments import check_choice, check_int, check_number
 from ..distributed.discovery import GroupLike, channel_of
-from .engines import check_engine
+from .engines import check_engine, run_by
 from .ordering import Phase, add_in_phase, keep_in_order
-from .outputs import run_by
 from .scores import Score, ScoreSource
 from .stopping import StopReason, clear_reason_at_start, stop
 
@@ -71,7 +70,7 @@ class EarlyStopping:
         """Names the engine to stop, where it is built after the handler."""
         self.trainer = check_engine("trainer", trainer)
         clear_reason_at_start(trainer)
-        add_in_phase(trainer, Events.STARTED, self._trainer_started, Phase.USER)
+        add_in_phase(trainer, Events.STARTED, self._trainer_started, Phase.CLEAR)
 
     def attach(
         self,
@@ -96,12 +95,13 @@ class EarlyStopping:
             (reset_engine or engine).add_event_handler(reset_event, self._reset_unless_loaded)
 
     def __call__(self, engine: Engine) -> None:
+        if (trainer := self._trainer_for(engine)) is None:
+            # A trial run of one epoch gets here too, and should not fail.
+            warnings.warn(
+                "EarlyStopping has no trainer to stop. Pass trainer=, or call set_trainer.", stacklevel=1
+            )
+            return
         channel, tag = channel_of(self._group), f"EarlyStopping(patience={self.patience}, mode={self.mode!r})"
-        with channel.guard(tag):
-            if (trainer := self._trainer_for(engine)) is None:
-                raise RuntimeError(
-                    "EarlyStopping has no trainer to stop. Pass trainer=, or call set_trainer."
-                )
         if self.trainer is None:
             self.set_trainer(trainer)
         score = self._score.agree(engine, channel, tag)
@@ -113,7 +113,8 @@ class EarlyStopping:
         if not self.cumulative and self._beats_best(score, 0.0):
             self.best_score = score
         self.counter += 1
-        if self.counter >= self.patience:
+        # The evaluator may be run once more after the training has ended.
+        if self.counter >= self.patience and trainer.last_event_name is not Events.COMPLETED:
             message = f"the best score is {self.best_score}, and the last {self.counter} did not improve"
             stop(trainer, StopReason("EarlyStopping", message), channel.rank, logging.INFO)
 

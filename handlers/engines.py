@@ -1,5 +1,6 @@
 """Which trainer an evaluator works for, so that its handlers need not be told."""
 
+import inspect
 import weakref
 
 from ignite.engine import Engine
@@ -11,12 +12,19 @@ def link(evaluator: Engine, trainer: Engine) -> None:
     _trainers[evaluator] = weakref.ref(trainer)
 
 
-def trainer_of(evaluator: Engine) -> Engine | None:
-    """The engine to which a `Validation` of this evaluator is attached."""
-    return _trainers[evaluator]() if evaluator in _trainers else None
-
-
 def check_engine(name: str, value: object) -> Engine:
     if not isinstance(value, Engine):
         raise TypeError(f"{name} must be an ignite Engine, got {value!r}")
     return value
+
+
+def run_by(engine: Engine) -> Engine | None:
+    """The trainer that runs this engine, through a `Validation` or from any handler of its own."""
+    if engine in _trainers and (trainer := _trainers[engine]()) is not None:
+        return trainer
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is Engine.run.__code__ and frame.f_locals["self"] is not engine:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None

@@ -1,6 +1,5 @@
 """What the handlers that report make of an engine: its role, its output and its metrics."""
 
-import inspect
 import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Real
@@ -8,20 +7,6 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine
-
-from .engines import trainer_of
-
-
-def run_by(engine: Engine) -> Engine | None:
-    """The trainer that runs this engine, through a `Validation` or from any handler of its own."""
-    if (trainer := trainer_of(engine)) is not None:
-        return trainer
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is Engine.run.__code__ and frame.f_locals["self"] is not engine:
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
 
 
 def is_number(value: Any) -> bool:

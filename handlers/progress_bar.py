@@ -9,9 +9,8 @@ from ignite.engine import Engine, Events
 
 from ..distributed.discovery import GroupLike, resolve
 from ..distributed.optional import require
-from .engines import check_engine
+from .engines import check_engine, run_by
 from .ordering import Phase
-from .outputs import run_by
 from .readout import Readout
 from .reporting import add_on_rank_zero
 

@@ -12,10 +12,11 @@ from ..distributed.discovery import GroupLike, channel_of
 from .adapter import identity
 from .feed import WITHOUT_FLOAT64
 from .inputs import Batch, Inputs
-from .means import as_value, quotients, rows_with_nan, shape_in_words
+from .means import as_value, quotients, shape_in_words
 from .metric import Device, Metric, Terms, Totals
 from .state import Snapshot, State
 from .statistics import Count, Sum, Suspect
+from .tensors import rows_with_nan
 
 
 @dataclass(frozen=True)

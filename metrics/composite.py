@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 from ignite.metrics import Metric as IgniteMetric
 
@@ -97,3 +97,8 @@ def common_group(parts: Sequence[IgniteMetric]) -> Any:
 
 def _has_statistics(metric: IgniteMetric) -> bool:
     return isinstance(metric, Metric) and type(metric).terms is not Metric.terms
+
+
+def takes_a_feed(metric: IgniteMetric) -> TypeGuard[Metric]:
+    """Whether a batch may go straight to a feed, since the metric has no ``update`` of its own."""
+    return isinstance(metric, Metric) and type(metric).update is Metric.update

@@ -12,9 +12,9 @@ from ..distributed.arguments import check_callable
 from ..distributed.discovery import GroupLike
 from .adapter import identity
 from .inputs import Batch, Inputs, shapes_of
-from .means import rows_with_nan
 from .metric import Device, Metric, Terms, Totals
 from .statistics import NaNs, Samples
+from .tensors import rows_with_nan
 
 __all__ = ["EpochMetric", "EpochMetricWarning"]
 

@@ -3,7 +3,7 @@
 This is also the one place that guards against autograd, autocast, inference mode and reused buffers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -27,6 +27,8 @@ class Reader(Protocol):
     def _listen_to(self, feed: "Feed", layout: str) -> None: ...
 
     def _fold(self, batch: Batch) -> None: ...
+
+    def _lose_samples(self, cause: BaseException) -> None: ...
 
 
 class Feed:
@@ -66,7 +68,12 @@ class Feed:
     def fold_held(self) -> None:
         if self._held:
             held, self._held = self._held, []
-            self._fold(held)
+            try:
+                self._fold(held)
+            except BaseException as error:
+                for reader in self._readers:
+                    reader._lose_samples(error)
+                raise
 
     def release(self) -> None:
         """Folds what is held, and checks the next batch afresh."""
@@ -111,13 +118,21 @@ class Feed:
             device = torch.device("cpu")
             batches = [[tensor.cpu() for tensor in tensors] for tensors in batches]
         # State is made and changed in inference mode alone, whatever mode the caller is in.
-        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        with torch.inference_mode(), torch._C._DisableAutocast():
             columns: list[Any] = [
                 torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*batches, strict=True)
             ]
-            batch = self._inputs.read(*(column.to(device) for column in columns))
+            batch = self._inputs.read(*(column.to(device, non_blocking=column.is_cpu) for column in columns))
             for reader in self._readers:
                 reader._fold(batch)
+
+
+def add_to_all(outputs: Iterable[tuple[Feed, Any]], update_others: Callable[[], None]) -> None:
+    """No feed takes its output until all have checked theirs, and the metrics without one are updated."""
+    accepted = [(feed, feed.accept(output)) for feed, output in outputs]
+    update_others()
+    for feed, tensors in accepted:
+        feed.push(tensors)
 
 
 def _without_rows(form: list[Any]) -> list[Any]:

@@ -5,9 +5,10 @@ import sys
 from collections import Counter
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakKeyDictionary
 
 # Each rank counts for itself, also where ranks are threads.
-_built_at: ContextVar[Counter[str]] = ContextVar("built_at")
+_built_at: ContextVar[WeakKeyDictionary[Any, Counter[str]]] = ContextVar("built_at")
 _NOT_CONFIGURATION = {"self", "device", "group", "skip_unrolling", "metrics_result_mode", "check_compute_fn"}
 
 
@@ -35,10 +36,12 @@ def construction_site() -> str:
     return f"{frame.f_globals.get('__name__')}, line {frame.f_lineno}"
 
 
-def numbered(site: str) -> str:
-    """Tells apart the metrics that one line builds, in a loop say."""
-    if (counts := _built_at.get(None)) is None:
-        _built_at.set(counts := Counter())
+def numbered(site: str, group: object) -> str:
+    """Tells apart the metrics that one line builds for one group, in a loop say."""
+    if (by_group := _built_at.get(None)) is None:
+        _built_at.set(by_group := WeakKeyDictionary())
+    # None, the default group, takes no weak reference. Nor does a bad group, which compute reports.
+    counts = by_group.setdefault(group if type(group).__weakrefoffset__ else type(group), Counter())
     counts[site] += 1
     return f"{site}, number {counts[site]}"
 

@@ -8,7 +8,7 @@ import torch
 
 from .exact import product_parts, sum_over_elements
 from .statistics import Count, NaNs, Statistic, Sum
-from .tensors import unpack_pair
+from .tensors import rows_with_nan, unpack_pair
 
 
 class Batch:
@@ -90,9 +90,8 @@ class PairBatch(Batch):
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
-        # The maximum of anything with NaN in it is NaN, and is found faster than by isnan.
-        y_pred, y = (t.flatten(1).amax(1) if t.ndim > 1 else t for t in self.tensors)
-        return {"count": Count(len(y)), "nan": NaNs(y_pred.isnan() | y.isnan())}
+        y_pred, y = map(rows_with_nan, self.tensors)
+        return {"count": Count(len(y)), "nan": NaNs(y_pred | y)}
 
 
 @dataclass(frozen=True)

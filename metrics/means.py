@@ -45,10 +45,6 @@ def times_weights(means: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Ten
     return product_parts(torch.where(weights == 0, 0.0, means), weights)
 
 
-def rows_with_nan(values: torch.Tensor) -> torch.Tensor:
-    return values.isnan().reshape(len(values), -1).any(1)
-
-
 def quotients(sums: Any, divisor: Exact) -> torch.Tensor:
     """A `Sum` of any shape over one number, each element rounded once."""
 

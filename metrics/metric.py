@@ -9,6 +9,7 @@ import torch
 from ignite.exceptions import NotComputableError
 
 from ..distributed.discovery import GroupLike, channel_of, is_local
+from ..distributed.errors import describe_error
 from . import identity as identities
 from . import results, saved
 from .adapter import EngineMetric, identity
@@ -92,9 +93,7 @@ class Metric(EngineMetric):
 
     def update(self, output: Any) -> None:
         """Adds a batch, without waiting for ranks or devices. A wrong shape raises and changes nothing."""
-        if self._feed is None:
-            self._feed = Feed(self.inputs, [self])
-        self._feed.add(output)
+        (self._feed or self._own_feed()).add(output)
 
     def compute(self) -> Any:
         """The result over all ranks, which must all call it. The state stays as it was."""
@@ -161,7 +160,7 @@ class Metric(EngineMetric):
         return f"{type(self).__name__}({', '.join(map('='.join, self._configuration.items()))})"
 
     def _set_origin(self, site: str) -> None:
-        self._origin = site if is_local(self._group) else identities.numbered(site)
+        self._origin = site if is_local(self._group) else identities.numbered(site, self._group)
 
     def __setstate__(self, d: dict[str, Any]) -> None:
         # A copy is a metric of its own, and must not be taken for its original in an exchange.
@@ -176,6 +175,10 @@ class Metric(EngineMetric):
             feed.release()
         self._feeds_heard = {}
         self._state = State(restored)
+
+    def _own_feed(self) -> Feed:
+        self._feed = self._feed or Feed(self.inputs, [self])
+        return self._feed
 
     def _fold_held(self) -> None:
         for feed in self._feeds_heard:
@@ -193,3 +196,6 @@ class Metric(EngineMetric):
 
     def _fold(self, batch: Batch) -> None:
         self._state.add({**batch.common_terms, **self.terms(batch)})
+
+    def _lose_samples(self, cause: BaseException) -> None:
+        self._state.loss = f"{type(self).__name__} lost samples to {describe_error(cause)}"

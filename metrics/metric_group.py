@@ -7,9 +7,8 @@ import torch
 from ignite.metrics import Metric as IgniteMetric
 
 from .adapter import identity
-from .composite import Composite, common_group
-from .feed import Feed
-from .metric import Metric
+from .composite import Composite, common_group, takes_a_feed
+from .feed import Feed, add_to_all
 from .metrics_lambda import MetricsLambda
 
 
@@ -42,13 +41,12 @@ class MetricGroup(Composite):
     def update(self, output: Any) -> None:
         if tuple(self.metrics.values()) != self._planned_for:
             self._plan()
-        # No member takes the batch until all that can check it first have done so.
-        accepted = [feed.accept(_transformed(transform, output)) for transform, feed in self._shared]
+        outputs = [(feed, _transformed(transform, output)) for transform, feed in self._shared]
+        add_to_all(outputs, lambda: self._update_unshared(output))
+
+    def _update_unshared(self, output: Any) -> None:
         for member in self._unshared:
-            with torch.no_grad():
-                member.update(member._output_transform(output))
-        for (_, feed), tensors in zip(self._shared, accepted, strict=True):
-            feed.push(tensors)
+            member.update(_transformed(member._output_transform, output))
 
     def _plan(self) -> None:
         """Members with the same transform and equal inputs get one feed."""
@@ -57,17 +55,18 @@ class MetricGroup(Composite):
         readers: dict[Any, list[Any]] = {}
         self._unshared = []
         for member in dict.fromkeys(member for members in nested for member in members):
-            if isinstance(member, Metric) and type(member).update is Metric.update:
-                readers.setdefault((member._output_transform, member.inputs.widened()), []).append(member)
+            if takes_a_feed(member):
+                readers.setdefault((id(member._output_transform), member.inputs.widened()), []).append(member)
             else:
                 self._unshared.append(member)
         self._shared = [
-            (transform, Feed(inputs, members)) for (transform, inputs), members in readers.items()
+            (members[0]._output_transform, Feed(inputs, members)) for (_, inputs), members in readers.items()
         ]
 
     def _from_mapping(self, output: Mapping[str, Any]) -> Any:
-        # As in ignite, members get the pair if the output has one. Any other dict is theirs to pick from.
-        return (output["y_pred"], output["y"]) if {"y_pred", "y"} <= output.keys() else output
+        # As in ignite, members get the pair if the output has one, unless that would cost Loss its arguments.
+        is_pair = {"y_pred", "y"} <= output.keys() and not output.get("criterion_kwargs")
+        return (output["y_pred"], output["y"]) if is_pair else output
 
     def _parts(self) -> Sequence[IgniteMetric]:
         return list(self.metrics.values())

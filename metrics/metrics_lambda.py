@@ -1,6 +1,7 @@
 """A function of other metrics. Arithmetic on metrics builds these."""
 
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from ignite.metrics.metric import EpochWise
 
 from ..distributed.arguments import check_callable
 from . import results
-from .composite import Composite, common_group
+from .composite import Composite, common_group, takes_a_feed
+from .feed import add_to_all
 from .metric import Metric
 
 
@@ -49,8 +51,13 @@ class MetricsLambda(Composite):
             super().reset()
 
     def update(self, output: Any) -> None:
-        for operand in self._operands():
-            operand.update(output)
+        operands = self._operands()
+
+        def update_others() -> None:
+            for operand in filterfalse(takes_a_feed, operands):
+                operand.update(output)
+
+        add_to_all([(each._own_feed(), output) for each in operands if takes_a_feed(each)], update_others)
 
     def iteration_completed(self, engine: Engine) -> None:
         for operand in self._operands():

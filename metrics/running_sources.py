@@ -10,10 +10,10 @@ from ignite.metrics import Metric as IgniteMetric
 from ..distributed.discovery import GroupLike
 from .composite import Composite, common_group
 from .inputs import Batch, Inputs
-from .means import as_value, as_weight, quotients, rows_with_nan, shape_in_words, times_weights, weight_terms
+from .means import as_value, as_weight, quotients, shape_in_words, times_weights, weight_terms
 from .metric import Device, Metric, Terms, Totals
 from .statistics import Count, Sum, Suspect
-from .tensors import as_batch
+from .tensors import as_batch, rows_with_nan
 
 
 @dataclass(frozen=True)

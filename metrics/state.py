@@ -61,6 +61,8 @@ class State:
         """A loaded state. Every rank has the same one, and it is counted once."""
         self.carried: Snapshot | None = None
         """A loaded state that is this rank's alone."""
+        self.loss: str | None = None
+        """Why some samples are missing, if a fold has failed."""
         self._running: dict[tuple[str, type[Statistic]], Any] = {}
 
     def add(self, terms: Mapping[str, Statistic]) -> None:
@@ -74,12 +76,13 @@ class State:
             self._running[key] = statistic.add_to(self._running.get(key))
 
     def snapshot(self, with_restored: bool) -> Snapshot:
+        if self.loss is not None:
+            raise RuntimeError(f"{self.loss}. It has no result until it is reset.")
         snapshot = Snapshot(self.layout)
         for (name, kind), running in self._running.items():
             if (part := kind.export(running)) is not None:
-                (snapshot.tables if issubclass(kind, Additive) else snapshot.gathered)[
-                    f"{name}:{kind.__name__}"
-                ] = part
+                parts = snapshot.tables if issubclass(kind, Additive) else snapshot.gathered
+                parts[f"{name}:{kind.__name__}"] = part
         for loaded in (self.carried, self.restored if with_restored else None):
             snapshot = snapshot.plus(loaded) if loaded else snapshot
         return snapshot

@@ -52,6 +52,14 @@ def as_tensor(value: Any, name: str) -> Tensor:
     raise TypeError(f"{name} must be a tensor, or a list of numbers or tensors, got {describe(value)}")
 
 
+def rows_with_nan(values: Tensor) -> Tensor:
+    if not values.is_floating_point():
+        return values.new_zeros(len(values), dtype=torch.bool)
+    values = values.float() if values.element_size() == 1 else values
+    # The maximum of anything with NaN in it is NaN, and is found faster than by isnan.
+    return (values.flatten(1).amax(1) if values.ndim > 1 else values).isnan()
+
+
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"

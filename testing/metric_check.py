@@ -133,7 +133,7 @@ def _compute_after_reset(make_metric: _Factory, forgotten: _Batches, batches: _B
 
 def _compute_with_reused_buffers(make_metric: _Factory, batches: _Batches) -> Any:
     metric = make_metric()
-    for batch in batches:
+    for batch in tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), batches):
         metric.update(batch)
         tree_map_only(torch.Tensor, torch.Tensor.zero_, batch)
     return metric.compute()

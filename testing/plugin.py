@@ -4,7 +4,7 @@ pytest loads this module in every project of the environment, so torch is import
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -15,20 +15,32 @@ _WORLD_SIZES = {"gloo": (1, 2, 3), "threads": (5,), "nccl": (1, 2), "horovod": (
 _MARKERS = {"gloo": "gloo", "threads": "threads", "nccl": "gpu", "horovod": "horovod", "xla": "tpu"}
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    options = parser.getgroup("instep", "instep's matrix of backends and world sizes")
-    options.addoption(
-        "--backend",
-        action="append",
-        choices=list(_WORLD_SIZES),
-        help="Run the matrix on this backend only, and fail if it is missing. May be repeated.",
-    )
-    options.addoption(
-        "--world-size", action="append", type=int, help="Run on this many ranks only. May be repeated."
-    )
-    options.addoption(
-        "--ranks-timeout", type=float, default=120, help="Seconds until ranks.run gives up (default: 120)."
-    )
+class _Row(NamedTuple):
+    backend: str
+    size: int
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(parser: pytest.Parser) -> Iterator[None]:
+    """Adds the options after the project has added its own, and leaves it the names that it took."""
+    yield
+    taken = {
+        name
+        for group in (*parser._groups, parser._anonymous)
+        for each in group.options
+        for name in each.names()
+    }
+
+    def add(name: str, text: str, **settings: Any) -> None:
+        names = [each for each in (f"--{name}", f"--instep-{name}") if each not in taken]
+        options = parser.getgroup("instep", "instep's matrix of backends and world sizes")
+        options.addoption(*names, dest=f"instep_{name.replace('-', '_')}", help=text, **settings)
+
+    repeatable = "May be repeated."
+    text = f"Run the matrix on this backend only, and fail if it is missing. {repeatable}"
+    add("backend", text, action="append", choices=list(_WORLD_SIZES))
+    add("world-size", f"Run on this many ranks only. {repeatable}", action="append", type=int)
+    add("ranks-timeout", "Seconds until ranks.run gives up (default: 120).", type=float, default=120)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -38,16 +50,22 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "ranks" in metafunc.fixturenames:
+    if _takes_our_fixture(metafunc):
         option = metafunc.config.getoption
         rows = [
             pytest.param(
-                (backend, size), id=f"{backend}{size}", marks=getattr(pytest.mark, _MARKERS[backend])
+                _Row(backend, size), id=f"{backend}{size}", marks=getattr(pytest.mark, _MARKERS[backend])
             )
-            for backend in dict.fromkeys(option("--backend") or _WORLD_SIZES)
-            for size in option("--world-size") or _WORLD_SIZES[backend]
+            for backend in dict.fromkeys(option("instep_backend") or _WORLD_SIZES)
+            for size in option("instep_world_size") or _WORLD_SIZES[backend]
         ]
         metafunc.parametrize("ranks", rows, indirect=True)
+
+
+def _takes_our_fixture(metafunc: pytest.Metafunc) -> bool:
+    """A project may have a fixture or a parameter of its own with that name."""
+    definitions = metafunc._arg2fixturedefs.get("ranks")
+    return definitions is not None and definitions[-1].func.__module__ == __name__
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -57,7 +75,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def _is_meant(item: Any) -> bool:
     row = item.callspec.params.get("ranks") if hasattr(item, "callspec") else None
-    return row is None or all(_allows(*row, **marker.kwargs) for marker in item.iter_markers("ranks"))
+    return not isinstance(row, _Row) or all(
+        _allows(*row, **marker.kwargs) for marker in item.iter_markers("ranks")
+    )
 
 
 def _allows(
@@ -90,8 +110,8 @@ def ranks(request: pytest.FixtureRequest, _instep_pool: "Pool") -> "Ranks":
     backend, size = request.param
     if reason := _instep_pool.missing(backend, size):
         message = f"Cannot run on {backend}: {reason}"
-        if request.config.getoption("--backend"):
+        if request.config.getoption("instep_backend"):
             pytest.fail(message, pytrace=False)
         pytest.skip(message)
-    timeout: Any = request.config.getoption("--ranks-timeout")
+    timeout: Any = request.config.getoption("instep_ranks_timeout")
     return Ranks(backend, size, _instep_pool, timeout, request.module)

@@ -44,9 +44,9 @@ ROWS = [
     ("Accuracy, 64 x 10", 1.5, suites.accuracy, scores(1000, 64, 10)),
     ("FractionalBias, 64", 2, suites.fractional_bias, values(1000, 64)),
     ("Five in a group, 64 x 10", 8, five(10, True), scores(1000, 64, 10)),
-    ("Five in a group, 256 x 1000", 8, five(1000, True), scores(200, 256, 1000)),
+    ("Five in a group, 256 x 1000", 8, five(1000, True), scores(100, 256, 1000)),
     ("Five one by one, 64 x 10", 2, five(10, False), scores(1000, 64, 10)),
-    ("Five one by one, 256 x 1000", 2, five(1000, False), scores(200, 256, 1000)),
+    ("Five one by one, 256 x 1000", 2, five(1000, False), scores(100, 256, 1000)),
     ("Six regression metrics in a group, 64", 5, suites.regression, values(1000, 64)),
     ("compute of the five on 2 ranks", 8, None, scores(100, 64, 10)),
     ("ROC AUC of 1,000,000 scores", 1, suites.roc_auc, binary(1000, 1000)),
@@ -66,11 +66,14 @@ def report(work, target, times):
     low, middle, high = quantiles(
         [theirs / own for theirs, own in zip(times[fastest], ours, strict=True)], n=4
     )
-    peers = ", ".join(f"{name} {1e3 * median(each):.3g}" for name, each in times.items())
-    verdict = "met" if middle >= target else "MISSED"
-    print(
-        f"| {work} | {1e3 * median(ours):.3g} | {peers} | {middle:.2f} ({low:.2f} to {high:.2f}) | {target}, {verdict} |"
-    )
+    peers = ", ".join(f"{name} {milliseconds(each)}" for name, each in times.items())
+    ratio = f"{middle:.2f} ({low:.2f} to {high:.2f})"
+    verdict = f"{target}, {'met' if middle >= target else 'MISSED'}"
+    print(f"| {work} | {milliseconds(ours)} | {peers} | {ratio} | {verdict} |", flush=True)
+
+
+def milliseconds(times):
+    return f"{float(f'{1e3 * median(times):.3g}'):g}"
 
 
 def main():
@@ -83,12 +86,9 @@ def main():
         parser.error("there is no CUDA device")
     warnings.simplefilter("ignore")
 
-    print(
-        f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads, {options.rounds} rounds\n"
-    )
-    print(
-        "| Work | instep, ms | Peers, ms | Fastest peer / instep (quartiles) | Target |\n|---|---|---|---|---|"
-    )
+    print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads\n")
+    print("| Work | instep, ms | Peers, ms | Fastest peer / instep (quartiles) | Target |")
+    print("|---|---|---|---|---|")
     for work, target, build, batches in (row for row in ROWS if options.only in row[0]):
         torch.manual_seed(0)
         if build is None:

@@ -9,9 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch.nn import Module
-from torch.optim import Optimizer
 
-from ..gradients import Averager, after_backward
+from ..gradients import Averaging
 
 Pending = Callable[[float], np.ndarray | None]
 """An operation under way. Waits up to that many seconds, and gives the result or None."""
@@ -57,13 +56,11 @@ class Backend(ABC):
     def add(self, data: np.ndarray) -> Pending:
         """Sums one int64 vector of the same length from each rank. May overwrite ``data``."""
 
-    def average_gradients(
-        self, model: Module, optimizer: Optimizer, in_rank_order: Averager, reproducible: bool
-    ) -> tuple[Module, Optimizer]:
-        """``in_rank_order`` averages through the exchange, for a backend with no means of its own."""
+    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
+        """Returns the model to train, whose gradients are the ranks' mean after each backward pass."""
         if self.size > 1:
-            after_backward(optimizer, in_rank_order)
-        return model, optimizer
+            averaging.after_backward(averaging.in_rank_order)
+        return model
 
     def end_step(self) -> None:  # noqa: B027
         """Lets a lazy device run what it has recorded."""

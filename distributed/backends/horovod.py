@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import Module
-from torch.optim import Optimizer
 
-from ..gradients import Averager, after_backward
+from ..gradients import Averaging
 from ..optional import require
 from .base import Backend, Launcher, Pending, TransportError, default_device, loopback_interface
 
@@ -63,7 +62,7 @@ class HorovodBackend(Backend):
         self._hvd = _hvd()
         self._process_set = process_set
         self._prefix = f"instep.{process_set.process_set_id}"
-        self._optimizers = 0
+        self._models = 0
         self.rank, self.size = process_set.rank(), process_set.size()
         self.local_rank = self._hvd.local_rank()
         self.device = default_device(self.local_rank)
@@ -99,19 +98,17 @@ class HorovodBackend(Backend):
         except (self._hvd.mpi_ops.HorovodInternalError, ValueError) as error:
             raise TransportError(str(error).partition(". ")[0]) from error
 
-    def average_gradients(
-        self, model: Module, optimizer: Optimizer, in_rank_order: Averager, reproducible: bool
-    ) -> tuple[Module, Optimizer]:
+    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
         # Horovod fuses whichever gradients are ready, so the order of its sums changes from run to run.
-        if reproducible or self.size == 1:
-            return super().average_gradients(model, optimizer, in_rank_order, reproducible)
-        self._optimizers += 1
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        names = [(f"{self._prefix}.{self._optimizers}.{index}", p) for index, p in enumerate(parameters)]
-        averaging = self._hvd.DistributedOptimizer(optimizer, names, process_set=self._process_set)
-        after_backward(optimizer, averaging.synchronize)
+        if averaging.reproducible or self.size == 1:
+            return super().average_gradients(model, averaging)
+        self._models += 1
+        names = [(f"{self._prefix}.{self._models}.{i}", p) for i, p in enumerate(averaging.parameters)]
         # Horovod's optimizer only averages. The user's own still steps, with its state and schedulers.
-        return model, optimizer
+        stand_in = torch.optim.SGD(averaging.parameters, lr=0)
+        distributed = self._hvd.DistributedOptimizer(stand_in, names, process_set=self._process_set)
+        averaging.after_backward(distributed.synchronize)
+        return model
 
 
 @cache

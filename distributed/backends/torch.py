@@ -23,9 +23,8 @@ import torch
 import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from ..gradients import Averager
+from ..gradients import Averaging
 from .base import Backend, Launcher, Pending, TransportError, default_device, loopback_interface
 
 # The exchange keeps the deadline itself. Gloo's own would destroy the communicator.
@@ -138,14 +137,17 @@ class TorchBackend(Backend):
             store = self._link().store
             return dict(map(json.loads, store.get(topic).splitlines())) if store.check([topic]) else {}
 
-    def average_gradients(
-        self, model: Module, optimizer: Optimizer, in_rank_order: Averager, reproducible: bool
-    ) -> tuple[Module, Optimizer]:
+    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
         device_ids = [self.device] if self.device.type == "cuda" else None
-        ddp = DistributedDataParallel(model, device_ids=device_ids, process_group=self._group())
-        if reproducible:
+        ddp = DistributedDataParallel(
+            model,
+            device_ids=device_ids,
+            process_group=self._group(),
+            find_unused_parameters=averaging.find_unused_parameters,
+        )
+        if averaging.reproducible:
             ddp.register_comm_hook(self._group(), _average_bucket_in_rank_order)
-        return ddp, optimizer
+        return ddp
 
     def _link(self) -> _Link:
         if self._open_link is None:

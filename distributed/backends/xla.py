@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import Module
-from torch.optim import Optimizer
 
-from ..gradients import Averager
+from ..gradients import Averaging
 from ..optional import require
 from .base import Backend, Launcher, Pending
 
@@ -90,19 +89,21 @@ class XlaBackend(Backend):
         self._xla.sync()
         self.set_device_rng_state(seed)
 
-    def average_gradients(
-        self, model: Module, optimizer: Optimizer, in_rank_order: Averager, reproducible: bool
-    ) -> tuple[Module, Optimizer]:
+    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
         def through_the_exchange() -> None:
             self._xla.sync()
-            in_rank_order()
+            averaging.in_rank_order()
+
+        def all_reduce() -> None:
+            gradients = [p.grad for p in averaging.parameters if p.grad is not None]
+            self._xm.all_reduce(self._xm.REDUCE_SUM, gradients, scale=1 / self.size)
 
         if self.size > 1:
-            average = through_the_exchange if reproducible else partial(self._xm.reduce_gradients, optimizer)
-            optimizer.register_step_pre_hook(lambda *_: average())
-        optimizer.register_step_post_hook(lambda *_: self.end_step())
+            # Only this thread knows which replica it is, so the backward pass must run on it.
+            torch.autograd.set_multithreading_enabled(False)
+            averaging.after_backward(through_the_exchange if averaging.reproducible else all_reduce)
         self.seed_apart()
-        return model, optimizer
+        return model
 
     def seed_apart(self) -> None:
         """torch.manual_seed gives all replicas one seed, and so the same dropout masks."""

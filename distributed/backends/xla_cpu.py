@@ -5,9 +5,8 @@ import threading
 
 import numpy as np
 from torch.nn import Module
-from torch.optim import Optimizer
 
-from ..gradients import Averager
+from ..gradients import Averaging
 from .base import Pending
 from .threads import MemoryBoard
 from .xla import XlaBackend
@@ -74,8 +73,6 @@ class CpuReplicaBackend(XlaBackend):
         self._xla.sync(wait=True)
         self.set_device_rng_state(seed)
 
-    def average_gradients(
-        self, model: Module, optimizer: Optimizer, in_rank_order: Averager, reproducible: bool
-    ) -> tuple[Module, Optimizer]:
+    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
         """XLA's all-reduce aborts on CPU replicas, as does any collective inside the training graph."""
-        return super().average_gradients(model, optimizer, in_rank_order, reproducible=True)
+        return super().average_gradients(model, averaging._replace(reproducible=True))

@@ -7,14 +7,14 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from ..waiting import deadline_seconds
 from .outcomes import Outcomes
+from .pickling import dump_call
 from .registry import launcher_for
 from .worker import Order, serve
 
@@ -25,6 +25,11 @@ class _Worker(NamedTuple):
     process: Any
     connection: Connection
     own_environ: Mapping[str, str]
+    sender: ThreadPoolExecutor
+
+    def send(self, message: object) -> None:
+        """In the background, since a worker that is stuck would block a long message for ever."""
+        self.sender.submit(_send_quietly, self.connection, message)
 
 
 class Job:
@@ -45,20 +50,18 @@ class Job:
                 process = context.Process(target=serve, args=(theirs, backend, os.environ | own))
                 process.start()
                 theirs.close()
-                self._workers.append(_Worker(process, ours, own))
+                self._workers.append(_Worker(process, ours, own, ThreadPoolExecutor(1)))
         except BaseException:
             self.kill()
             raise
 
     def run(self, call: Callable[[], Any], timeout: float | None = None) -> list[Any]:
         """Returns the results by rank. Raises TimeoutError if they take longer than ``timeout``."""
-        pickled = _pickle(call)
+        pickled = dump_call(call)
         end = None if timeout is None else time.monotonic() + timeout
         self.is_reusable = False
         for worker in self._workers:
-            # A worker that has died is reported below.
-            with suppress(OSError):
-                worker.connection.send(Order(pickled, os.environ | worker.own_environ, sys.path, os.getcwd()))
+            worker.send(Order(pickled, os.environ | worker.own_environ, sys.path, os.getcwd()))
 
         outcomes = Outcomes(self._nprocs)
         alive = dict(enumerate(self._workers))
@@ -66,7 +69,7 @@ class Job:
             if end is not None and time.monotonic() > end:
                 raise TimeoutError
             wait([worker.connection for worker in alive.values()], 0.1)
-            for index, (process, connection, _) in list(alive.items()):
+            for index, (process, connection, *_) in list(alive.items()):
                 has_ended = process.exitcode is not None
                 with suppress(EOFError, OSError):
                     while connection.poll():
@@ -87,8 +90,7 @@ class Job:
         """Lets the processes run their exit handlers. After a fault it does not wait long for that."""
         try:
             for worker in self._workers:
-                with suppress(OSError):
-                    worker.connection.send("leave" if self.is_reusable else "exit")
+                worker.send("leave" if self.is_reusable else "exit")
             end = time.monotonic() + (deadline_seconds() if self.is_reusable else _EXIT_SECONDS_AFTER_FAULT)
             while time.monotonic() < end and any(worker.process.exitcode is None for worker in self._workers):
                 time.sleep(0.02)
@@ -96,13 +98,14 @@ class Job:
             self.kill()
 
     def kill(self) -> None:
-        for process, _, _ in self._workers:
+        for process, *_ in self._workers:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             # It may not have made its process group yet.
             process.kill()
-        for process, connection, _ in self._workers:
+        for process, connection, _, sender in self._workers:
             process.join()
+            sender.shutdown()
             connection.close()
         self._workers.clear()
         self._meeting_place.close()
@@ -114,13 +117,7 @@ class Job:
         return f"{who} exited with status {exitcode}"
 
 
-def _pickle(call: Callable[[], Any]) -> bytes:
-    """cloudpickle takes closures. Plain pickle takes a function whose globals cannot be copied."""
-    try:
-        return cloudpickle.dumps(call)
-    except Exception as error:
-        with suppress(Exception):
-            return pickle.dumps(call)
-        raise TypeError(
-            f"The function and its arguments must be picklable to reach the ranks: {error}"
-        ) from error
+def _send_quietly(connection: Connection, message: object) -> None:
+    """A worker that has died is reported by the loop that watches it."""
+    with suppress(OSError):
+        connection.send(message)

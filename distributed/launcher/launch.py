@@ -1,5 +1,7 @@
 """`launch`: one call that runs a function on every rank."""
 
+import atexit
+import contextvars
 import copy
 import os
 import signal
@@ -61,7 +63,7 @@ def launch(
 
     if backend == "threads":
         return _run_on_threads(fn, args, nprocs or 1)
-    if _is_in_a_job(backend):
+    if _is_in_a_job(backend, nprocs):
         if not environ.items() <= os.environ.items():
             warnings.warn("config has no effect, since the job is already running", stacklevel=2)
         return _run_as_member(call)
@@ -81,11 +83,11 @@ def _default_backend(outer: str | None, config: object) -> str:
     return "nccl" if torch.cuda.is_available() else "gloo"
 
 
-def _is_in_a_job(wanted: str) -> bool:
+def _is_in_a_job(wanted: str, nprocs: int | None) -> bool:
     running = running_backend()
     if running is not None and running.name == "xla" and running.size == 1:
         # A lone XLA device is in use as soon as anything touches it, which is no sign of a job.
-        return wanted == "xla" or "PJRT_LOCAL_PROCESS_RANK" in os.environ
+        return (wanted == "xla" and nprocs in (None, 1)) or "PJRT_LOCAL_PROCESS_RANK" in os.environ
     return running is not None
 
 
@@ -97,7 +99,7 @@ def _run_on_threads(fn: Callable[..., T], args: tuple[Any, ...], size: int) -> l
         outcomes.add(Outcome.of(partial(fn, *own_args)))
 
     # Each rank gets arguments of its own, as it would in a process.
-    copies = [copy.deepcopy(args) for _ in range(size)]
+    copies = [contextvars.Context().run(copy.deepcopy, args) for _ in range(size)]
     for rank, become in enumerate(threads.new_world(size)):
         host.start(rank, partial(run_rank, become, copies[rank]))
     while not outcomes.are_complete():
@@ -113,7 +115,8 @@ def _join(outer: str, backend: str, environ: Mapping[str, str], call: Callable[[
     launcher = launcher_for(backend)
     launcher.join()
     results = _run_as_member(call)
-    launcher.leave()
+    # The job stays joined for a next launch. A new group would find stale addresses in torchrun's store.
+    atexit.register(launcher.leave)
     return results
 
 

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -16,6 +15,7 @@ import torch
 
 from ..main_thread import ThreadHost
 from .outcomes import Outcome
+from .pickling import load_call
 from .registry import launcher_for
 
 
@@ -45,7 +45,7 @@ def serve(connection: Connection, backend: str, environ: Mapping[str, str]) -> N
 
     def run_rank(call: bytes, become: Callable[[], None] = lambda: None) -> None:
         become()
-        outcome = Outcome.of(lambda: pickle.loads(call)()).to_bytes()
+        outcome = Outcome.of(lambda: load_call(call)()).to_bytes()
         sys.stdout.flush()
         sys.stderr.flush()
         with sending:

@@ -11,9 +11,8 @@ from ignite.handlers.checkpoint import CheckpointEvents
 
 from ...distributed.arguments import check_callable, check_choice, check_int
 from ...distributed.discovery import GroupLike
-from ..engines import check_engine
+from ..engines import check_engine, run_by
 from ..ordering import Phase, add_in_phase, keep_in_order
-from ..outputs import run_by
 from ..scores import Score, ScoreSource
 from . import loading, payload
 from .disk import DiskSaver, as_saver

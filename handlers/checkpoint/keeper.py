@@ -12,8 +12,8 @@ from ignite.handlers.checkpoint import CheckpointEvents
 
 from ...distributed.discovery import GroupLike, channel_of, resolve
 from ...distributed.exchange import Channel
+from ..engines import run_by
 from ..ordering import Phase, add_in_phase, keep_in_order
-from ..outputs import run_by
 from ..scores import Score
 from ..stopping import stop_reason
 from .fetch import fetch_newest

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from ignite.engine import Engine, Events
 
-from ..outputs import named, numbers_in, run_by
+from ..engines import run_by
+from ..outputs import named, numbers_in
 from .run_log import RunLog, log_of
 from .summaries import Summariser, hyperparameters
 

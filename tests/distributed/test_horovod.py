@@ -28,7 +28,8 @@ def with_process_set():
 if __name__ == "__main__" and sys.argv[1] == "launch":
     print(launch(mean_rank))
 elif __name__ == "__main__":
-    print(horovod.run(with_process_set, num_proc=3, hosts="127.0.0.1:3", use_gloo=True, network_interfaces=["lo"]))
+    loopback = {"hosts": "127.0.0.1:3", "use_gloo": True, "network_interfaces": ["lo"]}
+    print(horovod.run(with_process_set, num_proc=3, **loopback))
 """
 
 

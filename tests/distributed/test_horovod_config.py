@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from instep.distributed import horovod_env
+from instep.distributed import horovod_env, launch
 from instep.distributed.horovod_config import launch_env
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -9,20 +9,21 @@ import pytest
 
 from instep.distributed import RankFailedError, launch, world
 from instep.distributed.launcher.external import outer_launcher, torch_environ_under_srun
+from instep.metrics import Accuracy
 
 from helpers import free_port, run_python, wait_for
 
 SCRIPT = """
-import torch.distributed as dist
 from instep.distributed import launch, world
 
 def job(base):
     return world().all_reduce(base + world().rank), world().backend, world().rank
 
 if __name__ == "__main__":
-    print(f"{launch(job, 10, nprocs=5)} {dist.is_initialized()}\\n", end="")
+    launch(job, 0)
+    print(f"{launch(job, 10, nprocs=5)}\\n", end="")
 """
-JOINED = "[(21, 'gloo', 0), (21, 'gloo', 1)] False\n"
+JOINED = "[(21, 'gloo', 0), (21, 'gloo', 1)]\n"
 
 
 @pytest.fixture
@@ -149,3 +150,48 @@ def test_the_first_node_of_a_step_hosts_the_store(monkeypatch, nodes, first):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         launch(print, **options)
+
+
+def test_a_metric_may_be_an_argument():
+    def job(metric):
+        metric.update(([1], [world().rank]))
+        return metric.compute()
+
+    assert launch(job, Accuracy(), backend="threads", nprocs=2) == [0.5, 0.5]
+
+
+@pytest.mark.slow
+def test_the_scripts_own_classes_pickle_in_the_ranks(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import pickle
+from instep.distributed import launch
+
+class Settings:
+    pass
+
+def job():
+    return pickle.loads(pickle.dumps(Settings())), rate
+
+if __name__ == "__main__":
+    rate = 0.5
+    ((settings, seen),) = launch(job, backend="gloo")
+    print(type(settings) is Settings, seen)
+""")
+    assert run_python(tmp_path / "job.py") == "True 0.5\n"
+
+
+@pytest.mark.slow
+def test_a_rank_that_dies_before_it_reads_large_arguments_is_reported(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import multiprocessing, os
+if multiprocessing.current_process().name.endswith("-2"):
+    os._exit(3)
+from instep.distributed import RankLostError, launch
+
+if __name__ == "__main__":
+    try:
+        launch(len, bytes(5_000_000), backend="gloo", nprocs=2)
+    except RankLostError as error:
+        print(error)
+""")
+    assert run_python(tmp_path / "job.py") == "Rank 1 exited with status 3\n"

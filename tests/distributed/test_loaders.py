@@ -1,8 +1,10 @@
 import random
+from collections import UserDict
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from instep.distributed import eval_loader, local, train_loader, world
@@ -11,9 +13,11 @@ from helpers import error_of, exchanges_so_far
 
 
 class Stream(IterableDataset):
+    start = 0
+
     def __iter__(self):
         worker = get_worker_info()
-        return iter(range(11) if worker is None else range(worker.id, 11, worker.num_workers))
+        return iter(range(11) if worker is None else range(self.start + worker.id, 11, worker.num_workers))
 
 
 class Noisy(Dataset):
@@ -132,3 +136,21 @@ def test_set_epoch_picks_the_epoch():
 def test_bad_arguments_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_containers_of_tensors_reach_the_device(ranks):
+    def job():
+        def collate(samples):
+            return UserDict(ids=torch.tensor(samples)), pack_sequence([torch.tensor(samples)])
+
+        encoded, packed = next(iter(eval_loader(range(9), 1, collate_fn=collate)))
+        return type(encoded), encoded["ids"].device == packed.data.device == world().device
+
+    assert ranks.run(job) == [(UserDict, True)] * ranks.size
+
+
+def test_a_worker_init_fn_reaches_the_users_stream():
+    def start_late(worker_id):
+        get_worker_info().dataset.start += 9
+
+    assert listed(eval_loader(Stream(), 3, num_workers=1, worker_init_fn=start_late)) == [[9, 10]]

@@ -39,7 +39,6 @@ def test_starts_from_rank_0_and_steps_by_the_mean_gradient(ranks, reproducible):
     assert ranks.run(job) == [[10, 10 - gradient / 2, 10 - gradient / 2 - gradient / 4]] * ranks.size
 
 
-@pytest.mark.ranks(backends=["gloo", "nccl", "horovod", "threads"])
 def test_gradients_are_averaged_before_they_can_be_clipped(ranks):
     def job():
         model = line(1.0)
@@ -75,3 +74,35 @@ def test_swapped_arguments_are_named():
     model = line(1.0)
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got SGD"):
         parallelize(torch.optim.SGD(model.parameters(), lr=1), model)
+
+
+def test_any_optimizer_gets_the_mean_gradient_also_through_a_closure(ranks):
+    class Fixed(torch.optim.SGD):
+        def __init__(self, parameters, rate):
+            super().__init__(parameters, lr=rate)
+
+    def job():
+        bare = nn.Sequential(line(1.0), line(1.0))
+        model, _ = parallelize(bare, Fixed(bare[0].parameters(), 1.0))
+        Fixed(bare[1].parameters(), 1.0).step(
+            lambda: model(on_device([[2.0 * world().size * world().rank]])).sum().backward()
+        )
+        return weight_of(bare[1])
+
+    assert ranks.run(job) == [1 - ranks.size * (ranks.size - 1)] * ranks.size
+
+
+def test_parameters_may_go_unused(ranks):
+    def job():
+        model = line(1.0)
+        model.spare = nn.Parameter(torch.ones(()))
+        model, optimizer = parallelize(
+            model, torch.optim.SGD(model.parameters(), lr=0.25), find_unused_parameters=True
+        )
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(on_device([[1.0]])).sum().backward()
+            optimizer.step()
+        return [parameter.item() for parameter in model.parameters()]
+
+    assert ranks.run(job) == [[0.5, 1.0]] * ranks.size

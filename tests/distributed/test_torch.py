@@ -23,6 +23,7 @@ def test_a_subgroup_merges_only_its_members(ranks):
         subgroup = dist.new_group([1, 2])
         own = error_of(mean_rank, subgroup) if world().rank == 0 else mean_rank(subgroup)
         dist.barrier(dist.new_group())
+        assert mean_rank() == (world().size - 1) / 2
         return own
 
     outsider, *members = ranks.run(job)

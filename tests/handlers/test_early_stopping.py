@@ -111,10 +111,8 @@ def test_set_trainer_names_the_engine_to_stop():
     trainer, evaluator = Engine(lambda engine, batch: None), Engine(lambda engine, batch: None)
     stopper = EarlyStopping(1, lambda engine: 0.5)
     stopper.attach(evaluator)
-    with pytest.raises(RuntimeError, match="set_trainer"):
+    with pytest.warns(UserWarning, match="set_trainer"):
         evaluator.run([0])
-    evaluator = Engine(lambda engine, batch: None)
-    stopper.attach(evaluator)
     stopper.set_trainer(trainer)
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([0]))
     assert trainer.run([0], max_epochs=9).epoch == 2
@@ -163,3 +161,23 @@ def test_an_unknown_metric_lists_the_known_ones():
 def test_older_argument_names_still_work():
     with pytest.deprecated_call(match="min_delta is now called threshold"):
         assert EarlyStopping(1, "score", min_delta=0.5).threshold == 0.5
+
+
+@pytest.mark.parametrize("stopper_first", [False, True])
+def test_a_score_from_before_the_first_epoch_counts_in_either_order(stopper_first):
+    trainer, evaluator = Engine(lambda engine, batch: None), Engine(lambda engine, batch: None)
+    steps = [
+        lambda: Validation(evaluator, [0], event=Events.STARTED | Events.EPOCH_COMPLETED).attach(trainer),
+        lambda: EarlyStopping(2, lambda engine: 0.5, trainer).attach(evaluator),
+    ]
+    for step in steps[:: -1 if stopper_first else 1]:
+        step()
+    assert trainer.run([0], max_epochs=9).epoch == 2
+
+
+def test_an_evaluation_after_the_run_gives_it_no_stop_reason():
+    trainer, evaluator = engines([0.5])
+    EarlyStopping(2, "score").attach(evaluator)
+    trainer.run([0], max_epochs=2)
+    evaluator.run([0])
+    assert trainer.state.stop_reason is None

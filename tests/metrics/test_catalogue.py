@@ -6,6 +6,8 @@ import pkgutil
 
 import ignite.metrics
 import pytest
+import torch
+from torch.utils._pytree import tree_map
 
 import instep.metrics
 from instep.testing import check_metric
@@ -58,3 +60,44 @@ def test_every_exported_metric_has_a_row():
         and not (inspect.isclass(value) and issubclass(value, ignite.metrics.MetricUsage))
     }
     assert exported - {"Metric"} == {row.name for row in ROWS if row.splits} | set(catalogue.TESTED_APART)
+
+
+def is_all_tensors(row):
+    data = row.data()
+    return all(isinstance(column, torch.Tensor) for column in (data if isinstance(data, tuple) else [data]))
+
+
+def update_and_fold(metric, output):
+    metric.update(output)
+    for leaf in metric._leaves() if hasattr(metric, "_leaves") else [metric]:
+        for feed in leaf._feeds_heard:
+            feed.fold_held()
+
+
+def never_waits(row):
+    # A running average meets the other ranks in update, and the text metrics read their tokens.
+    return is_all_tensors(row) and row.name not in ("RunningAverage", "Bleu", "Rouge", "RougeN", "RougeL")
+
+
+@rows_where(never_waits)
+def test_update_needs_no_values(row):
+    """A meta tensor has none, so whatever would wait for a device raises instead."""
+    metric, output = row.build(), tree_map(lambda column: column.to("meta"), row.data())
+    update_and_fold(metric, output)
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        metric.compute()
+
+
+@pytest.mark.ranks(backends=["nccl"], max_size=1)
+@rows_where(never_waits)
+def test_update_never_waits_for_cuda(row, ranks):
+    def job():
+        metric, output = row.build(), tree_map(torch.Tensor.cuda, row.data())
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            update_and_fold(metric, output)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return metric.compute()
+
+    assert_close(ranks.run(job)[0], row.reference(*row.columns()), 1e-12)

@@ -1,11 +1,21 @@
 """MetricGroup, MetricsLambda and arithmetic."""
 
+from dataclasses import dataclass
+
 import ignite.metrics
 import pytest
 import torch
 from ignite.engine import Engine
 
-from instep.metrics import Accuracy, MeanAbsoluteError, MeanSquaredError, Metric, MetricGroup, MetricsLambda
+from instep.metrics import (
+    Accuracy,
+    Loss,
+    MeanAbsoluteError,
+    MeanSquaredError,
+    Metric,
+    MetricGroup,
+    MetricsLambda,
+)
 from instep.metrics.statistics import Sum
 
 PAIR = torch.tensor([1.0, 2.0]), torch.tensor([2.0, 5.0])
@@ -106,3 +116,31 @@ def test_a_batch_that_one_member_refuses_reaches_none():
 def test_a_group_takes_only_metrics():
     with pytest.raises(TypeError, match="metrics must be a dict of names and metrics"):
         MetricGroup({"mae": MeanAbsoluteError})
+
+
+def test_a_batch_that_one_operand_refuses_reaches_none():
+    both = MeanAbsoluteError() + Accuracy()
+    both.update(([1, 0], [1, 1]))
+    with pytest.raises(ValueError, match="must have the shapes"):
+        both.update((torch.ones(1, 2, 3), torch.ones(1, 6)))
+    assert both.compute() == 1
+
+
+def test_a_loss_in_a_group_gets_its_arguments():
+    loss = Loss(lambda y_pred, y, scale=1: scale * (y - y_pred).mean())
+    output = {"y_pred": PAIR[0], "y": PAIR[1], "criterion_kwargs": {"scale": 5}}
+    assert run([output], group=MetricGroup({"loss": loss, "mae": MeanAbsoluteError()}))["group"] == {
+        "loss": 10,
+        "mae": 2,
+    }
+
+
+def test_a_transform_need_not_be_hashable():
+    @dataclass
+    class Pick:
+        key: str
+
+        def __call__(self, output):
+            return output[self.key]
+
+    assert run([{"pair": PAIR}], group=MetricGroup({"mae": MeanAbsoluteError(Pick("pair"))}))["mae"] == 2

@@ -180,3 +180,21 @@ def test_works_inside_ignites_own_containers():
     resumed.load_state_dict(fed(build(), PAIR).state_dict())
     assert fed(resumed, ([0], [5])).compute() == {"twice": 6}
     assert attached(ignite.metrics.RunningAverage(MeanAbsoluteError(), alpha=0.5), PAIR, ([0], [4])) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64, torch.bool, torch.float8_e4m3fn])
+def test_rare_dtypes(dtype):
+    output = torch.zeros(2, 3).to(dtype), torch.ones(2, 3).to(dtype)
+    assert fed(MeanAbsoluteError(), output, output).compute() == 3
+
+
+def test_samples_that_a_failed_fold_lost_are_never_passed_over():
+    metric = fed(Everything(), ([0], [1]))
+    metric.compute()
+    fed(metric, ([0], [2]), ([0], [99]))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        metric.compute()
+    with pytest.raises(RuntimeError, match=r"Everything lost samples to RuntimeError.*until it is reset"):
+        metric.compute()
+    metric.reset()
+    assert fed(metric, ([0], [3])).compute()[0] == 3

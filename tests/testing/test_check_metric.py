@@ -108,3 +108,9 @@ def test_a_broken_metric_is_rejected(broken, scenario):
 def test_a_metric_that_ignores_other_ranks_is_rejected_on_real_backends(ranks):
     with pytest.raises(AssertionError, match=f"With uneven shares on {ranks.size} ranks"):
         check_metric(lambda: MeanAbsoluteError(group=local()), OUTPUT, ranks=ranks)
+
+
+def test_the_callers_samples_are_left_alone():
+    output = list(torch.zeros(3, 2)), list(torch.ones(3, 2))
+    assert check_metric(MeanAbsoluteError, output) == 2
+    assert output[1][0].tolist() == [1, 1]

@@ -69,3 +69,16 @@ def test_a_missing_backend_skips_unless_it_was_asked_for(tmp_path):
     assert "1 skipped" in skipped
     assert "1 error" in failed
     assert all("Cannot run on nccl" in output for output in (skipped, failed))
+
+
+@pytest.mark.slow
+def test_a_project_keeps_its_own_option_and_parameter_of_the_same_names(tmp_path):
+    (tmp_path / "conftest.py").write_text("def pytest_addoption(parser):\n    parser.addoption('--backend')")
+    source = """
+import pytest
+
+@pytest.mark.parametrize("ranks", [7])
+def test_own(ranks, request):
+    assert (ranks, request.config.getoption("--backend")) == (7, "sqlite")
+"""
+    assert "1 passed" in pytest_in(tmp_path, source, "--backend=sqlite", "--instep-backend=gloo")

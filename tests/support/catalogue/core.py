@@ -23,7 +23,9 @@ def accuracy_without_class_0(scores, y):
 
 
 def per_sample_l1(y_pred, y):
-    return functional.l1_loss(y_pred.cpu().double(), y.cpu().double(), reduction="none")
+    if y.device.type == "xla":
+        y_pred, y = y_pred.cpu(), y.cpu()
+    return functional.l1_loss(y_pred.double(), y.double(), reduction="none")
 
 
 ROWS = [
