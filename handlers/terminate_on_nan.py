@@ -3,7 +3,7 @@
 import cmath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number, Rational
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ def _findings(value: Any, path: str) -> Iterator[str]:
     elif isinstance(value, np.ndarray):
         library, is_finite = np, value.dtype.kind not in "fc" or np.isfinite(value).all()
     elif isinstance(value, Number):
-        library, value = np, complex(value)  # pyright: ignore[reportArgumentType]
+        library, value = np, complex(cast(Any, value))
         is_finite = cmath.isfinite(value)
     else:
         raise TypeError(

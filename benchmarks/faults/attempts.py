@@ -22,8 +22,13 @@ from instep.distributed.backends.base import loopback_interface
 from instep.distributed.launcher.job import Job
 
 DEADLINE_SECONDS = 30
+# When a peer is frozen, Horovod can block in the call that starts an operation, until its own timeout.
+HOROVOD_TIMEOUT_SECONDS = 10
 _GIVE_UP_SECONDS = 300
-_ENVIRON = {"INSTEP_TIMEOUT": str(DEADLINE_SECONDS)}
+_ENVIRON = {
+    "INSTEP_TIMEOUT": str(DEADLINE_SECONDS),
+    "HOROVOD_GLOO_TIMEOUT_SECONDS": str(HOROVOD_TIMEOUT_SECONDS),
+}
 _SLOW_IMPORTS = [
     "instep.handlers",
     "instep.metrics",

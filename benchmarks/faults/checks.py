@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from attempts import DEADLINE_SECONDS
+from attempts import DEADLINE_SECONDS, HOROVOD_TIMEOUT_SECONDS
 from injection import ERROR_TEXT, LONG_PAUSE_DEADLINE_SECONDS
 
 # For the launcher to collect the ranks' errors and end their processes.
@@ -38,7 +38,9 @@ def of_the_faulty_run(run, trial, undisturbed):
     if not (faults := run.notes("fault")):
         yield "the fault never struck"
         return
-    deadline = LONG_PAUSE_DEADLINE_SECONDS if trial.kind == "long pause" else DEADLINE_SECONDS
+    deadline = DEADLINE_SECONDS
+    if trial.kind == "long pause":
+        deadline = HOROVOD_TIMEOUT_SECONDS if trial.backend == "horovod" else LONG_PAUSE_DEADLINE_SECONDS
     seconds = run.ended_at - faults[0].time
     if trial.kind != "short pause" and seconds > deadline + _GRACE_SECONDS:
         yield f"the job ended only {seconds:.0f} s after the fault"
@@ -114,10 +116,18 @@ def _failed_and_said_why(run, trial):
         "raise in a handler": ([trial.rank] if trial.form == "after an epoch" else everyone, ERROR_TEXT),
         "full disk": (everyone, "File too large"),
     }.get(trial.kind, ([], f"Rank {trial.rank} was killed"))
+    causes = [cause]
+    if trial.kind == "long pause" and trial.backend == "horovod":
+        # A rank that Horovod has blocked hears only of a lost connection, and others may list it as late.
+        causes += [f"Lost contact with rank {trial.rank} ", "s for ranks "]
+        if run.size > 2:
+            # The launcher ends it as soon as another rank has given up.
+            must_know = [rank for rank in must_know if rank in errors]
+            causes.append("Lost contact with at least one of ranks ")
     for rank in must_know:
-        if cause not in errors.get(rank, ""):
+        if not any(each in errors.get(rank, "") for each in causes):
             yield f"rank {rank} should have raised {cause!r}, but raised {errors.get(rank)!r}"
-    if trial.launcher != "torchrun" and cause not in run.failure:
+    if trial.launcher != "torchrun" and not any(each in run.failure for each in causes):
         yield f"the launcher should have said {cause!r}, but said: {run.failure}"
     if trial.kind != "long pause" and any(text.startswith("DeadlineError") for text in errors.values()):
         yield f"a rank noticed the fault only at the deadline: {errors}"
