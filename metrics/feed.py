@@ -105,9 +105,8 @@ class Feed:
             self.fold_held()
         on_host = tensors[0].device.type in WITHOUT_FLOAT64
         room = _MOST_BYTES_WITHOUT_FLOAT64 if on_host else _MOST_BYTES
-        capacity = min(
-            max(room // max(sum(t.numel() * t.element_size() for t in tensors), 1), 1), _MOST_BATCHES
-        )
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        capacity = min(max(room // max(size, 1), 1), _MOST_BATCHES)
         # Batches of several sizes may be held together, so the largest of them sets the limit.
         self._capacity = min(capacity, self._capacity) if self._held else capacity
         self._form, self._layout = form, layout
@@ -119,9 +118,7 @@ class Feed:
             batches = [[tensor.cpu() for tensor in tensors] for tensors in batches]
         # State is made and changed in inference mode alone, whatever mode the caller is in.
         with torch.inference_mode(), torch._C._DisableAutocast():
-            columns: list[Any] = [
-                torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*batches, strict=True)
-            ]
+            columns = map(_concatenated, zip(*batches, strict=True))
             batch = self._inputs.read(*(column.to(device, non_blocking=column.is_cpu) for column in columns))
             for reader in self._readers:
                 reader._fold(batch)
@@ -133,6 +130,10 @@ def add_to_all(outputs: Iterable[tuple[Feed, Any]], update_others: Callable[[], 
     update_others()
     for feed, tensors in accepted:
         feed.push(tensors)
+
+
+def _concatenated(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def _without_rows(form: list[Any]) -> list[Any]:

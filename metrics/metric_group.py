@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from ignite.engine import Engine
 from ignite.metrics import Metric as IgniteMetric
 
 from .adapter import identity
@@ -37,6 +38,15 @@ class MetricGroup(Composite):
         self._shared: list[tuple[Callable[..., Any], Feed]] = []
         self._unshared: list[IgniteMetric] = []
         super().__init__(output_transform, skip_unrolling=skip_unrolling, group=common_group(self._parts()))
+
+    def started(self, engine: Engine) -> None:
+        for leaf in self._leaves():
+            if engine.has_event_handler(leaf.iteration_completed):
+                raise ValueError(
+                    f"{type(leaf).__name__} would count each batch twice: it is in a MetricGroup, and it "
+                    "or a metric built on it is also attached outside that group. Put them all in one group."
+                )
+        super().started(engine)
 
     def update(self, output: Any) -> None:
         if tuple(self.metrics.values()) != self._planned_for:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..distributed.errors import name_ranks
@@ -44,6 +45,8 @@ def spoil(result: Any) -> Any:
     def leaf(value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             return torch.full_like(value, math.nan)
+        if isinstance(value, np.ndarray | np.floating) and value.dtype.kind == "f":
+            return value * math.nan
         return math.nan if isinstance(value, float | Fraction) else value
 
     return _map_leaves(leaf, result)

@@ -5,12 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from ignite.engine import Engine, Events
 from ignite.exceptions import NotComputableError
 from ignite.metrics import Metric as IgniteMetric
 from ignite.metrics import MetricUsage
 from ignite.metrics.metric import RunningBatchWise, SingleEpochRunningBatchWise
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from ..distributed.arguments import check_int, check_number
 from ..distributed.discovery import GroupLike
@@ -147,7 +148,7 @@ class RunningAverage(Metric):
     def _take_window(self) -> None:
         kept = self.alpha**self._steps_in_window
         try:
-            value = self._window.compute()
+            value = tree_map_only(torch.Tensor, torch.Tensor.double, self._window.compute())
         except NotComputableError as error:
             warnings.warn(f"RunningAverage leaves out step {self._steps}: {error}", RuntimeWarning, 4)
         else:

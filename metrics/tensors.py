@@ -13,6 +13,9 @@ def unpack_pair(output: Any) -> tuple[Tensor, Tensor]:
     y_pred, y = split_pair(output)
     if type(y_pred) is Tensor and type(y) is Tensor and y_pred.ndim and y.ndim:
         return y_pred, y
+    if isinstance(y_pred, Tensor) and y_pred.ndim == 0 and isinstance(y, Tensor) and y.shape[:1] == (1,):
+        # squeeze() also takes the batch dimension from a last batch of one.
+        y_pred = y_pred[None]
     y_pred, y = as_batch(y_pred, "y_pred"), as_batch(y, "y")
     return y_pred, y if y.device.type != "cpu" else y.to(y_pred.device, non_blocking=True)
 

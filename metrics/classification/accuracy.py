@@ -68,6 +68,11 @@ class _EnoughScores(Labels):
         y_pred, y = unpack_pair(output)
         return y_pred, y[:, 0] if y.shape[1:] == (1,) and y_pred.ndim == 2 else y
 
+    def check(self, *tensors: torch.Tensor) -> str:
+        super().check(*tensors)
+        # The number of candidates may change between batches, as it does in retrieval.
+        return ""
+
     def _kind(self, y_pred: torch.Tensor, y: torch.Tensor) -> str:
         if (kind := super()._kind(y_pred, y)) != "multiclass" or y_pred.shape[1] < self.k:
             raise ValueError(

@@ -12,6 +12,12 @@ class FromCounts(MetricsLambda):
     `formula` gets their totals, one argument for each."""
 
     def __init__(self, *operands: Metric, metrics_result_mode: str = "both") -> None:
+        for operand in operands:
+            if type(operand).compute is not Metric.compute:
+                raise TypeError(
+                    f"{type(self).__name__} reads the counts of {type(operand).__name__}, and would pass "
+                    "over its own compute. Use MetricsLambda."
+                )
         super().__init__(self.formula, *operands, metrics_result_mode=metrics_result_mode)
 
     def _combine(self) -> Any:

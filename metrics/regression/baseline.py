@@ -9,7 +9,7 @@ from ..exact import exponential
 from ..inputs import PairBatch
 from ..metric import Metric, Terms, Totals
 from ..statistics import Samples, Sum
-from .inputs import Scalars
+from .inputs import Elements, Scalars
 from .medians import median
 from .relative import relative
 
@@ -38,6 +38,8 @@ class MedianRelativeAbsoluteError(_AgainstTheMean):
     >>> metric.compute()
     0.3333333333333333
     """
+
+    inputs = Elements()
 
     def formula(self, total: Totals) -> Any:
         return median(self._ratios(total))

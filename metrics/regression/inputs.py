@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..inputs import Pairs, shapes_of
+from ..inputs import PairBatch, Pairs, shapes_of
 
 
 @dataclass(frozen=True)
@@ -18,3 +18,11 @@ class Scalars(Pairs):
 
     def widened(self) -> Pairs:
         return Pairs()
+
+
+@dataclass(frozen=True)
+class Elements(Pairs):
+    """``(y_pred, y)`` of any one shape. Each element is a sample."""
+
+    def read(self, *tensors: torch.Tensor) -> PairBatch:
+        return PairBatch(*(tensor.flatten() for tensor in tensors))

@@ -8,7 +8,7 @@ import torch
 from ..inputs import PairBatch
 from ..metric import Metric, Terms, Totals
 from ..statistics import Samples
-from .inputs import Scalars
+from .inputs import Elements
 from .relative import relative
 
 
@@ -27,7 +27,7 @@ class MedianAbsoluteError(Metric):
     2.5
     """
 
-    inputs = Scalars()
+    inputs = Elements()
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"errors": Samples(batch.error.abs())}
@@ -45,7 +45,7 @@ class MedianAbsolutePercentageError(Metric):
     25.0
     """
 
-    inputs = Scalars()
+    inputs = Elements()
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"ratios": Samples(relative(batch.error, batch.y).abs())}

@@ -144,3 +144,9 @@ def test_a_transform_need_not_be_hashable():
             return output[self.key]
 
     assert run([{"pair": PAIR}], group=MetricGroup({"mae": MeanAbsoluteError(Pick("pair"))}))["mae"] == 2
+
+
+def test_a_member_that_is_also_attached_outside_its_group_is_an_error():
+    mae = MeanAbsoluteError()
+    with pytest.raises(ValueError, match="MeanAbsoluteError would count each batch twice"):
+        run([PAIR], group=MetricGroup({"mae": mae}), percent=100 * mae)
