@@ -11,7 +11,7 @@ from ignite.engine import Engine, Events
 
 from ..distributed.arguments import check_choice, check_int, check_number
 from ..distributed.discovery import GroupLike, channel_of
-from .engines import check_engine, run_by
+from .engines import check_engine, resuming, run_by
 from .ordering import Phase, add_in_phase, keep_in_order
 from .scores import Score, ScoreSource
 from .stopping import StopReason, clear_reason_at_start, stop
@@ -100,6 +100,8 @@ class EarlyStopping:
             warnings.warn(
                 "EarlyStopping has no trainer to stop. Pass trainer=, or call set_trainer.", stacklevel=1
             )
+            return
+        if trainer in resuming:
             return
         channel, tag = channel_of(self._group), f"EarlyStopping(patience={self.patience}, mode={self.mode!r})"
         if self.trainer is None:

@@ -1,4 +1,4 @@
-"""Which trainer an evaluator works for, so that its handlers need not be told."""
+"""What handlers know about engines without being told: who runs an evaluator, and who is resuming."""
 
 import inspect
 import weakref
@@ -6,6 +6,9 @@ import weakref
 from ignite.engine import Engine
 
 _trainers: "weakref.WeakKeyDictionary[Engine, weakref.ref[Engine]]" = weakref.WeakKeyDictionary()
+
+resuming: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+"""Trainers that are repeating their first events after a resume. Nothing in those is scored or saved."""
 
 
 def link(evaluator: Engine, trainer: Engine) -> None:

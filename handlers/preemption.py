@@ -16,7 +16,7 @@ from ..distributed.main_thread import NoMainThreadError
 from .lookout import Lookout
 from .ordering import Phase, add_in_phase
 from .signals import check_signals, listening
-from .stopping import stop_reason
+from .stopping import has_diverged
 
 
 class Preemption:
@@ -80,8 +80,6 @@ class Preemption:
         return None if self._received is None else f"{self._received.name} was received"
 
     def _save(self, engine: Engine) -> None:
-        reason = stop_reason(engine)
-        has_diverged = reason is not None and reason.handler == "TerminateOnNan"
-        if self._checkpoint is not None and self._lookout.has_stopped_run and not has_diverged:
+        if self._checkpoint is not None and self._lookout.has_stopped_run and not has_diverged(engine):
             with channel_of(self._group).guard("Preemption's checkpoint"):
                 self._checkpoint(engine)

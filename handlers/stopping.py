@@ -58,6 +58,11 @@ def stop_reason(engine: Engine) -> StopReason | None:
     return getattr(engine.state, "stop_reason", None)
 
 
+def has_diverged(engine: Engine) -> bool:
+    reason = stop_reason(engine)
+    return reason is not None and reason.handler == "TerminateOnNan"
+
+
 def clear_reason_at_start(engine: Engine) -> None:
     vars(engine.state).setdefault("stop_reason", None)
     if not engine.has_event_handler(_clear_reason, Events.STARTED):

@@ -82,6 +82,7 @@ def test_the_demo_ends_the_same_after_an_interruption(tmp_path):
 
     resumed = table(stopped)
     assert resumed == table(tmp_path / "undisturbed")
+    assert resumed == table(stopped), "a finished demo, run again"
     rows = [
         list(map(float, row.split()))
         for row in re.findall(r"^\D+?((?: +-?\d\.\S+){4})$", resumed, re.MULTILINE)

@@ -45,6 +45,11 @@ def evaluators_of(trainer: Engine) -> list[Engine]:
     return list(dict.fromkeys(each.evaluator for each in _owners(trainer) if isinstance(each, Validation)))
 
 
+def handlers_around(trainer: Engine) -> list[Any]:
+    """The objects behind the handlers of the trainer and of its evaluators."""
+    return [each for engine in (trainer, *evaluators_of(trainer)) for each in _owners(engine)]
+
+
 def _companions(trainer: Engine, objects: Mapping[str, Any]) -> dict[str, Any]:
     owners = list(_owners(trainer))
     evaluators = evaluators_of(trainer)

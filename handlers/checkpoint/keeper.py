@@ -12,10 +12,11 @@ from ignite.handlers.checkpoint import CheckpointEvents
 
 from ...distributed.discovery import GroupLike, channel_of, resolve
 from ...distributed.exchange import Channel
-from ..engines import run_by
+from ..engines import resuming, run_by
 from ..ordering import Phase, add_in_phase, keep_in_order
 from ..scores import Score
-from ..stopping import stop_reason
+from ..stopping import has_diverged
+from .companions import handlers_around
 from .fetch import fetch_newest
 from .naming import Naming
 from .progress import tracker_of
@@ -52,6 +53,7 @@ class Keeper:
         self.usual_event: Any = Events.ITERATION_COMPLETED
         self._resumer: Resumer | None = None
         self._saved_at: Any = None
+        self._is_ending_step = False
         self._waiting: tuple[Engine, Save] | None = None
 
     def take(self, objects: Mapping[str, Any]) -> None:
@@ -62,6 +64,7 @@ class Keeper:
 
     def resume(self, trainer: Engine) -> None:
         self._resumer = Resumer(trainer, self.objects, self._fetch, self.group)
+        add_in_phase(trainer, _STEP_ENDS[0] | _STEP_ENDS[1], self._step_ends, Phase.CLEAR)
         add_in_phase(trainer, _STEP_ENDS[0] | _STEP_ENDS[1], self._save_waiting, Phase.SAVE)
         add_in_phase(trainer, Events.TERMINATE | Events.COMPLETED, self._save_ending, Phase.SAVE)
 
@@ -75,15 +78,20 @@ class Keeper:
         if (save := self._plan(engine, self.series, event)) is None:
             return
         # While the trainer validates, only some of its event's handlers have run. That cannot be resumed.
-        if self._resumer and self.trainer and engine is not self.trainer and _is_ending_step(self.trainer):
+        if self._is_ending_step and self.trainer not in (None, engine) and not _has_raised(self.trainer):
             self._waiting = engine, save
         else:
             self._carry_out(engine, save)
 
+    def _step_ends(self, trainer: Engine) -> None:
+        self._is_ending_step = True
+
     def _save_waiting(self, trainer: Engine) -> None:
+        self._is_ending_step = False
         if (waiting := self._waiting) is not None:
             self._waiting = None
-            self._carry_out(*waiting)
+            if not has_diverged(trainer):
+                self._carry_out(*waiting)
 
     def _save_ending(self, engine: Engine) -> None:
         """The step is counted as at the usual event, so that one step has one name."""
@@ -100,7 +108,17 @@ class Keeper:
         return (progress := tracker.progress(self.trainer)) and (tracker.runs, progress)
 
     def _fetch(self) -> Contents | None:
-        self._waiting = None
+        self._waiting, self._is_ending_step = None, False
+        # A run that has ended never validates again, yet its best files must be known.
+        handlers = handlers_around(self.trainer) if self.trainer else []
+        for other in (getattr(handler, "_keeper", None) for handler in handlers):
+            if (
+                isinstance(other, Keeper)
+                and other is not self
+                and other.score
+                and other.series.serial is None
+            ):
+                other.series.take_over(other.naming(), None, False, *other._channel_and_tag())
         both = [(series, self._naming_of(series)) for series in dict.fromkeys([self.series, self.endings])]
         return fetch_newest(both, resolve(self.group), self._channel_and_tag()[1])
 
@@ -108,9 +126,7 @@ class Keeper:
         """Agrees on the step and the score. None if this state is not one to keep."""
         channel, tag = self._channel_and_tag()
         trainer, naming = self.trainer or run_by(engine) or engine, self._naming_of(series)
-        if self.trainer is not None and tracker_of(self.trainer).is_resuming:
-            return None
-        if (reason := stop_reason(trainer)) is not None and reason.handler == "TerminateOnNan":
+        if trainer in resuming or has_diverged(trainer):
             return None
         with channel.guard(tag):
             if not self.objects:
@@ -160,7 +176,6 @@ def register_events(engine: Engine) -> None:
         engine.register_events(*CheckpointEvents)
 
 
-def _is_ending_step(trainer: Engine) -> bool:
-    # A run that raised stays at its last event for good.
-    has_raised = not getattr(trainer._internal_run_generator, "gi_running", True)
-    return trainer.last_event_name in _STEP_ENDS and not has_raised
+def _has_raised(trainer: Any) -> bool:
+    """A run that raised never gets to the end of its event."""
+    return not getattr(trainer._internal_run_generator, "gi_running", True)

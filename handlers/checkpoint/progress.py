@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass, replace
 from ignite.engine import Engine, Events
 
 from ...distributed.loaders import TrainLoader
+from ..engines import resuming
 from ..ordering import Phase, add_in_phase
 from ..stopping import stop_reason
 
@@ -34,13 +35,12 @@ class Tracker:
 
     Attributes:
         runs: How many times it has started.
-        is_resuming: The objects are between two states, so they must not be saved.
         has_resumer: Some Checkpoint resumes this trainer.
     """
 
     def __init__(self, trainer: Engine) -> None:
         self.runs = 0
-        self.is_resuming = self.has_resumer = False
+        self.has_resumer = False
         self.latest: Progress | None = None
         add_in_phase(trainer, Events.STARTED, self._started, Phase.CLEAR)
         add_in_phase(trainer, Events.EPOCH_STARTED, self._epoch_started, Phase.CLEAR)
@@ -56,13 +56,18 @@ class Tracker:
 
     def _started(self, trainer: Engine) -> None:
         self.runs += 1
-        self.latest, self.is_resuming = None, False
+        self.latest = None
+        resuming.discard(trainer)
 
     def _epoch_started(self, trainer: Engine) -> None:
         # As the engine counts, where a run begins with a loaded state.
         state, steps = trainer.state, trainer._init_iter
         if steps is None and self.latest is None and state.epoch_length:
             steps = state.iteration % state.epoch_length
+        # A trainer that was loaded by hand has a new loader, which would start from the first epoch.
+        data = state.dataloader
+        if self.latest is None and isinstance(data, TrainLoader) and not data._position:
+            data._seek(state.iteration)
         self._note(trainer, steps or 0)
 
     def _stepped(self, trainer: Engine) -> None:

@@ -36,7 +36,7 @@ def restore_rank_state(objects: Mapping[str, Any], states: list[Any], backend: B
     state = states[backend.rank]
     if len(states) == backend.size:
         for name, buffer in _buffers(objects, with_broadcast=True).items():
-            if name in state["buffers"]:
+            if name in state["buffers"] and state["buffers"][name].shape == buffer.shape:
                 buffer.detach().copy_(state["buffers"][name])
     _set_generators(state["generators"], backend)
 

@@ -15,6 +15,7 @@ from ignite.engine import Engine, Events
 
 from ...distributed.discovery import GroupLike, channel_of
 from ...distributed.exchange import Channel
+from ..engines import resuming
 from ..ordering import Phase, add_in_phase
 from ..stopping import StopReason, clear_reason_at_start, logger, stop
 from . import payload
@@ -73,6 +74,7 @@ class Resumer:
         self._tracker.has_resumer = True
         self._objects, self._fetch, self._group = objects, fetch, group
         self._states: list[tuple[Any, Any]] = []
+        self._user_state: dict[str, Any] = {}
         self._run: Mapping[str, Any] = {}
         self.resumed_at: Progress | None = None
         clear_reason_at_start(trainer)
@@ -89,11 +91,12 @@ class Resumer:
             pairs = payload.pair_up(self._objects, contents.payload)
             saved = next(state for each, state in pairs if each is trainer)
             self._states = [(each, state) for each, state in pairs if each is not trainer]
+            self._user_state = {key: saved[key] for key in trainer.state_dict_user_keys if key in saved}
             self._run = contents.run or {"progress": None, "companions": {}, "results": [], "ranks": []}
             progress = Progress(**self._run["progress"]) if self._run["progress"] else progress_in(saved)
             self.resumed_at = rewind_engine(trainer, saved, progress)
             self._load_objects()
-            self._tracker.is_resuming = True
+            resuming.add(trainer)
         channel.gather(_TAG)
         if channel.rank == 0:
             message = "Checkpoint resumes from %s, at epoch %d, iteration %d"
@@ -120,11 +123,12 @@ class Resumer:
             self._settle(trainer)
 
     def _settle(self, trainer: Engine) -> None:
-        if not self._tracker.is_resuming or self.resumed_at is None:
+        if trainer not in resuming or self.resumed_at is None:
             return
         channel = channel_of(self._group)
         with channel.guard(_TAG):
             self._load_objects()
+            vars(trainer.state).update(self._user_state)
             restore_companions(trainer, self._objects, self._run["companions"])
             if results := self._run["results"]:
                 restore_results(trainer, results[channel.rank % len(results)])
@@ -132,7 +136,8 @@ class Resumer:
             rewind_data(trainer, self.resumed_at, knows_its_place=is_saved)
             restore_rank_state(self._objects, self._run["ranks"], channel.backend)
         self._states, self._run = [], {}
-        self._tracker.latest, self._tracker.is_resuming = self.resumed_at, False
+        self._tracker.latest = self.resumed_at
+        resuming.discard(trainer)
         channel.gather(_TAG)
 
     def _load_objects(self) -> None:

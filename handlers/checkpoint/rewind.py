@@ -45,6 +45,8 @@ def rewind_data(trainer: Engine, progress: Progress, *, knows_its_place: bool) -
     trainer._init_iter = steps
     if isinstance(data, TrainLoader):
         data.load_state_dict(progress.loader or {**data.state_dict(), "position": progress.iteration})
+        # set_data has made its iterator already, at the old position.
+        trainer._dataloader_iter = None
         return
     # ignite's DeterministicEngine winds its data forward itself.
     if data is None or knows_its_place or type(trainer)._setup_engine is not Engine._setup_engine:
