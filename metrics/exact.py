@@ -9,9 +9,9 @@ import torch
 Exact = Fraction | int | float
 """A total. It is a float only if it is NaN or infinite."""
 
-_MOST_BLOCKS = 8
+_MOST_BLOCKS = 4
 _NARROWEST_BLOCK = 1 << 12
-_ELEMENTS_IN_CACHE = 1 << 17
+_ELEMENTS_IN_CACHE = 1 << 18
 _ELEMENTS_ON_ACCELERATOR = 1 << 24
 
 

@@ -76,10 +76,6 @@ class PairBatch(Batch):
         return Sum(self.squared_errors)
 
     @cached_property
-    def sum_of_absolute_errors(self) -> Sum:
-        return Sum(sum_over_elements(lambda y_pred, y: y.sub_(y_pred).abs_(), *self.tensors))
-
-    @cached_property
     def moments_of_y(self) -> dict[str, Statistic]:
         return {"y": Sum(self.y), "y_squared": self.sum_of_products(self.y, self.y)}
 

@@ -53,6 +53,8 @@ class Metric(EngineMetric):
     inputs: Inputs = Pairs()
     num_samples: int | None = None
     _configuration: dict[str, str]
+    _takes_common_terms = True
+    """If not, `terms` gives the count and the flags itself."""
     _leaves_out_nan = False
     """The result is a table of counts, from which samples with NaN are missing."""
 
@@ -195,7 +197,8 @@ class Metric(EngineMetric):
         self._state.layout = layout
 
     def _fold(self, batch: Batch) -> None:
-        self._state.add({**batch.common_terms, **self.terms(batch)})
+        common = batch.common_terms if self._takes_common_terms else {}
+        self._state.add({**common, **self.terms(batch)})
 
     def _lose_samples(self, cause: BaseException) -> None:
         self._state.loss = f"{type(self).__name__} lost samples to {describe_error(cause)}"

@@ -76,10 +76,6 @@ class ConfusionMatrix(Metric):
                 f"but this batch has {layout}"
             )
 
-    def _fold(self, batch: Any) -> None:
-        # The batch is shared with metrics for which a target out of range is an error. Here it is not.
-        self._state.add(self.terms(batch))
-
 
 class MultiLabelConfusionMatrix(Metric):
     """[[TN, FP], [FN, TP]] for each label, from zeros and ones of shape (N, labels, ...) on both sides.

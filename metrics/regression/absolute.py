@@ -39,7 +39,7 @@ class ManhattanDistance(Metric):
     inputs = Scalars()
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"errors": batch.sum_of_absolute_errors}
+        return {"errors": Sum(batch.error.abs())}
 
     def formula(self, total: Totals) -> Any:
         return total.errors

@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ...distributed.arguments import check_choice
 from ...distributed.discovery import GroupLike
 from ..adapter import identity
-from ..exact import square_root
+from ..exact import square_root, sum_over_elements
 from ..inputs import PairBatch
 from ..metric import Device, Metric, Terms, Totals
-from ..statistics import Count, Sum
+from ..statistics import Count, NaNs, Sum
 
 
 class _MeanOfErrors(Metric):
+    # A NaN shows in its sample's error, which saves a pass over large inputs.
+    _takes_common_terms = False
+
     def __init__(
         self,
         output_transform: Callable[..., Any] = identity,
@@ -27,8 +32,13 @@ class _MeanOfErrors(Metric):
         self._divide_by = divide_by
         super().__init__(output_transform, device, skip_unrolling, metrics_result_mode, group=group)
 
-    def _terms_of(self, errors: Sum, batch: PairBatch) -> Terms:
-        return {"errors": errors, "elements": Count(batch.tensors[0].numel())}
+    def _terms_of(self, errors: torch.Tensor, total: Sum, batch: PairBatch) -> Terms:
+        return {
+            "errors": total,
+            "count": Count(len(errors)),
+            "elements": Count(batch.tensors[0].numel()),
+            "nan": NaNs(errors.isnan()),
+        }
 
     def formula(self, total: Totals) -> Any:
         return total.errors / (total.count if self._divide_by == "rows" else total.elements)
@@ -44,7 +54,8 @@ class MeanAbsoluteError(_MeanOfErrors):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        return self._terms_of(batch.sum_of_absolute_errors, batch)
+        errors = sum_over_elements(lambda y_pred, y: y.sub_(y_pred).abs_(), *batch.tensors)
+        return self._terms_of(errors, Sum(errors), batch)
 
 
 class MeanSquaredError(_MeanOfErrors):
@@ -57,7 +68,7 @@ class MeanSquaredError(_MeanOfErrors):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        return self._terms_of(batch.sum_of_squared_errors, batch)
+        return self._terms_of(batch.squared_errors, batch.sum_of_squared_errors, batch)
 
 
 class RootMeanSquaredError(MeanSquaredError):
