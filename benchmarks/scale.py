@@ -60,7 +60,7 @@ def main():
         costs = [[median(column) for column in zip(*by_rank, strict=True)] for by_rank in measured]
         slope, intercept = np.polyfit(SIZES, costs, 1)
         cells = [
-            f"{size / 1e6:.3g} MB, {1e3 * seconds:.3g} ms"
+            f"{size / 1e6:.3g} MB, {1e3 * seconds:,.1f} ms"
             for size, seconds in [*costs, slope * PROJECTED + intercept]
         ]
         print(f"| {state} | {' | '.join(cells)} |")

@@ -31,6 +31,9 @@ class ConfusionMatrix(Metric):
 
     inputs = Labels()
 
+    # The batch is shared with metrics for which a target out of range is an error. Here it is not.
+    _takes_common_terms = False
+
     def __init__(
         self,
         num_classes: int,
