@@ -50,19 +50,29 @@ def engine_with(step, *handlers):
     return engine
 
 
-def seconds_per_step(engine, steps):
+def seconds_per_step(step, handlers, steps):
+    """In all, and outside the step itself. The second leaves out the step's own noise."""
+    inside = []
+
+    def timed_step(engine, batch):
+        start = time.perf_counter()
+        step(engine, batch)
+        inside.append(time.perf_counter() - start)
+
+    engine = engine_with(timed_step, *handlers)
     world().barrier()
     start = time.perf_counter()
     assert engine.run(range(steps)).iteration == steps
-    return (time.perf_counter() - start) / steps
+    total = time.perf_counter() - start
+    return total / steps, (total - sum(inside)) / steps
 
 
 def overhead(step, steps, rounds):
     """Pairs of times for a step: bare, and with both handlers."""
     pairs = []
     for index in range(rounds):
-        engines = {"bare": engine_with(step), "watched": engine_with(step, TimeLimit(), Preemption())}
-        times = {name: seconds_per_step(engines[name], steps) for name in sorted(engines, reverse=index % 2)}
+        runs = {"bare": [], "watched": [TimeLimit(), Preemption()]}
+        times = {name: seconds_per_step(step, runs[name], steps) for name in sorted(runs, reverse=index % 2)}
         pairs.append((times["bare"], times["watched"]))
     return pairs
 
@@ -95,18 +105,22 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--step-ms", type=float, default=10)
     parser.add_argument("--steps", type=int, default=300, help="in each timed run")
-    parser.add_argument("--rounds", type=int, default=11, help="pairs of timed runs, at least 2")
-    parser.add_argument("--stops", type=int, default=8, help="for each handler's reaction time")
+    parser.add_argument("--rounds", type=int, default=15, help="pairs of timed runs, at least 2")
+    parser.add_argument("--stops", type=int, default=6, help="for each handler's reaction time")
     options = parser.parse_args()
 
     pairs, reactions = launch(measure, options, backend="gloo", nprocs=options.ranks)[0]
-    bare, watched = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
-    low, middle, high = statistics.quantiles(
-        [after / before - 1 for before, after in pairs], method="inclusive"
-    )
     print(f"{options.ranks} Gloo ranks, {options.rounds} pairs of runs of {options.steps} steps")
-    print(f"A step takes {bare:.2f} ms bare, and {watched:.2f} ms with TimeLimit and Preemption")
-    print(f"Overhead: median {middle:+.2%}, quartiles {low:+.2%} to {high:+.2%}")
+    print(f"A bare step takes {1000 * statistics.median(bare[0] for bare, _ in pairs):.2f} ms")
+    overheads = {
+        "The whole run": [watched[0] / bare[0] - 1 for bare, watched in pairs],
+        f"Time between steps, as a share of {options.step_ms:g} ms": [
+            1000 * (watched[1] - bare[1]) / options.step_ms for bare, watched in pairs
+        ],
+    }
+    for name, shares in overheads.items():
+        low, middle, high = statistics.quantiles(shares, method="inclusive")
+        print(f"{name}: median {middle:+.2%}, quartiles {low:+.2%} to {high:+.2%}")
     for handler, seconds in reactions.items():
         print(f"{handler} reacts in: median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s")
 
