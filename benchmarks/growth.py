@@ -17,7 +17,7 @@ from instep.metrics.statistics import Samples
 
 import catalogue
 
-# The buffer of held updates fills and empties, so memory is read at the same point of its cycle.
+# The buffer of held updates fills and empties, so memory is its peak over the longest such cycle.
 CYCLE = 256
 
 
@@ -48,15 +48,20 @@ def run(row, updates):
     metric, start = row.build(), time.process_time()
     for _ in range(updates):
         metric.update(batch)
-    memory = sum(map(size_of, held_by(metric)))
     metric.compute()
-    return time.process_time() - start, memory, metric
+    seconds, memory = time.process_time() - start, 0
+    for _ in range(CYCLE):
+        metric.update(batch)
+        memory = max(memory, sum(map(size_of, held_by(metric))))
+    return seconds, memory, metric
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=100_000)
-    many = -(-parser.parse_args().updates // (10 * CYCLE)) * 10 * CYCLE
+    parser.add_argument("--only", nargs="+", help="the names of some metrics")
+    options = parser.parse_args()
+    many = options.updates
     torch.set_num_threads(1)
     modules = (
         importlib.import_module(f"catalogue.{each.name}") for each in pkgutil.iter_modules(catalogue.__path__)
@@ -66,7 +71,8 @@ def main():
     print(f"From {many // 10:,} to {many:,} updates:\n")
     print("| Metric | Time | Memory | Keeps samples |\n|---|---|---|---|")
     growing = []
-    for name, row in sorted(rows.items()):
+    for name in options.only or sorted(rows):
+        row = rows[name]
         (short_time, short_memory, _), (long_time, long_memory, metric) = run(row, many // 10), run(row, many)
         memory, samples = long_memory / short_memory, keeps_samples(metric)
         print(f"| {name} | x {long_time / short_time:.1f} | x {memory:.2f} | {'yes' if samples else ''} |")

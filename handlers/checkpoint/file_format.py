@@ -50,8 +50,14 @@ class Label:
 
 def write(file: IO[bytes], payload: Any, label: Label | None, run: Any, options: Mapping[str, Any]) -> None:
     """``file`` must be open for reading too. ``options`` are those of ``torch.save``."""
-    with _checksums():
-        torch.save(payload, file, **options)
+    try:
+        with _checksums():
+            torch.save(payload, file, **options)
+    except RuntimeError as error:
+        # After a refused write torch fails to close the archive, and that error hides the cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
     if label is not None:
         with zipfile.ZipFile(file, "a") as archive:
             archive.writestr(_member(archive, _LABEL), json.dumps({"version": VERSION, **asdict(label)}))

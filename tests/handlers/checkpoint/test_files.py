@@ -1,5 +1,7 @@
 """What is in a file, and that ignite's files, names and calls are ours."""
 
+import errno
+import io
 import random
 from collections import OrderedDict
 
@@ -13,7 +15,7 @@ from torch import nn
 import instep.handlers
 from instep.distributed import parallelize
 from instep.handlers import Checkpoint, DiskSaver, ModelCheckpoint
-from instep.handlers.checkpoint.file_format import DamagedFileError
+from instep.handlers.checkpoint.file_format import DamagedFileError, write
 
 from checkpoints import counting_job, names_in, steps_in
 
@@ -269,3 +271,15 @@ def test_disk_saver_by_itself(tmp_path):
         DiskSaver(tmp_path / "missing", create_dir=False)
     with pytest.raises(ValueError, match="must be zip files"):
         DiskSaver(tmp_path / "old", _use_new_zipfile_serialization=False)
+
+
+def test_a_full_disk_is_named_at_whatever_byte_it_fills():
+    class SmallDisk(io.BytesIO):
+        def write(self, data):
+            if self.tell() + len(data) > room:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data)
+
+    for room in range(0, 5000, 97):  # noqa: B007
+        with pytest.raises(OSError, match="No space left"):
+            write(SmallDisk(), {"weight": torch.ones(1000), "bias": torch.ones(10)}, None, None, {})
