@@ -3,13 +3,19 @@ DEV = $(shell PYTHON=$(PYTHON) scripts/env.sh dev || echo /the-environment-could
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: demo test lint test-unit test-package test-horovod test-tpu test-gpu bench faults
+.PHONY: demo test environments lint test-unit test-package test-horovod test-tpu test-gpu bench faults
 .NOTPARALLEL:
 
 demo:
 	$(DEV)/python examples/demo.py
 
-test: lint test-unit test-package test-horovod test-tpu
+test: environments lint test-unit test-package test-horovod test-tpu
+
+# Horovod compiles while the others install.
+environments:
+	scripts/env.sh horovod --only-build & horovod=$$!; \
+	scripts/env.sh dev --only-build && scripts/env.sh xla --only-build; others=$$?; \
+	wait $$horovod && exit $$others
 
 lint:
 	$(DEV)/ruff check .

@@ -105,7 +105,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--step-ms", type=float, default=10)
     parser.add_argument("--steps", type=int, default=300, help="in each timed run")
-    parser.add_argument("--rounds", type=int, default=15, help="pairs of timed runs, at least 2")
+    parser.add_argument("--rounds", type=int, default=11, help="pairs of timed runs, at least 2")
     parser.add_argument("--stops", type=int, default=6, help="for each handler's reaction time")
     options = parser.parse_args()
 

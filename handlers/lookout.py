@@ -39,7 +39,7 @@ class Countdown:
         """The stride that suits this rank. It shrinks at once, but grows slowly: few steps may mislead."""
         elapsed = max(time.monotonic() - self._started_at, 1e-9)
         fitting = int((self.stride - self._left) * self._seconds / elapsed)
-        return max(1, min(fitting, 2 * self.stride, _LONGEST_STRIDE))
+        return max(1, min(fitting, 4 * self.stride, _LONGEST_STRIDE))
 
 
 class Lookout:

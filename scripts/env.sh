@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prints the path of a virtual environment that has this checkout installed, and builds it if need be.
 #
-#   scripts/env.sh dev|horovod|xla      PYTHON picks the interpreter (default: python3)
+#   scripts/env.sh dev|horovod|xla [--only-build]      PYTHON picks the interpreter (default: python3)
 #
 # Environments live under INSTEP_CACHE (default: ~/.cache/instep), keyed by what is in them.
 set -euo pipefail
@@ -33,6 +33,7 @@ build() {
   touch "$env/.built"
 }
 [ -f "$env/.built" ] || build >&2
+[ "${2:-}" != --only-build ] || exit 0
 
 checkout="$root $(digest <"$root/pyproject.toml")"
 if [ "$(cat "$env/.checkout" 2>/dev/null)" != "$checkout" ]; then
