@@ -18,6 +18,7 @@ _SECONDS_BETWEEN_CHECKS = 0.5
 _SECONDS_OF_A_LONG_EPOCH = 1.0
 # If quick steps turn slow, no more than this many pass before the ranks find out.
 _LONGEST_STRIDE = 100
+_ATTACHED = "_instep_lookouts"
 
 
 class Countdown:
@@ -52,8 +53,11 @@ class Lookout:
     def attach(self, engine: Engine) -> None:
         """Also checks on both sides of a long epoch's end, where validations run, and at the run's end."""
         self.follow(engine)
-        add_in_phase(engine, Events.ITERATION_COMPLETED, self._step_completed, Phase.STOP)
-        add_in_phase(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Phase.STOP)
+        # The first on an engine checks for the others too, so that all share one exchange.
+        if not self._party(engine):
+            add_in_phase(engine, Events.ITERATION_COMPLETED, self._step_completed, Phase.STOP)
+            add_in_phase(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Phase.STOP)
+        vars(engine).setdefault(_ATTACHED, []).append(self)
 
     def follow(self, engine: Engine) -> None:
         """Starts afresh with each run: after an exception, the ranks' counts may differ."""
@@ -65,7 +69,7 @@ class Lookout:
         """Counts one event of any kind, and checks if it is the agreed one."""
         if self._steps.tick():
             self.follow(engine)
-            self._check(engine, self._steps)
+            self._check(engine, self._steps, [self])
 
     def _step_completed(self, engine: Engine) -> None:
         state = engine.state
@@ -73,23 +77,29 @@ class Lookout:
             self._epochs.stride == 1 and state.epoch_length and state.iteration % state.epoch_length == 0
         )
         if self._steps.tick() or ends_long_epoch or state.iteration == state.max_iters:
-            self._check(engine, self._steps)
+            self._check(engine, self._steps, self._party(engine))
 
     def _epoch_completed(self, engine: Engine) -> None:
         if self._epochs.tick() or engine._is_done(engine.state):
-            self._check(engine, self._epochs)
+            self._check(engine, self._epochs, self._party(engine))
 
-    def _check(self, engine: Engine, countdown: Countdown) -> None:
-        channel = channel_of(self._group)
-        if channel.size == 1:
-            findings, strides = [self._look()], [1]
-        else:
-            reports = channel.gather(self._handler, [self._look(), countdown.proposal()])
-            findings, strides = zip(*reports, strict=True)
+    def _party(self, engine: Engine) -> list["Lookout"]:
+        """Those attached to the engine for this group, in an order that does not depend on attaching."""
+        party = [each for each in vars(engine).get(_ATTACHED, []) if each._group is self._group]
+        return sorted(party, key=lambda each: each._handler)
+
+    def _check(self, engine: Engine, countdown: Countdown, party: list["Lookout"]) -> None:
+        channel, own = channel_of(self._group), [each._look() for each in party]
+        reports = [(1, *own)]
+        if channel.size > 1:
+            tag = " and ".join(each._handler for each in party)
+            reports = channel.gather(tag, (countdown.proposal(), *own))
+        strides, *findings = zip(*reports, strict=True)
         countdown.start(min(strides))
-        if reason := reason_from(self._handler, findings):
-            self.has_stopped_run = True
-            stop(engine, reason, channel.rank, self._level)
+        for each, by_rank in zip(party, findings, strict=True):
+            if reason := reason_from(each._handler, by_rank):
+                each.has_stopped_run = True
+                stop(engine, reason, channel.rank, each._level)
 
     def _restart(self, engine: Engine | None = None) -> None:
         self.has_stopped_run = False

@@ -10,7 +10,7 @@ from ignite.engine import Engine, Events
 from instep.distributed import launch, world
 from instep.handlers import lookout
 
-from helpers import error_of
+from helpers import error_of, exchanges_so_far
 
 
 @pytest.fixture
@@ -111,3 +111,16 @@ def test_ranks_that_left_a_run_at_different_steps_agree_in_the_next():
         return error_of(trainer.run, range(20))
 
     assert launch(job, backend="threads", nprocs=2) == [None, None]
+
+
+@pytest.mark.ranks(min_size=2)
+def test_handlers_on_one_engine_share_their_exchanges_in_any_order(ranks):
+    def job():
+        trainer, before = Engine(lambda engine, batch: None), exchanges_so_far()
+        causes = {"First": None, "Second": "a cause" if world().rank == 1 else None}
+        for name in sorted(causes, reverse=world().rank % 2):
+            lookout.Lookout(name, lambda name=name: causes[name], 0, None).attach(trainer)
+        reason = trainer.run(range(5)).stop_reason
+        return reason.handler, reason.ranks, exchanges_so_far() - before
+
+    assert ranks.run(job) == [("Second", (1,), 1)] * ranks.size
