@@ -7,6 +7,7 @@ beside NCCL: its data is on the host already, and a Gloo wait can be given up wi
 import ctypes
 import json
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -201,6 +202,22 @@ def from_group(group: object) -> Backend | None:
     if group not in _backends:
         _backends[group] = TorchBackend(group)
     return _backends[group]
+
+
+def is_distributed_tensor(value: object) -> bool:
+    """Whether it is a DTensor or a ShardedTensor. None can exist before its module is imported."""
+    kinds = {
+        "torch.distributed.tensor": "DTensor",
+        "torch.distributed._shard.sharded_tensor": "ShardedTensor",
+    }
+    return isinstance(value, tuple(getattr(sys.modules.get(path), name, ()) for path, name in kinds.items()))
+
+
+def is_shard(value: Any) -> bool:
+    """Whether this process holds only a part of that tensor."""
+    if not is_distributed_tensor(value):
+        return False
+    return not hasattr(value, "to_local") or value.to_local().shape != value.shape
 
 
 class TorchLauncher(Launcher):

@@ -118,6 +118,7 @@ class Checkpoint:
     @to_save.setter
     def to_save(self, objects: Mapping[str, Any]) -> None:
         payload.check_objects("to_save", objects, "state_dict")
+        payload.refuse_sharded(objects)
         if self._keeper.include_self and payload.SELF_KEY in objects:
             raise ValueError(f"With include_self, to_save cannot have the key {payload.SELF_KEY!r}")
         self._keeper.take(objects)

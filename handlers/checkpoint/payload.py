@@ -10,6 +10,7 @@ import torch
 from ignite.metrics import Metric
 from torch.nn import Module
 
+from ...distributed.backends.torch import is_distributed_tensor, is_shard
 from .wrappers import bare_state, load_bare_state
 
 SELF_KEY = "checkpointer"
@@ -31,6 +32,17 @@ def check_objects(argument: str, objects: Any, method: str) -> None:
     for place, each in leaves(objects):
         if not hasattr(each, method):
             raise TypeError(f"{argument}{_spell(place)} is a {type(each).__name__}, which has no {method}()")
+
+
+def refuse_sharded(tree: Any) -> None:
+    """Takes objects or their states. One rank writes, so a file would hold that rank's shards alone."""
+    for place, each in leaves(tree):
+        for tensor in each.parameters() if isinstance(each, Module) else [each]:
+            if is_distributed_tensor(tensor):
+                raise TypeError(
+                    f"Checkpoint cannot save a sharded model, and to_save{_spell(place)} holds a "
+                    f"{type(tensor).__name__}. Save it with torch.distributed.checkpoint."
+                )
 
 
 def name_of(objects: Mapping[str, Any]) -> str:
@@ -66,7 +78,13 @@ def pair_up(objects: Mapping[str, Any], payload: Any) -> list[tuple[Any, Any]]:
         payload = {next(iter(objects)): _without_self(payload)}
     elif len(objects) == 2 and SELF_KEY in objects and not payload.keys() >= objects.keys():
         payload = {**dict.fromkeys(objects, _without_self(payload)), SELF_KEY: payload.get(SELF_KEY)}
-    return [(each, _at(payload, place)) for place, each in leaves(objects)]
+    pairs = {place: (each, _at(payload, place)) for place, each in leaves(objects)}
+    for place, (_, state) in pairs.items():
+        if shard := next((inner for inner, value in leaves(state, place) if is_shard(value)), None):
+            raise ValueError(
+                f"The checkpoint has only one rank's shard of {_spell(shard)}, so it cannot load"
+            )
+    return list(pairs.values())
 
 
 def load(target: Any, state: Any, **options: Any) -> None:

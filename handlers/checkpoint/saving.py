@@ -39,6 +39,7 @@ class Save:
             return False
         with channel.guard(tag):
             states = payload.collect(self.objects, series.writer, channel.rank)
+            payload.refuse_sharded(states)
             if self.trainer is not None and isinstance(series.saver, DiskSaver):
                 run = capture_run(self.trainer, self.objects, channel, series.writer, tag)
             # No file may change until every rank is known to have got this far.
