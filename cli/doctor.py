@@ -9,8 +9,8 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
+from ..common.arguments import check_number
 from ..distributed import parallelize, world
-from ..distributed.arguments import check_number
 from ..distributed.backends.base import Launcher
 from ..distributed.launcher.job import Job
 from ..distributed.launcher.registry import BACKENDS, launcher_for

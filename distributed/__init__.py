@@ -1,5 +1,7 @@
 """One backend layer for a single process, threads, Gloo, NCCL, Horovod and XLA."""
 
+from .data.evaluation import eval_loader
+from .data.training import train_loader
 from .discovery import local, world
 from .errors import (
     DeadlineError,
@@ -12,8 +14,7 @@ from .errors import (
 from .group import Group
 from .horovod_config import horovod_env
 from .launcher.launch import launch
-from .loaders import eval_loader, train_loader
-from .parallel import parallelize
+from .models.parallel import parallelize
 
 __all__ = [
     "DeadlineError",

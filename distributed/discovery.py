@@ -8,7 +8,7 @@ from .backends import horovod, threads, xla
 from .backends import torch as torch_backend
 from .backends.base import Backend, default_device
 from .backends.single import SingleBackend
-from .exchange import Channel
+from .exchange.channel import Channel
 from .group import Group
 
 GroupLike = Any

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import wire
-from .arguments import check_choice, check_int
-from .exchange import Channel
-from .reduce import OPERATIONS, combine
+from ..common.arguments import check_choice, check_int
+from .exchange import wire
+from .exchange.channel import Channel
+from .exchange.reduce import OPERATIONS, combine
 
 
 class Group:

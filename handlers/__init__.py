@@ -9,16 +9,16 @@ from .checkpoint import (
     global_step_from_engine,
 )
 from .early_stopping import EarlyStopping
-from .evaluation import evaluate
-from .gpu_stats import GpuStats
-from .preemption import Preemption
-from .progress_bar import ProgressBar
+from .engine.stopping import StopReason
+from .evaluation.evaluate import evaluate
+from .evaluation.validation import Validation
+from .gpu_stats.handler import GpuStats
+from .preemption.handler import Preemption
+from .progress_bar.handler import ProgressBar
 from .rank_zero import RankZero
-from .stopping import StopReason
 from .tensorboard.handler import TensorBoard
 from .terminate_on_nan import TerminateOnNan
 from .time_limit import TimeLimit
-from .validation import Validation
 
 __all__ = [
     "BaseSaveHandler",

@@ -9,12 +9,12 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ..distributed.arguments import check_choice, check_int, check_number
+from ..common.arguments import check_choice, check_int, check_number
 from ..distributed.discovery import GroupLike, channel_of
-from .engines import check_engine, resuming, run_by
-from .ordering import Phase, add_in_phase, keep_in_order
-from .scores import Score, ScoreSource
-from .stopping import StopReason, clear_reason_at_start, stop
+from .engine.phases import Phase, add_in_phase, keep_in_order
+from .engine.run import check_engine, resuming, run_by
+from .engine.scores import Score, ScoreSource
+from .engine.stopping import StopReason, clear_reason_at_start, stop
 
 _STATE_VERSION = 1
 

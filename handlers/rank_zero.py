@@ -10,11 +10,11 @@ from typing import Any
 from ignite.distributed import utils as ignite_ranks
 from ignite.engine import Engine, Events
 
-from ..distributed.arguments import check_callable
+from ..common.arguments import check_callable
 from ..distributed.discovery import GroupLike, channel_of
-from .engines import check_engine
-from .ordering import Phase
-from .reporting import add_on_rank_zero
+from .engine.phases import Phase
+from .engine.reporting import add_on_rank_zero
+from .engine.run import check_engine
 
 _swap_lock = threading.RLock()
 

@@ -1,7 +1,7 @@
 """Stops all ranks at the step where any of them sees a NaN or an infinity."""
 
 import cmath
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Number, Rational
 from typing import Any, cast
 
@@ -9,16 +9,13 @@ import numpy as np
 import torch
 from ignite.engine import Engine, Events
 
-from ..distributed.arguments import check_callable
+from ..common.arguments import check_callable, identity
+from ..common.nested import leaves, spell
 from ..distributed.discovery import GroupLike, channel_of
-from .ordering import Phase, keep_in_order
-from .stopping import clear_reason_at_start, reason_from, stop
+from .engine.phases import Phase, keep_in_order
+from .engine.stopping import clear_reason_at_start, reason_from, stop
 
 _NAME = "TerminateOnNan"
-
-
-def _unchanged(output: Any) -> Any:
-    return output
 
 
 class TerminateOnNan:
@@ -40,9 +37,7 @@ class TerminateOnNan:
 
     _phase = Phase.STOP
 
-    def __init__(
-        self, output_transform: Callable[[Any], Any] = _unchanged, *, group: GroupLike = None
-    ) -> None:
+    def __init__(self, output_transform: Callable[[Any], Any] = identity, *, group: GroupLike = None) -> None:
         check_callable("output_transform", output_transform)
         self._output_transform, self._group = output_transform, group
 
@@ -59,18 +54,21 @@ class TerminateOnNan:
             output = self._output_transform(engine.state.output)
             if output is None:
                 raise TypeError(f"{_NAME} has nothing to check: the output is None. Return the loss.")
-            finding = next(_findings(output, "output"), None)
+            finding = _first_finding(output)
         if reason := reason_from(_NAME, channel.gather(_NAME, finding)):
             stop(engine, reason, channel.rank)
 
 
-def _findings(value: Any, path: str) -> Iterator[str]:
+def _first_finding(output: Any, name: str = "output") -> str | None:
+    findings = (_finding(value, f"{name}{spell(keys)}") for keys, value in leaves(output))
+    return next(filter(None, findings), None)
+
+
+def _finding(value: Any, path: str) -> str | None:
     if value is None or isinstance(value, str | bytes | Rational | np.bool_):
-        return
-    if isinstance(value, Mapping | Sequence):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _findings(item, f"{path}[{key!r}]")
-        return
+        return None
+    if isinstance(value, Sequence):
+        return _first_finding(list(value), path)
 
     library: Any
     if isinstance(value, torch.Tensor):
@@ -85,5 +83,4 @@ def _findings(value: Any, path: str) -> Iterator[str]:
             f"{_NAME} checks numbers, tensors and arrays, but {path} is a {type(value).__name__}. "
             "Pick out the loss with output_transform."
         )
-    if not is_finite:
-        yield f"{path} has {'a NaN' if library.isnan(value).any() else 'an infinity'}"
+    return None if is_finite else f"{path} has {'a NaN' if library.isnan(value).any() else 'an infinity'}"

@@ -6,10 +6,10 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from ..distributed.arguments import check_number
+from ..common.arguments import check_number
 from ..distributed.discovery import GroupLike
-from .lookout import Lookout
-from .ordering import Phase
+from .engine.phases import Phase
+from .engine.polling import Lookout
 
 
 class TimeLimit:

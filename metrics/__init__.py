@@ -10,8 +10,9 @@ from ignite.metrics.metric import (
     SingleEpochRunningBatchWise,
 )
 
+from . import exact as exact
+from . import inputs as inputs
 from . import nlp, rec_sys, regression, statistics
-from .accumulation import Average, GeometricAverage, VariableAccumulation
 from .classification.accuracy import Accuracy, TopKCategoricalAccuracy
 from .classification.agreement import CohenKappa, MatthewsCorrCoef
 from .classification.confusion import ConfusionMatrix, MultiLabelConfusionMatrix
@@ -27,21 +28,22 @@ from .classification.from_confusion import (
     mIoU,
 )
 from .classification.precision_recall import Precision, Recall
-from .distances import CosineSimilarity, MeanPairwiseDistance
-from .distributions import Entropy, JSDivergence, KLDivergence, MutualInformation
-from .epoch_metric import EpochMetric
-from .frequency import Frequency
-from .ignite_paths import add_module_paths
-from .images import PSNR, SSIM
-from .loss import Loss
-from .metric import Metric
-from .metric_group import MetricGroup
-from .metrics_lambda import MetricsLambda
+from .core.ignite_paths import offer_at_ignites_paths
+from .core.metric import Metric
+from .core.metric_group import MetricGroup
+from .core.metrics_lambda import MetricsLambda
+from .distances.distributions import Entropy, JSDivergence, KLDivergence, MutualInformation
+from .distances.vectors import CosineSimilarity, MeanPairwiseDistance
+from .general.accumulation import Average, GeometricAverage, VariableAccumulation
+from .general.epoch_metric import EpochMetric, EpochMetricWarning
+from .general.frequency import Frequency
+from .general.loss import Loss
+from .general.running_average import RunningAverage
 from .nlp import Bleu, CharacterErrorRate, Perplexity, Rouge, RougeL, RougeN
 from .rec_sys import NDCG, HitRate
 from .regression import FractionalBias
 from .regression.elementwise import MeanAbsoluteError, MeanSquaredError, RootMeanSquaredError
-from .running_average import RunningAverage
+from .vision.images import PSNR, SSIM
 
 __all__ = [
     "NDCG",
@@ -108,4 +110,8 @@ __all__ = [
     "statistics",
 ]
 
-add_module_paths(__name__)
+offer_at_ignites_paths(
+    {name: globals()[name] for name in __all__}
+    | {name: getattr(regression, name) for name in regression.__all__}
+    | {"EpochMetricWarning": EpochMetricWarning}
+)

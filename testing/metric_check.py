@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
+from ..common.nested import map_tensors
 from ..distributed import launch, world
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def _take(output: Any, indices: Sequence[int]) -> Any:
 
 def _fed(metric: Any, by_rank: list[_Batches]) -> Any:
     for batch in by_rank[world().rank]:
-        metric.update(tree_map_only(torch.Tensor, lambda tensor: tensor.to(world().device), batch))
+        metric.update(map_tensors(lambda tensor: tensor.to(world().device), batch))
     return metric
 
 
@@ -133,9 +133,9 @@ def _compute_after_reset(make_metric: _Factory, forgotten: _Batches, batches: _B
 
 def _compute_with_reused_buffers(make_metric: _Factory, batches: _Batches) -> Any:
     metric = make_metric()
-    for batch in tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), batches):
+    for batch in map_tensors(lambda tensor: tensor.detach().clone(), batches):
         metric.update(batch)
-        tree_map_only(torch.Tensor, torch.Tensor.zero_, batch)
+        map_tensors(torch.Tensor.zero_, batch)
     return metric.compute()
 
 
@@ -169,5 +169,5 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _equals(result: Any, expected: Any) -> bool:
-    result, expected = tree_map_only(torch.Tensor, torch.Tensor.tolist, (result, expected))
+    result, expected = map_tensors(torch.Tensor.tolist, (result, expected))
     return bool(np.all(result == expected))

@@ -20,7 +20,8 @@ class _Row(NamedTuple):
     size: int
 
 
-@pytest.hookimpl(wrapper=True)
+# pytest 7 loads this plugin too, and knows no newer kind of wrapper.
+@pytest.hookimpl(hookwrapper=True)
 def pytest_load_initial_conftests(parser: pytest.Parser) -> Iterator[None]:
     """Adds the options after the project has added its own, and leaves it the names that it took."""
     yield

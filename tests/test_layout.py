@@ -30,5 +30,5 @@ def test_imports(package):
     for path in (ROOT / package).rglob("*.py"):
         for name in imports_of(path):
             if name.startswith("instep."):
-                assert name.split(".")[1] in MAY_USE[package] | {package}, f"{path} imports {name}"
+                assert name.split(".")[1] in MAY_USE[package] | {package, "common"}, f"{path} imports {name}"
             assert "backends" in path.parts or not name.startswith(FRAMEWORKS), f"{path} imports {name}"

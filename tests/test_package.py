@@ -13,7 +13,7 @@ import pytest
 pytestmark = [pytest.mark.slow, pytest.mark.package]
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["cli", "distributed", "handlers", "metrics", "testing"]
+PACKAGES = ["cli", "common", "distributed", "handlers", "metrics", "testing"]
 PIP_OPTIONS = ["--quiet", "--no-deps", "--no-build-isolation"]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from ..gradients import Averaging
+from .gradients import Averaging
 
 Pending = Callable[[float], np.ndarray | None]
 """An operation under way. Waits up to that many seconds, and gives the result or None."""

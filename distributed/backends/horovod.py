@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from ..gradients import Averaging
-from ..optional import require
+from ...common.optional import require
 from .base import Backend, Launcher, Pending, TransportError, default_device, loopback_interface
+from .gradients import Averaging
 
 _INSTALL = "scripts/build_horovod.sh (in instep's repository)"
 

@@ -25,8 +25,8 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from ..gradients import Averaging
 from .base import Backend, Launcher, Pending, TransportError, default_device, loopback_interface
+from .gradients import Averaging
 
 # The exchange keeps the deadline itself. Gloo's own would destroy the communicator.
 _NEVER = timedelta(days=20)

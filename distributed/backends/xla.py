@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from ..gradients import Averaging
-from ..optional import require
+from ...common.optional import require
 from .base import Backend, Launcher, Pending
+from .gradients import Averaging
 
 _INSTALL = "pip install torch==2.9.0 torch-xla==2.9.0"
 _MOST_BYTES_PER_GATHER = 1 << 24

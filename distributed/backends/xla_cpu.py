@@ -6,8 +6,8 @@ import threading
 import numpy as np
 from torch.nn import Module
 
-from ..gradients import Averaging
 from .base import Pending
+from .gradients import Averaging
 from .threads import MemoryBoard
 from .xla import XlaBackend
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..optional import require
+from ...common.optional import require
 
 _MOST_BYTES = 128 * 1024
 _MOST_LEVELS = 8

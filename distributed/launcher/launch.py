@@ -14,15 +14,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import wire
-from ..arguments import check_callable, check_int
+from ...common.arguments import check_callable, check_int
 from ..backends import threads
 from ..discovery import channel_of, running_backend
 from ..errors import OutOfStepError
+from ..exchange import wire
 from ..horovod_config import horovod_env, launch_env
-from ..main_thread import ThreadHost
 from .external import outer_launcher, torch_environ_under_srun
 from .job import Job
+from .main_thread import ThreadHost
 from .outcomes import Outcome, Outcomes, is_in_step, run_in_step
 from .registry import launcher_for
 

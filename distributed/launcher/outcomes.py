@@ -12,7 +12,7 @@ import cloudpickle
 
 from ..discovery import channel_of, running_backend
 from ..errors import OutOfStepError, RankFailedError, RankLostError, describe_error, table_by_rank
-from ..exchange import Channel
+from ..exchange.channel import Channel
 
 _GRACE_SECONDS = 3.0
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from ..arguments import check_choice
+from ...common.arguments import check_choice
 from ..backends.base import Launcher
 from ..backends.horovod import HorovodLauncher
 from ..backends.threads import ThreadsLauncher

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..main_thread import ThreadHost
+from .main_thread import ThreadHost
 from .outcomes import Outcome
 from .pickling import load_call
 from .registry import launcher_for

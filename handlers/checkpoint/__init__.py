@@ -3,9 +3,9 @@
 from ignite.handlers import global_step_from_engine
 from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents
 
-from .disk import DiskSaver
 from .handler import Checkpoint
 from .model_checkpoint import ModelCheckpoint
+from .stores.disk import DiskSaver
 
 __all__ = [
     "BaseSaveHandler",

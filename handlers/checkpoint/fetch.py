@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import IO
 
 from ...distributed.group import Group
-from . import file_format
 from .folder import Survey
 from .naming import Naming
-from .resume import Contents
+from .resume.resumer import Contents
 from .series import Series
+from .stores import zip_format as file_format
 
 _CHUNK_BYTES = 1 << 26
 

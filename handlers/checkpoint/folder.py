@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import file_format
-from .file_format import DamagedFileError, Label
 from .naming import Naming
+from .stores import zip_format as file_format
+from .stores.zip_format import DamagedFileError, Label
 
 
 @dataclass

@@ -9,17 +9,17 @@ from typing import Any
 from ignite.engine import Engine, Events, State
 from ignite.handlers.checkpoint import CheckpointEvents
 
-from ...distributed.arguments import check_callable, check_choice, check_int
+from ...common.arguments import check_callable, check_choice, check_int
 from ...distributed.discovery import GroupLike
-from ..engines import check_engine, run_by
-from ..ordering import Phase, add_in_phase, keep_in_order
-from ..scores import Score, ScoreSource
+from ..engine.phases import Phase, add_in_phase, keep_in_order
+from ..engine.run import check_engine, run_by
+from ..engine.scores import Score, ScoreSource
 from . import loading, payload
-from .disk import DiskSaver, as_saver
 from .keeper import Keeper, register_events
 from .naming import Naming, default_pattern
 from .retention import Item, items_from, state_of
 from .series import Series
+from .stores.disk import DiskSaver, as_saver
 
 
 class Checkpoint:

@@ -11,16 +11,16 @@ from ignite.engine import Engine, Events
 from ignite.handlers.checkpoint import CheckpointEvents
 
 from ...distributed.discovery import GroupLike, channel_of, resolve
-from ...distributed.exchange import Channel
-from ..engines import resuming, run_by
-from ..ordering import Phase, add_in_phase, keep_in_order
-from ..scores import Score
-from ..stopping import has_diverged
-from .companions import handlers_around
+from ...distributed.exchange.channel import Channel
+from ..engine.phases import Phase, add_in_phase, keep_in_order
+from ..engine.progress import tracker_of
+from ..engine.run import resuming, run_by
+from ..engine.scores import Score
+from ..engine.stopping import has_diverged
 from .fetch import fetch_newest
 from .naming import Naming
-from .progress import tracker_of
-from .resume import Contents, Resumer, find_trainer
+from .resume.companions import handlers_around
+from .resume.resumer import Contents, Resumer, find_trainer
 from .saving import Save
 from .series import Series
 

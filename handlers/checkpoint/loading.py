@@ -7,8 +7,9 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from ...distributed.arguments import check_choice
-from . import file_format, payload
+from ...common.arguments import check_choice
+from . import payload
+from .stores import zip_format as file_format
 
 
 def load_objects(

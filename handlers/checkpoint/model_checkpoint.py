@@ -7,9 +7,9 @@ from typing import Any
 from ignite.engine import Engine
 
 from ...distributed.discovery import GroupLike
-from ..scores import ScoreSource
-from .disk import DiskSaver
+from ..engine.scores import ScoreSource
 from .handler import Checkpoint
+from .stores.disk import DiskSaver
 
 
 class ModelCheckpoint(Checkpoint):

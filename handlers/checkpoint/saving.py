@@ -7,13 +7,13 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from ...distributed.exchange import Channel
+from ...distributed.exchange.channel import Channel
 from . import payload
-from .disk import DiskSaver
 from .naming import Naming
-from .resume import capture_run
+from .resume.resumer import capture_run
 from .retention import Item, state_of
 from .series import Series
+from .stores.disk import DiskSaver
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 
 from ignite.handlers.checkpoint import BaseSaveHandler
 
-from ...distributed.exchange import Channel
-from .disk import EXTRAS, DiskSaver
-from .file_format import Label
+from ...distributed.exchange.channel import Channel
 from .folder import Survey, survey
 from .naming import Naming
 from .retention import Item, Retention
+from .stores.disk import EXTRAS, DiskSaver
+from .stores.zip_format import Label
 
 
 class Series:

@@ -7,13 +7,13 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ...distributed.arguments import check_callable, check_int
+from ...common.arguments import check_callable, check_int
+from ...common.optional import require
 from ...distributed.discovery import GroupLike
-from ...distributed.optional import require
-from ..engines import check_engine
-from ..ordering import Phase
-from ..outputs import MetricChoice, check_names
-from ..reporting import add_on_rank_zero, at_every
+from ..engine.outputs import MetricChoice, check_names
+from ..engine.phases import Phase
+from ..engine.reporting import add_on_rank_zero, at_every
+from ..engine.run import check_engine
 
 
 class TensorBoard:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from ignite.engine import Engine, Events
 
-from ..engines import run_by
-from ..outputs import named, numbers_in
+from ..engine.outputs import named, numbers_in
+from ..engine.run import run_by
 from .run_log import RunLog, log_of
 from .summaries import Summariser, hyperparameters
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from tensorboardX import summary
 
-from ..outputs import is_number
+from ...common.nested import leaves
+from ..engine.outputs import is_number
 from . import pictures
 
 _Value: Any = vars(summary)["Summary"].Value
@@ -79,18 +80,17 @@ class Summariser:
 
 def hyperparameters(hparams: Mapping[str, Any]) -> list[Any]:
     """Only the start of the session. Given no list of metrics, TensorBoard shows all of the run's."""
-    _, start, _ = summary.hparams(dict(_flatten(hparams, "")), {})
+    entries = leaves(hparams, is_leaf=lambda value: not isinstance(value, Mapping))
+    _, start, _ = summary.hparams(
+        {"/".join(map(str, keys)): _as_hparam(value) for keys, value in entries}, {}
+    )
     return list(start.value)
 
 
-def _flatten(hparams: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in hparams.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}/")
-        elif isinstance(value, bool):
-            yield f"{prefix}{name}", value
-        else:
-            yield f"{prefix}{name}", float(value) if isinstance(value, Real) else str(value)
+def _as_hparam(value: Any) -> bool | float | str:
+    if isinstance(value, bool):
+        return value
+    return float(value) if isinstance(value, Real) else str(value)
 
 
 def _array(values: Any) -> np.ndarray:

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_int
+from ...common.arguments import check_int, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
-from ..inputs import shapes_of
-from ..metric import Device, Metric, Terms, Totals
+from ..core.inputs import shapes_of
+from ..core.metric import Device, Metric, Terms, Totals
+from ..core.tensors import unpack_pair
 from ..statistics import Count
-from ..tensors import unpack_pair
 from .inputs import LabelBatch, Labels
 from .scores import place_of
 from .sequences import get_sequence_transform

@@ -7,10 +7,9 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
-from ...distributed.arguments import check_choice, check_int
+from ...common.arguments import check_choice, check_int, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
-from ..metric import Device, Metric, Terms, Totals
+from ..core.metric import Device, Metric, Terms, Totals
 from ..statistics import Count, Sum
 from .ratings import RatingBatch, Ratings, tallies
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_choice, check_int
+from ...common.arguments import check_choice, check_int, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
-from ..metric import Device, Metric, Terms, Totals
+from ..core.metric import Device, Metric, Terms, Totals
 from ..statistics import Count, Histogram, Invalid, NaNs
 from .inputs import LabelBatch, Labels
 

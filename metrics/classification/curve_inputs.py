@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from ..inputs import Batch, Inputs, shapes_of
+from ..core.inputs import Batch, Inputs, shapes_of
 from ..statistics import Count, Invalid, NaNs, Statistic
 from .scores import comparable
 

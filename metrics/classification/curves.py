@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...common.arguments import identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
-from ..metric import Device, Metric, Terms, Totals
+from ..core.metric import Device, Metric, Terms, Totals
 from .curve_inputs import ScoreBatch, Scores
 from .ratios import Ratios
 from .sweep import Bins, EveryScore, Sweep

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_choice, check_number
+from ...common.arguments import check_choice, check_number, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
-from ..metric import Device, Totals
+from ..core.metric import Device, Totals
 from .from_counts import FromCounts
 from .outcomes import Outcomes
 from .precision_recall import AVERAGES, Precision, Recall

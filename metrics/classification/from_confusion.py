@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_choice, check_int
-from ..metric import Totals
+from ...common.arguments import check_choice, check_int
+from ..core.metric import Totals
 from .confusion import ConfusionMatrix
 from .from_counts import FromCounts
 from .outcomes import Outcomes

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .. import results
-from ..metric import Metric
-from ..metrics_lambda import MetricsLambda
+from ..core import results
+from ..core.metric import Metric
+from ..core.metrics_lambda import MetricsLambda
 
 
 class FromCounts(MetricsLambda):

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_int
-from ..inputs import Batch, Inputs, shapes_of
+from ...common.arguments import check_int
+from ..core.inputs import Batch, Inputs, shapes_of
+from ..core.tensors import unpack_pair
 from ..statistics import Count, Histogram, Invalid, NaNs, Statistic
-from ..tensors import unpack_pair
 from .scores import best_of, comparable
 
 _MANY_SCORES = 1 << 15

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..metric import Totals
+from ..core.metric import Totals
 from .ratios import Ratios
 
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_choice
+from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
-from ..metric import Device, Metric, Terms, Totals
+from ..core.metric import Device, Metric, Terms, Totals
 from ..statistics import Sum
 from .inputs import LabelBatch, Labels
 from .outcomes import Outcomes

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from ..inputs import Batch, Inputs, shapes_of
-from ..metric import Totals
+from ..core.inputs import Batch, Inputs, shapes_of
+from ..core.metric import Totals
 from ..statistics import Count, Histogram, Invalid, NaNs, Samples, Statistic
 from .scores import best_of, comparable
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_callable, check_int
-from ..adapter import identity
-from ..inputs import shapes_of
-from ..tensors import unpack_pair
+from ...common.arguments import check_callable, check_int, identity
+from ..core.inputs import shapes_of
+from ..core.tensors import unpack_pair
 
 
 def get_sequence_transform(

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...distributed.arguments import check_int, check_number
-from ..metric import Terms, Totals
+from ...common.arguments import check_int, check_number
+from ..core.metric import Terms, Totals
 from ..statistics import Histogram, Samples, Suspect
 from .curve_inputs import ScoreBatch
 

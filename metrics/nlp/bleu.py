@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_choice, check_int
+from ...common.arguments import check_choice, check_int, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
-from ..inputs import Batch
-from ..means import quotients
-from ..metric import Device, Metric, Terms, Totals
+from ..core.inputs import Batch
+from ..core.metric import Device, Metric, Terms, Totals
+from ..general.means import quotients
 from ..statistics import Count, Sum
 from .inputs import Texts
 from .sequences import Tokens, ngrams

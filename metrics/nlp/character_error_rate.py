@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from ..core.inputs import Batch, Inputs
+from ..core.metric import Metric, Terms, Totals
+from ..core.tensors import describe, split_pair
 from ..exact import divide
-from ..inputs import Batch, Inputs
-from ..metric import Metric, Terms, Totals
 from ..statistics import Count
-from ..tensors import describe, split_pair
 from .inputs import paired
 from .sequences import edit_distance
 

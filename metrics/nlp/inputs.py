@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..inputs import Inputs
-from ..tensors import describe, split_pair
+from ..core.inputs import Inputs
+from ..core.tensors import describe, split_pair
 from .sequences import Tokens
 
 

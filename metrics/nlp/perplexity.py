@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_int
+from ...common.arguments import check_int, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
+from ..core.inputs import Batch, Inputs, shapes_of
+from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import exponential, in_pieces, sum_each_sample
-from ..inputs import Batch, Inputs, shapes_of
-from ..metric import Device, Metric, Terms, Totals
 from ..statistics import Count, Invalid, NaNs, Sum
 
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_choice, check_int, check_number
+from ...common.arguments import check_choice, check_int, check_number, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
-from ..inputs import Batch
-from ..metric import Device, Metric, Terms, Totals
+from ..core.inputs import Batch
+from ..core.metric import Device, Metric, Terms, Totals
 from ..statistics import Sum
 from .inputs import Texts
 from .sequences import Tokens, longest_common_subsequence, ngrams

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ...distributed.arguments import check_int
+from ...common.arguments import check_int
 from ..classification.scores import comparable
-from ..inputs import Inputs, PairBatch, shapes_of
+from ..core.inputs import Inputs, PairBatch, shapes_of
 
 
 @dataclass(frozen=True)

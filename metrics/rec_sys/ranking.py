@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_choice, check_number
+from ...common.arguments import check_choice, check_number, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
 from ..classification.scores import best_of, place_of
+from ..core.inputs import PairBatch
+from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import sum_each_sample
-from ..inputs import PairBatch
-from ..metric import Device, Metric, Terms, Totals
 from ..statistics import Count, Invalid, Sum
 from .inputs import Rankings, sorted_cutoffs
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ..core.inputs import PairBatch
+from ..core.metric import Metric, Terms, Totals
 from ..exact import exponential
-from ..inputs import PairBatch
-from ..metric import Metric, Terms, Totals
 from ..statistics import Max, Sum
 from .inputs import Scalars
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from ..core.inputs import PairBatch
+from ..core.metric import Metric, Terms, Totals
 from ..exact import exponential
-from ..inputs import PairBatch
-from ..metric import Metric, Terms, Totals
 from ..statistics import Samples, Sum
 from .inputs import Elements, Scalars
 from .medians import median

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from ...distributed.arguments import check_choice
+from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
+from ..core.inputs import PairBatch
+from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import square_root, sum_over_elements
-from ..inputs import PairBatch
-from ..metric import Device, Metric, Terms, Totals
 from ..statistics import Count, NaNs, Sum
 
 

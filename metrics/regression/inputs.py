@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..inputs import PairBatch, Pairs, shapes_of
+from ..core.inputs import PairBatch, Pairs, shapes_of
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..inputs import PairBatch
-from ..metric import Metric, Terms, Totals
+from ..core.inputs import PairBatch
+from ..core.metric import Metric, Terms, Totals
 from ..statistics import Samples
 from .inputs import Elements
 from .relative import relative

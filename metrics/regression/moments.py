@@ -5,12 +5,11 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from ...distributed.arguments import check_number
+from ...common.arguments import check_number, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
+from ..core.inputs import PairBatch
+from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import Exact, divide, square_root
-from ..inputs import PairBatch
-from ..metric import Device, Metric, Terms, Totals
 from ..statistics import Sum
 from .inputs import Scalars
 

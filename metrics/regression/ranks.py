@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...distributed.arguments import check_choice
+from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
-from ..adapter import identity
+from ..core.inputs import PairBatch
+from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import divide
-from ..inputs import PairBatch
-from ..metric import Device, Metric, Terms, Totals
 from ..statistics import Samples, Sum
 from .inputs import Scalars
 from .moments import correlation

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ..inputs import PairBatch
-from ..metric import Metric, Terms, Totals
+from ..core.inputs import PairBatch
+from ..core.metric import Metric, Terms, Totals
 from ..statistics import Invalid, Sum, Suspect
 from .inputs import Scalars
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from instep.distributed import local, wire, world
+from instep.distributed import local, world
+from instep.distributed.exchange import wire
 
 from helpers import error_of, exchanges_so_far, on_device
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from instep.distributed import world
 from instep.handlers import StopReason
-from instep.handlers.stopping import stop
+from instep.handlers.engine.stopping import stop
 
 
 def counting_job():

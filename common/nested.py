@@ -1,0 +1,69 @@
+"""The one walk over values in nested dicts, lists and tuples."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
+from typing import Any
+
+import torch
+
+Keys = tuple[Any, ...]
+"""The keys and indices that lead to a value."""
+
+IsLeaf = Callable[[Any], bool] | None
+"""Picks containers that are to be taken whole."""
+
+
+def children(value: Any, is_leaf: IsLeaf = None) -> list[tuple[Any, Any]] | None:
+    """The keys and values in a container. None for a leaf."""
+    if not isinstance(value, list | tuple | deque | Mapping) or (is_leaf is not None and is_leaf(value)):
+        return None
+    return list(value.items() if isinstance(value, Mapping) else enumerate(value))
+
+
+def walk(tree: Any, is_leaf: IsLeaf = None, keys: Keys = ()) -> Iterator[tuple[Keys, Any, bool]]:
+    """Each value, with its keys and whether it is a leaf. A container comes before what it holds."""
+    inside = children(tree, is_leaf)
+    yield keys, tree, inside is None
+    for key, child in inside or ():
+        yield from walk(child, is_leaf, (*keys, key))
+
+
+def leaves(tree: Any, is_leaf: IsLeaf = None, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    return ((inner, value) for inner, value, is_end in walk(tree, is_leaf, keys) if is_end)
+
+
+def map_leaves(
+    function: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsLeaf = None, plain: bool = False
+) -> Any:
+    """A new tree of ``function(leaf, *the leaves at its place in the others)``.
+
+    Containers keep their types, or with ``plain`` become dicts and lists.
+    """
+    if (inside := children(tree, is_leaf)) is None:
+        return function(tree, *others)
+    mapped = {
+        key: map_leaves(function, child, *(other[key] for other in others), is_leaf=is_leaf, plain=plain)
+        for key, child in inside
+    }
+    if plain:
+        return mapped if isinstance(tree, Mapping) else list(mapped.values())
+    if isinstance(tree, MutableMapping | MutableSequence):
+        # A copy keeps attributes too, such as the versions in a model's state.
+        rebuilt = copy.copy(tree)
+        for key, child in inside:
+            if mapped[key] is not child:
+                rebuilt[key] = mapped[key]
+        return rebuilt
+    if all(mapped[key] is child for key, child in inside):
+        return tree
+    return mapped if isinstance(tree, Mapping) else getattr(tree, "_make", type(tree))(mapped.values())
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+def spell(keys: Keys) -> str:
+    """As in Python: ``['model'][0]``."""
+    return "".join(f"[{key!r}]" for key in keys)

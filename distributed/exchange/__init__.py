@@ -1,0 +1,1 @@
+"""The checked exchange between the ranks of a group."""

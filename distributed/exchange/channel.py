@@ -1,0 +1,167 @@
+"""The exchange: the one way in which instep's ranks talk.
+
+Round one gathers a frame of fixed size from each rank: a digest of the tag, a status, a length and
+the payload if it fits. Equal sizes keep Gloo from aborting and XLA from compiling again, whatever the
+ranks are up to. Later rounds start only once all ranks have seen that they agree.
+"""
+
+import hashlib
+import struct
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..backends.base import Backend, Pending, TransportError
+from ..errors import MismatchError, OutOfStepError, RankFailedError, describe_error, table_by_rank
+from . import wire
+from .tables import Offer, Tables, add_offers
+from .waiting import POLL_SECONDS, Watch, failure_error
+
+_HEADER = struct.Struct("<16s?Q")
+_ANNOUNCE_SECONDS = 2.0
+
+
+class Channel:
+    """One rank's end of a group's private channel."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.rank, self.size = backend.rank, backend.size
+        self.broken_by: str | None = None
+        # Every rank receives every frame, so frames are smaller in large worlds.
+        self._frame_bytes = 4096 if self.size <= 256 else 512
+        self._room = self._frame_bytes - _HEADER.size
+        self._exchanges = 0
+        # After a failure a rank moves on without the others. It still owes them that round's frame.
+        self._owed: deque[np.ndarray] = deque()
+        self._in_flight: Pending | None = None
+        self._polled_at = 0.0
+
+    def gather(self, tag: str, value: Any = None, *, has_deadline: bool = True) -> list[Any]:
+        """Returns every rank's value. ``tag`` says what this is, and must be the same on all."""
+        with self.guard(tag):
+            payload = wire.encode(value)
+        with self._exchanging(tag) as watch:
+            payloads = self._gather_payloads(watch, tag, payload, has_deadline)
+        return self._decode(payloads)
+
+    def merge(
+        self, tag: str, tables: Tables, value: Any = None, facts: Mapping[str, str] | None = None
+    ) -> tuple[Tables, list[Any], Mapping[str, str]]:
+        """Returns the sums of the int64 ``tables``, every rank's value, and the facts of all ranks.
+
+        A rank may lack any table or fact. Those that have a fact must agree on it.
+        """
+        with self.guard(tag):
+            encoded = wire.encode(value)
+            offer = Offer.of(tables, facts or {})
+        with self._exchanging(tag) as watch:
+            payload = wire.join([encoded, *offer.parts(self._room - len(encoded))])
+            parts = [wire.split(each) for each in self._gather_payloads(watch, tag, payload, True)]
+            sums, agreed = add_offers(tag, offer, [each[1:] for each in parts], partial(self._add, watch))
+        return sums, self._decode([each[0] for each in parts]), agreed
+
+    @contextmanager
+    def guard(self, doing: str) -> Iterator[None]:
+        """If the block raises, the other ranks hear of it in place of their next exchange."""
+        try:
+            yield
+        except BaseException as error:
+            if self.size > 1 and self.broken_by is None and id(self) not in _channels_told(error):
+                _channels_told(error).add(id(self))
+                self._announce(f"{describe_error(error)} (in {doing})")
+            raise
+
+    def raise_if_others_failed(self, doing: str) -> None:
+        """For long stretches without an exchange. Cheap enough for every step."""
+        if self.size > 1 and time.monotonic() - self._polled_at > 2 * POLL_SECONDS:
+            self._polled_at = time.monotonic()
+            if Watch(self.backend, self._exchanges, doing).failures():
+                self.gather(doing)
+
+    @contextmanager
+    def _exchanging(self, tag: str) -> Iterator[Watch]:
+        if self.broken_by is not None:
+            raise OutOfStepError(f"Cannot run {tag}: the ranks fell out of step before. {self.broken_by}")
+        watch = Watch(self.backend, self._exchanges, tag)
+        self._exchanges += 1
+        try:
+            try:
+                yield watch
+            except TransportError as error:
+                raise watch.explain(error) from error
+        except (MismatchError, RankFailedError) as error:
+            # Every rank stops at the same round, so they are still in step.
+            _channels_told(error).add(id(self))
+            raise
+        except BaseException as error:
+            self.broken_by = describe_error(error)
+            raise
+
+    def _gather_payloads(
+        self, watch: Watch, tag: str, payload: bytes, has_deadline: bool
+    ) -> list[wire.Bytes]:
+        if self.size == 1:
+            return [payload]
+        self._owed.append(self._frame(tag, False, payload))
+        frames = [row.data for row in watch.wait(self._send_owed, has_deadline)]
+        digests, failed, lengths = zip(*map(_HEADER.unpack_from, frames), strict=True)
+        bodies = [frame[_HEADER.size :][:length] for frame, length in zip(frames, lengths, strict=True)]
+
+        if any(failed):
+            texts = {rank: str(body, errors="replace") for rank, body in enumerate(bodies) if failed[rank]}
+            raise failure_error(texts)
+        if len(set(digests)) > 1:
+            tags = watch.wait(self.backend.gather(_padded(tag.encode()[:4096], 4096)))
+            doing = {rank: bytes(row).rstrip(b"\0").decode(errors="replace") for rank, row in enumerate(tags)}
+            raise MismatchError(f"The ranks are at different operations:{table_by_rank(doing)}")
+        if max(lengths) <= self._room:
+            return list(bodies)
+        rows = watch.wait(self.backend.gather(_padded(payload, max(lengths))))
+        return [row.data[:length] for row, length in zip(rows, lengths, strict=True)]
+
+    def _decode(self, payloads: list[Any]) -> list[Any]:
+        device = self.backend.device
+        return [wire.decode(payload, device) for payload in payloads]
+
+    def _add(self, watch: Watch, flat: np.ndarray) -> np.ndarray:
+        return flat if self.size == 1 or not len(flat) else watch.wait(self.backend.add(flat))
+
+    def _frame(self, tag: str, failed: bool, payload: bytes) -> np.ndarray:
+        header = _HEADER.pack(hashlib.blake2b(tag.encode(), digest_size=16).digest(), failed, len(payload))
+        return _padded(header + payload[: self._room], self._frame_bytes)
+
+    def _send_owed(self, seconds: float) -> np.ndarray | None:
+        """Gathers the owed frames in order, and returns the last round."""
+        frames = None
+        while self._owed:
+            self._in_flight = self._in_flight or self.backend.gather(self._owed[0])
+            if (frames := self._in_flight(seconds)) is None:
+                break
+            self._owed.popleft()
+            self._in_flight = None
+        return frames
+
+    def _announce(self, text: str) -> None:
+        Watch(self.backend, self._exchanges, text).announce_failure(text)
+        self._exchanges += 1
+        self._owed.append(self._frame("", True, text.encode(errors="replace")))
+        # The others may be far from their next exchange. They will find the note on the board.
+        with suppress(TransportError):
+            self._send_owed(_ANNOUNCE_SECONDS)
+
+
+def _channels_told(error: BaseException) -> set[int]:
+    """The channels whose ranks all know of this error, so that nested guards do not repeat it."""
+    return vars(error).setdefault("_instep_channels_told", set())
+
+
+def _padded(data: bytes, length: int) -> np.ndarray:
+    padded = np.zeros(length, np.uint8)
+    padded.data[: len(data)] = data
+    return padded

@@ -1,0 +1,1 @@
+"""Models that are copied to every rank."""

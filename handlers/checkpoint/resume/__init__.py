@@ -1,0 +1,1 @@
+"""What a run needs to go on exactly, and how it is put back."""

@@ -1,0 +1,104 @@
+"""Puts an Engine and its data back at a saved point. What reaches into ignite's run loop is here."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import wraps
+from itertools import islice
+from typing import Any
+
+from ignite.engine import Engine, Events
+from ignite.exceptions import NotComputableError
+from ignite.metrics import Metric
+
+from ....distributed.data.training import TrainLoader
+from ...engine.phases import owner_of
+from ...engine.progress import Progress
+
+
+def progress_in(saved: Mapping[str, Any]) -> Progress:
+    """The best guess from an Engine's state alone: a file at an epoch's last step is from its end."""
+    epochs, steps = divmod(saved["iteration"], saved["epoch_length"] or saved["iteration"] + 1)
+    return Progress(epochs + bool(steps), saved["iteration"], steps or None)
+
+
+def rewind_engine(trainer: Engine, saved: Mapping[str, Any], progress: Progress) -> Progress:
+    """Keeps the limits and the epoch length of the run that is starting, and fits ``progress`` to them."""
+    state = trainer.state
+    limits, length = (state.max_epochs, state.max_iters), state.epoch_length or saved["epoch_length"]
+    if saved["epoch_length"] not in (None, length):
+        progress = _rescaled(progress, saved["epoch_length"], length)
+    others = {key: value for key, value in saved.items() if key != "max_iters"}
+    trainer.load_state_dict({**others, "iteration": 0, "epoch_length": length, "max_epochs": None})
+    state.max_epochs, state.max_iters = limits
+    # The engine adds one as it starts an epoch, and an unfinished one starts again.
+    state.epoch = progress.epoch - (progress.steps is not None)
+    state.iteration = progress.iteration
+    return progress
+
+
+def rewind_data(trainer: Engine, progress: Progress, *, knows_its_place: bool) -> None:
+    """Makes the next batch the one after the last that was trained on."""
+    data, steps = trainer.state.dataloader, progress.steps or 0
+    trainer._init_iter = steps
+    if isinstance(data, TrainLoader):
+        data.load_state_dict(progress.loader or {**data.state_dict(), "position": progress.iteration})
+        # set_data has made its iterator already, at the old position.
+        trainer._dataloader_iter = None
+        return
+    # ignite's DeterministicEngine winds its data forward itself.
+    if data is None or knows_its_place or type(trainer)._setup_engine is not Engine._setup_engine:
+        return
+    # An iterator that outlasts an epoch is a stream, with no beginning to count from.
+    if isinstance(data, Iterator) and trainer.state.epoch_length is not None:
+        return
+    length = trainer._get_data_length(data)
+    epoch_is_one_pass = not length or length == trainer.state.epoch_length
+    seen = steps if epoch_is_one_pass else progress.iteration % (length or 1)
+    if seen and seen != length:
+        trainer._dataloader_iter = iter(data)
+        deque(islice(trainer._dataloader_iter, seen), maxlen=0)
+
+
+def complete_epoch(trainer: Engine) -> None:
+    """Fires EPOCH_COMPLETED for an epoch whose steps all ran before the restart."""
+    trainer._init_iter = 0
+    entries = trainer._event_handlers[Events.EPOCH_COMPLETED]
+    trainer._event_handlers[Events.EPOCH_COMPLETED] = [(_lenient(each), *rest) for each, *rest in entries]
+    try:
+        trainer.fire_event(Events.EPOCH_COMPLETED)
+    finally:
+        trainer._event_handlers[Events.EPOCH_COMPLETED] = [
+            (getattr(each, "_strict", each), *rest)
+            for each, *rest in trainer._event_handlers[Events.EPOCH_COMPLETED]
+        ]
+
+
+def _lenient(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """A metric that was not saved has seen nothing of the epoch, which must not end the run."""
+    if not isinstance(owner_of(handler), Metric):
+        return handler
+
+    @wraps(handler)
+    def lenient(*args: Any, **kwargs: Any) -> None:
+        with suppress(NotComputableError):
+            handler(*args, **kwargs)
+
+    vars(lenient)["_strict"] = handler
+    return lenient
+
+
+def _rescaled(progress: Progress, old: int, new: int) -> Progress:
+    """The engine counts steps as if all epochs had had the new length."""
+    if progress.steps is None:
+        return replace(progress, iteration=progress.epoch * new)
+    if 0 < progress.steps < old:
+        warnings.warn(
+            f"An epoch had {old} steps and now has {new}, so epoch {progress.epoch} may skip or repeat "
+            "samples. With train_loader the length does not depend on the number of ranks.",
+            stacklevel=1,
+        )
+    steps = progress.steps * new // old
+    return replace(progress, iteration=(progress.epoch - 1) * new + steps, steps=steps)

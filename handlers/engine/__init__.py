@@ -1,0 +1,1 @@
+"""What all handlers know of an Engine, and how they take their turns on it."""

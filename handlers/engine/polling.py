@@ -1,0 +1,107 @@
+"""Stops all ranks soon after one of them finds a cause, without an exchange at every step.
+
+A rank cannot go by its own clock, since all must exchange at the same step. So at each check the ranks
+also agree on the number of steps to the next one.
+"""
+
+import time
+from collections.abc import Callable
+
+from ignite.engine import Engine, Events
+
+from ...distributed.discovery import GroupLike, channel_of
+from .phases import Phase, add_in_phase
+from .stopping import clear_reason_at_start, reason_from, stop
+
+_SECONDS_BETWEEN_CHECKS = 0.5
+# Shorter epochs have no validation that is worth a check on each side.
+_SECONDS_OF_A_LONG_EPOCH = 1.0
+# If quick steps turn slow, no more than this many pass before the ranks find out.
+_LONGEST_STRIDE = 100
+_ATTACHED = "_instep_lookouts"
+
+
+class Countdown:
+    """Counts events down to the next check, which should come after about ``seconds``."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.start(1)
+
+    def start(self, stride: int) -> None:
+        self._left = self.stride = stride
+        self._started_at = time.monotonic()
+
+    def tick(self) -> bool:
+        self._left -= 1
+        return self._left <= 0
+
+    def proposal(self) -> int:
+        """The stride that suits this rank. It shrinks at once, but grows slowly: few steps may mislead."""
+        elapsed = max(time.monotonic() - self._started_at, 1e-9)
+        fitting = int((self.stride - self._left) * self._seconds / elapsed)
+        return max(1, min(fitting, 4 * self.stride, _LONGEST_STRIDE))
+
+
+class Lookout:
+    """Asks ``look()`` on all ranks about twice a second, and stops the run if any returns a cause."""
+
+    def __init__(self, handler: str, look: Callable[[], str | None], level: int, group: GroupLike) -> None:
+        self._handler, self._look, self._level, self._group = handler, look, level, group
+        self._restart()
+
+    def attach(self, engine: Engine) -> None:
+        """Also checks on both sides of a long epoch's end, where validations run, and at the run's end."""
+        self.follow(engine)
+        # The first on an engine checks for the others too, so that all share one exchange.
+        if not self._party(engine):
+            add_in_phase(engine, Events.ITERATION_COMPLETED, self._step_completed, Phase.STOP)
+            add_in_phase(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Phase.STOP)
+        vars(engine).setdefault(_ATTACHED, []).append(self)
+
+    def follow(self, engine: Engine) -> None:
+        """Starts afresh with each run: after an exception, the ranks' counts may differ."""
+        if not engine.has_event_handler(self._restart, Events.STARTED):
+            clear_reason_at_start(engine)
+            add_in_phase(engine, Events.STARTED, self._restart, Phase.CLEAR)
+
+    def tick(self, engine: Engine) -> None:
+        """Counts one event of any kind, and checks if it is the agreed one."""
+        if self._steps.tick():
+            self.follow(engine)
+            self._check(engine, self._steps, [self])
+
+    def _step_completed(self, engine: Engine) -> None:
+        state = engine.state
+        ends_long_epoch = (
+            self._epochs.stride == 1 and state.epoch_length and state.iteration % state.epoch_length == 0
+        )
+        if self._steps.tick() or ends_long_epoch or state.iteration == state.max_iters:
+            self._check(engine, self._steps, self._party(engine))
+
+    def _epoch_completed(self, engine: Engine) -> None:
+        if self._epochs.tick() or engine._is_done(engine.state):
+            self._check(engine, self._epochs, self._party(engine))
+
+    def _party(self, engine: Engine) -> list["Lookout"]:
+        """Those attached to the engine for this group, in an order that does not depend on attaching."""
+        party = [each for each in vars(engine).get(_ATTACHED, []) if each._group is self._group]
+        return sorted(party, key=lambda each: each._handler)
+
+    def _check(self, engine: Engine, countdown: Countdown, party: list["Lookout"]) -> None:
+        channel, own = channel_of(self._group), [each._look() for each in party]
+        reports = [(1, *own)]
+        if channel.size > 1:
+            tag = " and ".join(each._handler for each in party)
+            reports = channel.gather(tag, (countdown.proposal(), *own))
+        strides, *findings = zip(*reports, strict=True)
+        countdown.start(min(strides))
+        for each, by_rank in zip(party, findings, strict=True):
+            if reason := reason_from(each._handler, by_rank):
+                each.has_stopped_run = True
+                stop(engine, reason, channel.rank, each._level)
+
+    def _restart(self, engine: Engine | None = None) -> None:
+        self.has_stopped_run = False
+        self._steps = Countdown(_SECONDS_BETWEEN_CHECKS)
+        self._epochs = Countdown(2 * _SECONDS_OF_A_LONG_EPOCH)

@@ -1,0 +1,1 @@
+"""Evaluation on all ranks, alone or during training."""

@@ -1,0 +1,1 @@
+"""The readings of each rank's GPU."""

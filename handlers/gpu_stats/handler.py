@@ -1,0 +1,93 @@
+"""Puts the readings of this rank's GPU among the engine's metrics."""
+
+import warnings
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+
+from ...common.arguments import check_int
+from ...common.optional import require
+from ...distributed.discovery import GroupLike, channel_of, resolve
+from ..engine.phases import Phase, add_in_phase
+from ..engine.reporting import at_every
+from ..engine.run import check_engine
+from .sensor import GpuSensor, NoGpuError, device_in_use
+
+
+class GpuStats:
+    """Writes the readings of the GPU that this rank uses to ``engine.state.metrics``.
+
+    They are "gpu/utilization_percent", "gpu/memory_mib", "gpu/memory_percent", "gpu/temperature_c",
+    "gpu/power_w" and "gpu/fan_percent". One that the GPU lacks is left out. With no GPU or no driver,
+    it warns once and writes nothing.
+
+    Args:
+        device: The GPU to read. By default the one that holds most of this rank's tensors.
+        all_ranks: Give each rank the readings of all, as in "gpu/power_w/rank_1". The handler must
+            then be on all ranks, and on an engine that takes equally many steps on each.
+        event: When to read.
+        every: Read only at every so many of these events.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | str | int | None = None,
+        *,
+        all_ranks: bool = False,
+        event: Any = Events.ITERATION_COMPLETED,
+        every: int = 1,
+        group: GroupLike = None,
+    ) -> None:
+        require("pynvml", feature="GpuStats", install="pip install nvidia-ml-py")
+        if isinstance(device, int):
+            device = f"cuda:{check_int('device', device, minimum=0)}"
+        self.device = None if device is None else torch.device(device)
+        self.all_ranks = all_ranks
+        self._event, self._group = at_every(event, check_int("every", every, minimum=1)), group
+        self._sensor: GpuSensor | None = None
+        self._has_looked = False
+
+    def attach(self, engine: Engine, name: str = "gpu") -> None:
+        """``name`` is the first part of each metric's name."""
+        written: list[str] = []
+
+        def measure(engine: Engine) -> None:
+            readings = {f"{name}/{reading}": value for reading, value in self._read().items()}
+            for stale in written:
+                engine.state.metrics.pop(stale, None)
+            engine.state.metrics.update(readings)
+            written[:] = readings
+
+        add_in_phase(check_engine("engine", engine), self._event, measure, Phase.MEASURE)
+
+    def _read(self) -> dict[str, float]:
+        channel = channel_of(self._group)
+        with channel.guard("GpuStats"):
+            if not self._has_looked:
+                self._look_for_gpu()
+            own = self._sensor.read() if self._sensor else {}
+        if not self.all_ranks:
+            return own
+        by_rank = enumerate(channel.gather("GpuStats(all_ranks=True)", own))
+        return {f"{name}/rank_{rank}": value for rank, each in by_rank for name, value in each.items()}
+
+    def _look_for_gpu(self) -> None:
+        try:
+            nvml = require("pynvml", feature="GpuStats", install="pip install nvidia-ml-py")
+            self._sensor = GpuSensor(nvml, self._gpu())
+        except NoGpuError as error:
+            warnings.warn(f"GpuStats has nothing to report: {error}", stacklevel=1)
+        self._has_looked = True
+
+    def _gpu(self) -> torch.device:
+        if not torch.cuda.is_available():
+            raise NoGpuError("torch sees no CUDA device")
+        if self.device is None:
+            job = resolve(None)
+            return device_in_use(job.device, shares_process=job.backend == "threads")
+        if self.device.type != "cuda":
+            raise NoGpuError(f"{self.device} is not a CUDA device")
+        if (self.device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"device is {self.device}, but torch sees {torch.cuda.device_count()} GPUs")
+        return self.device

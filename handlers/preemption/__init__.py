@@ -1,0 +1,1 @@
+"""Saving and stopping at a scheduler's notice."""

@@ -1,0 +1,1 @@
+"""One progress bar for the whole job."""

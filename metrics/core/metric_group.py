@@ -1,0 +1,95 @@
+"""Several metrics as one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from ignite.metrics import Metric as IgniteMetric
+
+from ...common.arguments import identity
+from .composite import Composite, common_group, takes_a_feed
+from .feed import Feed, add_to_all
+from .metrics_lambda import MetricsLambda
+
+
+class MetricGroup(Composite):
+    """A dict of metrics that do their common work once for each batch, and merge in one exchange.
+
+    Each member keeps its own state, ``output_transform`` and ``group``. The result is a dict.
+
+    >>> from instep.metrics import MeanAbsoluteError, MeanSquaredError
+    >>> errors = MetricGroup({"mae": MeanAbsoluteError(), "mse": MeanSquaredError()})
+    >>> errors.update(([1.0, 2.0], [2.0, 5.0]))
+    >>> errors.compute()
+    {'mae': 2.0, 'mse': 5.0}
+    """
+
+    def __init__(
+        self,
+        metrics: Mapping[str, IgniteMetric],
+        output_transform: Callable[..., Any] = identity,
+        skip_unrolling: bool = False,
+    ) -> None:
+        if not isinstance(metrics, Mapping) or not all(isinstance(m, IgniteMetric) for m in metrics.values()):
+            raise TypeError(f"metrics must be a dict of names and metrics, got {metrics!r}")
+        self.metrics = dict(metrics)
+        self._planned_for: tuple[IgniteMetric, ...] = ()
+        self._shared: list[tuple[Callable[..., Any], Feed]] = []
+        self._unshared: list[IgniteMetric] = []
+        super().__init__(output_transform, skip_unrolling=skip_unrolling, group=common_group(self._parts()))
+
+    def started(self, engine: Engine) -> None:
+        for leaf in self._leaves():
+            if engine.has_event_handler(leaf.iteration_completed):
+                raise ValueError(
+                    f"{type(leaf).__name__} would count each batch twice: it is in a MetricGroup, and it "
+                    "or a metric built on it is also attached outside that group. Put them all in one group."
+                )
+        super().started(engine)
+
+    def update(self, output: Any) -> None:
+        if tuple(self.metrics.values()) != self._planned_for:
+            self._plan()
+        outputs = [(feed, _transformed(transform, output)) for transform, feed in self._shared]
+        add_to_all(outputs, lambda: self._update_unshared(output))
+
+    def _update_unshared(self, output: Any) -> None:
+        for member in self._unshared:
+            member.update(_transformed(member._output_transform, output))
+
+    def _plan(self) -> None:
+        """Members with the same transform and equal inputs get one feed."""
+        self._planned_for = tuple(self.metrics.values())
+        nested = (m._operands() if isinstance(m, MetricsLambda) else [m] for m in self._planned_for)
+        readers: dict[Any, list[Any]] = {}
+        self._unshared = []
+        for member in dict.fromkeys(member for members in nested for member in members):
+            if takes_a_feed(member):
+                readers.setdefault((id(member._output_transform), member.inputs.widened()), []).append(member)
+            else:
+                self._unshared.append(member)
+        self._shared = [
+            (members[0]._output_transform, Feed(inputs, members)) for (_, inputs), members in readers.items()
+        ]
+
+    def _from_mapping(self, output: Mapping[str, Any]) -> Any:
+        # As in ignite, members get the pair if the output has one, unless that would cost Loss its arguments.
+        is_pair = {"y_pred", "y"} <= output.keys() and not output.get("criterion_kwargs")
+        return (output["y_pred"], output["y"]) if is_pair else output
+
+    def _parts(self) -> Sequence[IgniteMetric]:
+        return list(self.metrics.values())
+
+    def _combine(self) -> dict[str, Any]:
+        return {name: metric.compute() for name, metric in self.metrics.items()}
+
+    def _describe(self) -> str:
+        return f"{super()._describe()} for {', '.join(map(str, self.metrics))}"
+
+
+def _transformed(transform: Callable[..., Any], output: Any) -> Any:
+    if transform is identity:
+        return output
+    with torch.no_grad():
+        return transform(output)

@@ -1,0 +1,89 @@
+"""The inputs of metrics that read logits as probability distributions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from ..core.inputs import Batch, Inputs, shapes_of
+from ..core.tensors import as_batch, split_pair
+from ..exact import sum_each_sample
+from ..statistics import Count, NaNs, Statistic, Sum
+
+
+class Distributions(NamedTuple):
+    """Probabilities and their logarithms, of shape (samples, classes)."""
+
+    p: torch.Tensor
+    log_p: torch.Tensor
+
+    def expectation(self, values: torch.Tensor) -> torch.Tensor:
+        """sum(p * values) for each sample. A class of probability 0 adds 0, whatever its value."""
+        return sum_each_sample((self.p * values).masked_fill_(self.p == 0, 0.0))
+
+
+class LogitBatch(Batch):
+    """Each position of logits of shape (N, classes, ...) is a sample."""
+
+    @cached_property
+    def distributions(self) -> list[Distributions]:
+        """Those of y_pred, and those of y if it is read."""
+        return [_softmax(t.movedim(1, -1).reshape(-1, t.shape[1]).double()) for t in self.tensors]
+
+    @cached_property
+    def sum_of_entropies(self) -> Sum:
+        predicted = self.distributions[0]
+        return Sum(-predicted.expectation(predicted.log_p))
+
+    @cached_property
+    def common_terms(self) -> dict[str, Statistic]:
+        # Where a distribution is undefined, its normaliser and so all its probabilities are NaN.
+        is_undefined = torch.stack([each.p[:, 0] for each in self.distributions]).isnan().any(0)
+        return {
+            "count": Count(len(is_undefined)),
+            "nan": NaNs(is_undefined, "samples whose logits hold NaN, inf, or nothing but -inf"),
+        }
+
+
+@dataclass(frozen=True)
+class LogitPairs(Inputs):
+    """``(y_pred, y)``, both logits of shape (N, classes, ...)."""
+
+    def check(self, *tensors: torch.Tensor) -> str:
+        shape = tensors[0].shape
+        if tensors[-1].shape != shape:
+            raise ValueError(f"y_pred and y must have the same shape, got {shapes_of(*tensors)}")
+        if len(shape) < 2 or 0 in shape:
+            raise ValueError(f"Logits must have the shape (N, classes, ...), got {shapes_of(*tensors)}")
+        return ""
+
+    def read(self, *tensors: torch.Tensor) -> LogitBatch:
+        return LogitBatch(*tensors)
+
+
+@dataclass(frozen=True)
+class Logits(LogitPairs):
+    """Logits of shape (N, classes, ...): alone, or as ``(y_pred, y)``, whose y is never looked at."""
+
+    fixed_classes: bool = False
+
+    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        if isinstance(output, Mapping) and "y_pred" in output:
+            output = output["y_pred"]
+        elif not isinstance(output, torch.Tensor):
+            output = output[0] if isinstance(output, tuple) and output else split_pair(output)[0]
+        return (as_batch(output, "y_pred"),)
+
+    def check(self, *tensors: torch.Tensor) -> str:
+        super().check(*tensors)
+        return f"{tensors[0].shape[1]} classes" if self.fixed_classes else ""
+
+
+def _softmax(logits: torch.Tensor) -> Distributions:
+    """The last bits of torch's own depend on the shape of the batch."""
+    shifted = logits - logits.amax(1, keepdim=True)
+    weights = shifted.exp()
+    normaliser = sum_each_sample(weights)[:, None]
+    return Distributions(weights / normaliser, shifted.sub_(normaliser.log()))

@@ -1,0 +1,1 @@
+"""Metrics of any task: losses, averages, throughput, and functions of all samples."""

@@ -1,0 +1,156 @@
+"""Averages and totals of plain values."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from ignite.exceptions import NotComputableError
+
+from ...common.arguments import check_callable, identity
+from ...distributed.discovery import GroupLike, channel_of
+from ..core.feed import WITHOUT_FLOAT64
+from ..core.inputs import Batch, Inputs
+from ..core.metric import Device, Metric, Terms, Totals
+from ..core.state import Snapshot, State
+from ..core.tensors import rows_with_nan
+from ..statistics import Count, Sum, Suspect
+from .means import as_value, quotients, shape_in_words
+
+
+@dataclass(frozen=True)
+class _Values(Inputs):
+    """A number or a vector is one sample. A tensor of more dimensions has one in each row."""
+
+    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        values = as_value(output, "The output")
+        return (values if values.ndim > 1 or not values.numel() else values[None],)
+
+    def check(self, *tensors: torch.Tensor) -> str:
+        if not tensors[0].numel():
+            raise ValueError(f"Each sample must have at least one element, got {tuple(tensors[0].shape)}")
+        return shape_in_words(tensors[0].shape[1:])
+
+
+class Average(Metric):
+    """sum(x) / n for each element, as a float64 tensor.
+
+    A number or a 1-D tensor is one sample. A tensor of more dimensions has a sample in each row, so
+    give one number for each sample as ``(N, 1)``. A NaN spoils only the element that it is in.
+
+    >>> metric = Average()
+    >>> metric.update(torch.tensor([[1.0, 10.0], [2.0, 20.0]]))
+    >>> metric.update(torch.tensor([6.0, 60.0]))
+    >>> metric.compute().tolist()
+    [3.0, 30.0]
+    """
+
+    inputs = _Values()
+    required_output_keys = None
+
+    def terms(self, batch: Batch) -> Terms:
+        (values,) = batch.tensors
+        return {"values": Sum(values), "nan": Suspect(rows_with_nan(values), "samples with NaN")}
+
+    def formula(self, total: Totals) -> Any:
+        return quotients(total.values, total.count)
+
+
+class GeometricAverage(Metric):
+    """exp(sum(log x) / n) for each element: a float, or a float64 tensor if there are several.
+
+    It takes what `Average` takes. A negative value gives NaN and a warning.
+
+    >>> metric = GeometricAverage()
+    >>> metric.update(torch.tensor([[2.0], [8.0]]))
+    >>> round(metric.compute(), 12)
+    4.0
+    """
+
+    inputs = _Values()
+    required_output_keys = None
+
+    def terms(self, batch: Batch) -> Terms:
+        logs = batch.tensors[0].double().log()
+        return {"logs": Sum(logs), "nan": Suspect(rows_with_nan(logs), "samples that are negative or NaN")}
+
+    def formula(self, total: Totals) -> Any:
+        means = quotients(total.logs, total.count).exp()
+        return means.item() if means.numel() == 1 else means
+
+
+class VariableAccumulation(Metric):
+    """``(a, n)``, where each update sets ``a = op(a, x)``, from 0, and n counts as `Average` does.
+
+    Each rank has an ``a`` of its own, and the result is their sum. So it is the same at any world size
+    and batch size only if ``op`` adds, and does so without rounding. `Average` has no such limit.
+
+    >>> metric = VariableAccumulation(lambda a, x: a + x * x)
+    >>> metric.update(3)
+    >>> metric.update(4)
+    >>> metric.compute()
+    (tensor(25., dtype=torch.float64), 2)
+
+    Attributes:
+        accumulator: This rank's ``a``.
+        num_examples: This rank's n.
+    """
+
+    required_output_keys = None
+
+    def __init__(
+        self,
+        op: Callable[[Any, Any], Any],
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        check_callable("op", op)
+        self._op = op
+        super().__init__(output_transform, device, skip_unrolling, group=group)
+
+    def update(self, output: Any) -> None:
+        value = as_value(output, "The output").detach()
+        if not value.numel():
+            return
+        if not isinstance(output, int | float):
+            device = "cpu" if value.device.type in WITHOUT_FLOAT64 else value.device
+            output = value.to(device).to(torch.float64, copy=True)
+            self.accumulator = self.accumulator.to(device)
+        self.accumulator = as_value(self._op(self.accumulator, output), "The result of op")
+        self.num_examples += len(value) if value.ndim > 1 else 1
+
+    def terms(self, batch: Batch) -> Terms:
+        return {"accumulators": Sum(*batch.tensors), "count": Count(self.num_examples)}
+
+    def formula(self, total: Totals) -> Any:
+        return quotients(total.accumulators, 1), total.count
+
+    def compute(self) -> Any:
+        try:
+            return super().compute()
+        except NotComputableError:
+            return quotients(0, 1).to(self._device), 0
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        # op must see the saved total to go on from it, and it must count once.
+        super().load_state_dict(state_dict)
+        if channel_of(self._group).rank != 0:
+            self.reset()
+
+    def _load_state_dict_per_rank(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+
+    def _start_from(self, restored: Snapshot | None) -> None:
+        saved = restored.values() if restored else {}
+        self.accumulator = quotients(saved.get("accumulators", 0), 1)
+        self.num_examples: int = saved.get("count", 0)
+
+    def _fold_held(self) -> None:
+        """The accumulator, as it stands, is this rank's only term."""
+        self._state = State()
+        if self.num_examples:
+            self._state.layout = shape_in_words(self.accumulator.shape)
+            self._fold(Batch(self.accumulator.detach().cpu()[None]))

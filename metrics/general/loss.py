@@ -1,0 +1,124 @@
+"""The mean of a loss function."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import torch
+
+from ...common.arguments import check_callable, identity
+from ...distributed.discovery import GroupLike
+from ..core.inputs import Batch, Inputs
+from ..core.metric import Device, Metric, Terms, Totals
+from ..core.tensors import as_tensor, describe, unpack_pair
+from ..exact import divide, sum_each_sample
+from ..statistics import Count, NaNs, Sum
+from .means import as_weight, times_weights, weight_terms
+
+
+@dataclass(frozen=True)
+class _Losses(Inputs):
+    """Calls the loss function. Gives the batch's weight, and its mean as (1,) or its losses as (N, K)."""
+
+    loss_fn: Callable[..., Any]
+    batch_size: Callable[..., Any]
+    stacks_lists: bool
+
+    def __hash__(self) -> int:
+        return id(self.loss_fn)
+
+    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        y_pred, y, kwargs = _arguments(output)
+        if self.stacks_lists and _are_samples(y_pred) and _are_samples(y):
+            y_pred, y = unpack_pair((y_pred, y))
+        # Not every loss function takes an empty batch.
+        if isinstance(y, torch.Tensor) and y.shape[:1] == (0,):
+            return (y,)
+
+        with torch.no_grad():
+            loss = as_tensor(self.loss_fn(y_pred, y, **kwargs), "The result of loss_fn")
+        if loss.ndim == 0:
+            return as_weight(self.batch_size(y), loss.device), loss[None]
+        count = loss.numel() if self.batch_size is len else self.batch_size(y)
+        return as_weight(count, loss.device), loss[..., None].flatten(1)
+
+
+def _arguments(output: Any) -> Sequence[Any]:
+    if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
+        output = output["y_pred"], output["y"], output.get("criterion_kwargs", {})
+    if not isinstance(output, tuple | list) or len(output) not in (2, 3):
+        raise ValueError(f"Expected (y_pred, y) or (y_pred, y, kwargs), got {describe(output)}")
+    if len(output) == 3 and not isinstance(output[2], Mapping):
+        raise TypeError(
+            f"After y_pred and y may come a dict of arguments for loss_fn, got {describe(output[2])}"
+        )
+    return (*output, {})[:3]
+
+
+def _are_samples(value: Any) -> bool:
+    """Whether it is a list that stacks into a batch. Anything else is for loss_fn to make sense of."""
+    return (
+        isinstance(value, list | tuple)
+        and all(isinstance(item, torch.Tensor | Number) for item in value)
+        and len({getattr(item, "shape", ()) for item in value}) <= 1
+    )
+
+
+class Loss(Metric):
+    """The mean loss: sum(loss) / sum(batch_size(y)).
+
+    ``loss_fn`` may give a loss for each sample (``reduction="none"``), and the result is then the same
+    at any batch size. A batch's mean has been rounded already, so that gives the same result only
+    over the same batches, which `eval_loader` deals at any world size.
+
+    Where some targets do not count, as with ``ignore_index``, let ``batch_size`` give how many do:
+
+    >>> from functools import partial
+    >>> loss_fn = partial(torch.nn.functional.nll_loss, ignore_index=-1, reduction="none")
+    >>> loss = Loss(loss_fn, batch_size=lambda y: (y != -1).sum())
+    >>> loss.update((torch.tensor([[-1.0, -9.0], [-9.0, -2.0], [-9.0, -9.0]]), torch.tensor([0, 1, -1])))
+    >>> loss.compute(), loss.num_samples
+    (1.5, 2)
+
+    Args:
+        loss_fn: Called as ``loss_fn(y_pred, y, **kwargs)``, for outputs ``(y_pred, y[, kwargs])``.
+        batch_size: The weight of a batch, from its ``y``. Left as it is, per-sample losses are
+            divided by their number of elements, as ``reduction="mean"`` would.
+        skip_unrolling: Lists of tensors go to ``loss_fn`` as they are, and are not stacked into a batch.
+    """
+
+    required_output_keys = ("y_pred", "y", "criterion_kwargs")
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        output_transform: Callable[..., Any] = identity,
+        batch_size: Callable[..., Any] = len,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        check_callable("loss_fn", loss_fn)
+        check_callable("batch_size", batch_size)
+        self._has_batch_size = batch_size is not len
+        self.inputs = _Losses(loss_fn, batch_size, not skip_unrolling)
+        super().__init__(output_transform, device, skip_unrolling, group=group)
+
+    def terms(self, batch: Batch) -> Terms:
+        weights, losses = (tensor.double() for tensor in batch.tensors)
+        terms = weight_terms(weights)
+        if losses.ndim == 1:
+            parts = times_weights(losses, weights)
+        else:
+            parts = (sum_each_sample(losses),)
+            if not self._has_batch_size:
+                terms["count"] = Count(len(losses))
+        return {**terms, "loss": Sum(*parts), "nan": NaNs(parts[0].isnan(), "losses of NaN")}
+
+    def formula(self, total: Totals) -> Any:
+        return divide(total.loss, total.weight)
+
+    def _from_mapping(self, output: Mapping[str, Any]) -> Any:
+        return super()._from_mapping({"criterion_kwargs": {}, **output})

@@ -1,0 +1,187 @@
+"""The quality of images."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from ...common.arguments import check_choice, check_int, check_number, identity
+from ...distributed.discovery import GroupLike
+from ..core.inputs import PairBatch, Pairs, shapes_of
+from ..core.metric import Device, Metric, Terms, Totals
+from ..exact import in_pieces, sum_each_sample
+from ..statistics import Sum
+
+_LEAST_MSE = 1e-10
+_WIDEST_UNIFORM_WINDOW = 5
+
+
+@dataclass(frozen=True)
+class _Images(Pairs):
+    """``(y_pred, y)`` of one shape. With a ``kernel_size``, it is (N, channels, one size for each entry)."""
+
+    kernel_size: tuple[int, ...] = ()
+
+    def check(self, *tensors: torch.Tensor) -> str:
+        y_pred, y = tensors
+        # Integers and floats are rarely on one scale.
+        if y_pred.is_floating_point() != y.is_floating_point():
+            raise TypeError(f"y_pred and y must both be floats or integers, got {y_pred.dtype} and {y.dtype}")
+        if y_pred.shape != y.shape:
+            raise ValueError(f"y_pred and y must have the same shape, got {shapes_of(*tensors)}")
+        if self.kernel_size:
+            if y.ndim != 2 + len(self.kernel_size):
+                sizes = "H, W" if len(self.kernel_size) == 2 else "D, H, W"
+                raise ValueError(f"y_pred and y must have the shape (N, C, {sizes}), got {shapes_of(y)}")
+            if any(size <= kernel // 2 for size, kernel in zip(y.shape[2:], self.kernel_size, strict=True)):
+                raise ValueError(
+                    f"Images must be larger than half of kernel_size {self.kernel_size}, got {shapes_of(y)}"
+                )
+        return super().check(*tensors)
+
+    def read(self, *tensors: torch.Tensor) -> PairBatch:
+        return PairBatch(*tensors)
+
+
+class PSNR(Metric):
+    """mean(10 log10(data_range² / (MSE + 1e-10))), where MSE is the mean squared error of one image.
+
+    >>> metric = PSNR(data_range=10)
+    >>> metric.update(([[2.0, 4.0]], [[3.0, 3.0]]))
+    >>> round(metric.compute(), 6)
+    20.0
+
+    Args:
+        data_range: The largest value that a pixel can have, less the smallest.
+    """
+
+    inputs = _Images()
+
+    def __init__(
+        self,
+        data_range: float,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        self.data_range = _check_data_range(data_range)
+        super().__init__(output_transform, device, skip_unrolling, group=group)
+
+    def terms(self, batch: PairBatch) -> Terms:
+        mse = batch.squared_errors / batch.tensors[0][0].numel()
+        return {"logs": Sum((mse + _LEAST_MSE).log_())}
+
+    def formula(self, total: Totals) -> Any:
+        return 20 * math.log10(self.data_range) - 10 * total.logs / total.count / math.log(10)
+
+
+class SSIM(Metric):
+    """mean((2 μx μy + c1) (2 cov(x, y) + c2) / ((μx² + μy² + c1) (var(x) + var(y) + c2)))
+
+    The moments are those of a window around each pixel, with the image mirrored at its borders. The
+    mean is over each image's pixels and channels, and then over the images.
+
+    >>> flat = torch.ones(1, 1, 8, 8)
+    >>> metric = SSIM(data_range=3, k1=0)
+    >>> metric.update((flat, 3 * flat))
+    >>> round(metric.compute(), 9)
+    0.6
+
+    Args:
+        data_range: The largest value that a pixel can have, less the smallest.
+        kernel_size: The window's odd size, or one for each dimension.
+        sigma: The Gaussian window's standard deviation, or one for each dimension.
+        k1: c1 = (k1 data_range)².
+        k2: c2 = (k2 data_range)².
+        gaussian: If false the window is uniform, and as in ignite at most 5 pixels wide.
+        ndims: 2 for images (N, C, H, W), or 3 for volumes (N, C, D, H, W).
+    """
+
+    def __init__(
+        self,
+        data_range: float,
+        kernel_size: int | Sequence[int] = 11,
+        sigma: float | Sequence[float] = 1.5,
+        k1: float = 0.01,
+        k2: float = 0.03,
+        gaussian: bool = True,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        ndims: int = 2,
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        check_choice("ndims", check_int("ndims", ndims), (2, 3))
+        sizes = [check_int("kernel_size", size, 1) for size in _for_each("kernel_size", kernel_size, ndims)]
+        if any(size % 2 == 0 for size in sizes):
+            raise ValueError(f"kernel_size must be odd, got {kernel_size}")
+        sigmas = [check_number("sigma", s, 0, inclusive=False) for s in _for_each("sigma", sigma, ndims)]
+        self.data_range = _check_data_range(data_range)
+        self._c1 = (check_number("k1", k1, 0) * self.data_range) ** 2
+        self._c2 = (check_number("k2", k2, 0) * self.data_range) ** 2
+        self._windows = list(map(_gaussian, sizes, sigmas) if gaussian else map(_uniform, sizes))
+        self.inputs = _Images(tuple(map(len, self._windows)))
+        super().__init__(output_transform, device, skip_unrolling, group=group)
+
+    def terms(self, batch: PairBatch) -> Terms:
+        images, pixels = len(batch.tensors[0]), batch.tensors[0][0].numel()
+        planes = [side.flatten(0, 1) for side in batch.tensors]
+        by_plane = in_pieces(self._sum_over_plane, planes, 4 * planes[0][0].numel())
+        return {"similarities": Sum(sum_each_sample(by_plane.view(images, -1)) / pixels)}
+
+    def formula(self, total: Totals) -> Any:
+        return total.similarities / total.count
+
+    def _sum_over_plane(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        x, y = x.double(), y.double()
+        mean_x, mean_y, squares, product = _blur(torch.stack([x, y, x * x + y * y, x * y]), self._windows)
+        squared_means, product_of_means = mean_x * mean_x + mean_y * mean_y, mean_x * mean_y
+        above = (2 * product_of_means + self._c1) * (2 * (product - product_of_means) + self._c2)
+        below = (squared_means + self._c1) * (squares - squared_means + self._c2)
+        return sum_each_sample(above / below)
+
+
+def _blur(planes: torch.Tensor, windows: Sequence[Sequence[float]]) -> torch.Tensor:
+    """Filters each of the last dimensions with its symmetric window.
+
+    A convolution's order of additions changes with the batch. That of shifted slices does not.
+    """
+    planes = pad(planes, [len(window) // 2 for window in reversed(windows) for _ in range(2)], "reflect")
+    for dim, window in enumerate(windows, 2):
+        radius = len(window) // 2
+        shifted = [planes.narrow(dim, start, planes.shape[dim] - 2 * radius) for start in range(len(window))]
+        planes = shifted[radius] * window[radius]
+        for start in range(radius):
+            planes += (shifted[start] + shifted[-1 - start]).mul_(window[start])
+    return planes
+
+
+def _gaussian(size: int, sigma: float) -> list[float]:
+    weights = [math.exp(-0.5 * ((place - size // 2) / sigma) ** 2) for place in range(size)]
+    return [weight / math.fsum(weights) for weight in weights]
+
+
+def _uniform(size: int) -> list[float]:
+    size = min(size, _WIDEST_UNIFORM_WINDOW)
+    return [1 / size] * size
+
+
+def _for_each(name: str, value: Any, ndims: int) -> Sequence[Any]:
+    values = value if isinstance(value, Sequence) else [value] * ndims
+    if len(values) != ndims:
+        raise ValueError(f"{name} must be one number, or one for each of {ndims} dimensions, got {value!r}")
+    return values
+
+
+def _check_data_range(data_range: Any) -> float:
+    # It often comes as images.max() - images.min().
+    is_scalar_tensor = isinstance(data_range, torch.Tensor) and data_range.numel() == 1
+    return check_number(
+        "data_range", data_range.item() if is_scalar_tensor else data_range, 0, inclusive=False
+    )
