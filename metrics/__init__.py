@@ -28,6 +28,8 @@ from .classification.from_confusion import (
     mIoU,
 )
 from .classification.precision_recall import Precision, Recall
+from .core.attributes import reinit__is_reduced as reinit__is_reduced
+from .core.attributes import sync_all_reduce as sync_all_reduce
 from .core.ignite_paths import offer_at_ignites_paths
 from .core.metric import Metric
 from .core.metric_group import MetricGroup
@@ -35,7 +37,8 @@ from .core.metrics_lambda import MetricsLambda
 from .distances.distributions import Entropy, JSDivergence, KLDivergence, MutualInformation
 from .distances.vectors import CosineSimilarity, MeanPairwiseDistance
 from .general.accumulation import Average, GeometricAverage, VariableAccumulation
-from .general.epoch_metric import EpochMetric, EpochMetricWarning
+from .general.epoch_metric import EpochMetric
+from .general.epoch_metric import EpochMetricWarning as EpochMetricWarning
 from .general.frequency import Frequency
 from .general.loss import Loss
 from .general.running_average import RunningAverage
@@ -110,8 +113,4 @@ __all__ = [
     "statistics",
 ]
 
-offer_at_ignites_paths(
-    {name: globals()[name] for name in __all__}
-    | {name: getattr(regression, name) for name in regression.__all__}
-    | {"EpochMetricWarning": EpochMetricWarning}
-)
+offer_at_ignites_paths(vars(regression) | globals())

@@ -1,5 +1,6 @@
 """Values as bytes: JSON for the structure, then each tensor's memory. Never a pickle."""
 
+import hashlib
 import json
 import struct
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,11 @@ def decode(data: Bytes, device: torch.device) -> Any:
         return None
     structure, *blobs = split(data)
     return _rebuild(json.loads(bytes(structure)), blobs, device)
+
+
+def digest(value: Any) -> str:
+    """A short text by which ranks can compare values without sending them."""
+    return hashlib.sha256(encode(value)).hexdigest()[:24]
 
 
 def _describe(value: Any, blobs: list[Bytes]) -> Any:

@@ -44,7 +44,7 @@ class _OverThresholds(Metric):
         self._store = EveryScore() if thresholds is None else Bins(thresholds)
         if isinstance(self._store, Bins) and not isinstance(thresholds, int):
             # Ranks and saved states must agree on the values, even if they came as a tensor.
-            self._configuration["thresholds"] = repr(self._store.edges)
+            self._identity.arguments["thresholds"] = repr(self._store.edges)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: ScoreBatch) -> Terms:

@@ -21,6 +21,6 @@ class FromCounts(MetricsLambda):
         super().__init__(self.formula, *operands, metrics_result_mode=metrics_result_mode)
 
     def _combine(self) -> Any:
-        result = self.function(*(operand._total(type(self).__name__) for operand in self.args))
-        saw_nan = any(operand._saw_nan for operand in self.args)
+        result = self.function(*(operand._merged_totals(type(self).__name__) for operand in self.args))
+        saw_nan = any(operand._rank_state.saw_nan for operand in self.args)
         return results.finish(results.spoil(result) if saw_nan else result, self._device)

@@ -8,12 +8,16 @@ from typing import Any, TypeGuard
 from ignite.metrics import Metric as IgniteMetric
 
 from ...distributed.discovery import is_local
-from . import saving as saved
-from .metric import Metric
+from . import attributes, saving
+from .metric import Metric, merge_over_ranks
+
+_HOLD_PARTS = {"metrics", "args", "kwargs"}
 
 
 class Composite(Metric):
     """Has no statistics of its own. Its parts may be ignite's metrics too, which synchronise themselves."""
+
+    _has_parts = True
 
     def _parts(self) -> Sequence[IgniteMetric]:
         raise NotImplementedError
@@ -40,47 +44,71 @@ class Composite(Metric):
 
     def state_dict(self) -> "OrderedDict[str, Any]":
         with self._merged_together("state_dict"):
-            return self._save_leaves(lambda leaf: leaf.state_dict())
+            return self._pack([leaf.state_dict() for leaf in self._leaves()])
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        for leaf, state in self._saved_leaves(state_dict):
-            leaf.load_state_dict(state)
-
-    def _state_dict_per_rank(self) -> "OrderedDict[str, Any]":
-        return self._save_leaves(lambda leaf: leaf._state_dict_per_rank())
-
-    def _load_state_dict_per_rank(self, state_dict: Mapping[str, Any]) -> None:
-        for leaf, state in self._saved_leaves(state_dict):
-            leaf._load_state_dict_per_rank(state)
-
-    def _save_leaves(self, state_of: Callable[[Any], Any]) -> "OrderedDict[str, Any]":
-        return saved.save(
-            type(self).__name__, self._configuration, [state_of(leaf) for leaf in self._leaves()]
+        if saving.is_ignites(state_dict):
+            saving.warn_of_ignites(self._identity)
+            return
+        states = saving.unpack(self._identity, state_dict)
+        pairs = self._paired(states, "saved")
+        load_attributes = attributes.prepare_load(
+            self, self._saved_attributes(), state_dict.get("attributes")
         )
+        for leaf, state in pairs:
+            # Inside ignite's containers, release 0.1.0 saved only this rank's state of ignite's metrics.
+            if type(leaf).load_state_dict is IgniteMetric.load_state_dict and not saving.is_ignites(state):
+                leaf._load_state_dict_per_rank(state)
+            else:
+                leaf.load_state_dict(state)
+        load_attributes()
 
-    def _saved_leaves(self, state_dict: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-        leaves, states = self._leaves(), saved.load(type(self).__name__, self._configuration, state_dict)
-        if len(states) != len(leaves):
+    def _saved_attributes(self) -> list[str]:
+        # The parts save themselves, also where a subclass lists them as ignite's classes do.
+        return [name for name in super()._saved_attributes() if name in vars(self).keys() - _HOLD_PARTS]
+
+    def _prepare_merge(self, other: Any) -> Callable[[], None]:
+        self._check_mergeable(other)
+        merges = []
+        for leaf, theirs in self._paired(other._leaves(), "other"):
+            if not isinstance(leaf, Metric):
+                raise TypeError(f"{type(self).__name__} cannot merge ignite's {type(leaf).__name__}")
+            merges.append(leaf._prepare_merge(theirs))
+
+        def merge() -> None:
+            for each in merges:
+                each()
+
+        return merge
+
+    def _paired(self, others: Sequence[Any], whose: str) -> list[tuple[Any, Any]]:
+        if len(others) != len(leaves := self._leaves()):
             raise ValueError(
-                f"The saved {type(self).__name__} had {len(states)} metrics, but this has {len(leaves)}"
+                f"The {whose} {type(self).__name__} had {len(others)} metrics, but this has {len(leaves)}"
             )
-        return list(zip(leaves, states, strict=True))
+        return list(zip(leaves, others, strict=True))
 
     @contextmanager
-    def _merged_together(self, verb: str) -> Iterator[None]:
+    def _merged_together(self, doing: str) -> Iterator[None]:
         """Hands each leaf its merged state, so that its own ``compute`` needs no exchange."""
-        waiting = [leaf for leaf in self._leaves() if _has_statistics(leaf) and leaf._merged is None]
+        waiting = [leaf for leaf in self._leaves() if _has_terms(leaf) and leaf._rank_state.merged is None]
         by_group: dict[Any, list[Metric]] = {}
         for leaf in waiting:
             by_group.setdefault("local" if is_local(leaf._group) else leaf._group, []).append(leaf)
         try:
             for leaves in by_group.values():
-                for leaf, merged in zip(leaves, self._merge(leaves, verb), strict=True):
-                    leaf._merged = merged
+                for leaf, merged in zip(leaves, merge_over_ranks(leaves, self, doing), strict=True):
+                    leaf._rank_state.merged = merged
             yield
         finally:
             for leaf in waiting:
-                leaf._merged = None
+                leaf._rank_state.merged = None
+
+    def _awaits_compute(self) -> bool:
+        by_hand = (
+            part for part in self._parts() if isinstance(part, Metric) and not part._identity.was_attached
+        )
+        return any(part._awaits_compute() for part in by_hand)
 
     def _describe(self) -> str:
         parts = (
@@ -95,8 +123,8 @@ def common_group(parts: Sequence[IgniteMetric]) -> Any:
     return groups[0] if groups and all(map(is_local, groups)) else None
 
 
-def _has_statistics(metric: IgniteMetric) -> bool:
-    return isinstance(metric, Metric) and type(metric).terms is not Metric.terms
+def _has_terms(metric: IgniteMetric) -> bool:
+    return isinstance(metric, Metric) and metric._has_terms()
 
 
 def takes_a_feed(metric: IgniteMetric) -> TypeGuard[Metric]:

@@ -3,12 +3,16 @@
 This is also the one place that guards against autograd, autocast, inference mode and reused buffers.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 
-from .inputs import Batch, Inputs
+from ...distributed.errors import describe_error
+from ..statistics import Statistic
+from .inputs import Inputs
+from .overrides import terms_can_wait
+from .state import State
 
 _MOST_BATCHES = 256
 _MOST_BYTES = 1 << 20
@@ -21,14 +25,12 @@ class Reader(Protocol):
     """A metric, as its feed sees it."""
 
     inputs: Inputs
+    _rank_state: State
+    _takes_common_terms: bool
+
+    def terms(self, batch: Any) -> Mapping[str, Statistic]: ...
 
     def _check_layout(self, layout: str) -> None: ...
-
-    def _listen_to(self, feed: "Feed", layout: str) -> None: ...
-
-    def _fold(self, batch: Batch) -> None: ...
-
-    def _lose_samples(self, cause: BaseException) -> None: ...
 
 
 class Feed:
@@ -56,7 +58,7 @@ class Feed:
             return
         if not self._held:
             for reader in self._readers:
-                reader._listen_to(self, self._layout)
+                reader._rank_state.expect_from(self, self._layout)
         # A batch that is folded at once needs no copy.
         is_last = len(self._held) + 1 >= self._capacity
         self._held.append(
@@ -72,7 +74,9 @@ class Feed:
                 self._fold(held)
             except BaseException as error:
                 for reader in self._readers:
-                    reader._lose_samples(error)
+                    reader._rank_state.loss = (
+                        f"{type(reader).__name__} lost samples to {describe_error(error)}"
+                    )
                 raise
 
     def release(self) -> None:
@@ -106,7 +110,8 @@ class Feed:
         on_host = tensors[0].device.type in WITHOUT_FLOAT64
         room = _MOST_BYTES_WITHOUT_FLOAT64 if on_host else _MOST_BYTES
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        capacity = min(max(room // max(size, 1), 1), _MOST_BATCHES)
+        most = _MOST_BATCHES if all(map(terms_can_wait, self._readers)) else 1
+        capacity = min(max(room // max(size, 1), 1), most)
         # Batches of several sizes may be held together, so the largest of them sets the limit.
         self._capacity = min(capacity, self._capacity) if self._held else capacity
         self._form, self._layout = form, layout
@@ -121,7 +126,8 @@ class Feed:
             columns = map(_concatenated, zip(*batches, strict=True))
             batch = self._inputs.read(*(column.to(device, non_blocking=column.is_cpu) for column in columns))
             for reader in self._readers:
-                reader._fold(batch)
+                common = batch.common_terms if reader._takes_common_terms else {}
+                reader._rank_state.add({**common, **reader.terms(batch)})
 
 
 def add_to_all(outputs: Iterable[tuple[Feed, Any]], update_others: Callable[[], None]) -> None:

@@ -1,10 +1,15 @@
 """Where instep's metrics meet ignite's. None of it reaches ignite.distributed, which torch-xla breaks."""
 
+import copy
 import operator
+from abc import abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from types import MethodType
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric as IgniteMetric
@@ -12,13 +17,19 @@ from ignite.metrics import MetricUsage
 from ignite.metrics.metric import EpochWise
 
 from ...common.arguments import check_callable, identity
+from ...common.nested import map_leaves
+from ...common.protocols import is_training
 from ...distributed.data.padding import warn_if_padded
+from ...distributed.discovery import GroupLike, channel_of, is_local
+from .feed import Feed
+from .identity import Identity
+from .overrides import is_overridden
+from .saving import IGNITE_KEY, VERSION_KEY
+from .state import State
 
 
 def _derived(function: Callable[..., Any], *operands: Any, **named: Any) -> Any:
-    from .metrics_lambda import MetricsLambda
-
-    return MetricsLambda(function, *operands, **named)
+    return EngineMetric._function_of_metrics(function, *operands, **named)
 
 
 def _operator_pair(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -34,6 +45,13 @@ def _call_method(name: str, result: Any, /, *args: Any, **kwargs: Any) -> Any:
 class EngineMetric(IgniteMetric):
     """A true subclass of ignite's, as its MetricsLambda, RunningAverage and MetricGroup demand."""
 
+    _identity: Identity
+    _rank_state: State
+    _feed: Feed | None
+    _group: GroupLike
+    _function_of_metrics: ClassVar[Any]
+    """`MetricsLambda`, which arithmetic builds. It is a subclass of this one, so it enters itself."""
+
     def __init__(
         self,
         output_transform: Callable[..., Any],
@@ -42,23 +60,44 @@ class EngineMetric(IgniteMetric):
         metrics_result_mode: Any,
     ) -> None:
         check_callable("output_transform", output_transform)
-        self._attached_as: str | None = None
-        # ignite refuses an XLA device. Ours only says where results go.
-        super().__init__(output_transform, "cpu", skip_unrolling, metrics_result_mode)
-        self._device = torch.device(device)
+        # ignite refuses an XLA device. Its constructor also resets, which may use any other.
+        device = torch.device(device)
+        accepted = "cpu" if device.type == "xla" else device
+        super().__init__(output_transform, accepted, skip_unrolling, metrics_result_mode)
+        self._device = device
 
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = EpochWise()) -> None:  # noqa: B008
         """Writes the result to ``engine.state.metrics[name]``, by default at the end of each epoch."""
+        self._identity.was_attached = True
         super().attach(engine, name, usage)
 
     def started(self, engine: Engine) -> None:
-        # A run of one epoch is taken for an evaluation. In training, padding does no harm.
-        if engine.state.max_epochs == 1:
+        # In training, padding does no harm.
+        if not is_training(engine):
             warn_if_padded(engine.state.dataloader)
         self.reset()
 
     def iteration_completed(self, engine: Engine) -> None:
-        output = engine.state.output
+        if not is_overridden(self, "update"):
+            self._take(engine.state.output)
+        elif self._has_terms():
+            with torch.no_grad():
+                self._take(engine.state.output)
+        else:
+            super().iteration_completed(engine)
+
+    def completed(self, engine: Engine, name: str) -> None:
+        self._identity.attached_as = name
+        try:
+            super().completed(engine, name)
+        finally:
+            self._identity.attached_as = None
+
+    @abstractmethod
+    def _has_terms(self) -> bool:
+        """If not, its state is in its attributes, or in other metrics."""
+
+    def _take(self, output: Any) -> None:
         if self._output_transform is not identity:
             with torch.no_grad():
                 output = self._output_transform(output)
@@ -67,13 +106,6 @@ class EngineMetric(IgniteMetric):
         else:
             for part in self._parts_of(output):
                 self.update(part)
-
-    def completed(self, engine: Engine, name: str) -> None:
-        self._attached_as = name
-        try:
-            super().completed(engine, name)
-        finally:
-            self._attached_as = None
 
     def _parts_of(self, output: Any) -> list[Any]:
         """The updates that an engine's output stands for."""
@@ -93,13 +125,42 @@ class EngineMetric(IgniteMetric):
         keys = self.required_output_keys
         if keys is None:
             raise TypeError(
-                f"{type(self).__name__} takes no dict. output_transform can pick one of {list(output)}."
+                f"{type(self).__name__} takes no dict. Let its output_transform pick one of {list(output)}."
             )
         if not all(key in output for key in keys):
             raise ValueError(
                 f"{type(self).__name__} needs the keys {list(keys)}, but the output has {list(output)}"
             )
         return tuple(output[key] for key in keys)
+
+    def _saved_attributes(self) -> list[str]:
+        """A subclass of one of ours may list the attributes of ignite's class too, which ours lacks."""
+        names = self._state_dict_all_req_keys
+        return [name for name in names if name in vars(self) or not self._has_terms()]
+
+    def _state_dict_per_rank(self) -> "OrderedDict[str, Any]":
+        """ignite's containers keep a state for each rank. Each gets that of all, which counts once."""
+        return self.state_dict()
+
+    def _load_state_dict_per_rank(self, state_dict: Mapping[str, Any]) -> None:
+        if VERSION_KEY not in state_dict and not is_overridden(self, "load_state_dict"):
+            state_dict = {IGNITE_KEY: [state_dict] * channel_of(self._group).size}
+        self.load_state_dict(state_dict)
+
+    def _is_saved_with_run(self) -> bool:
+        return not is_local(self._group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._rank_state.release_feeds()
+        return {**vars(self), "_feed": None}
+
+    def __setstate__(self, d: dict[str, Any]) -> None:
+        vars(self).update(d)
+        self._identity = self._identity.for_copy(self)
+
+    def __copy__(self) -> Any:
+        """An independent metric with the same samples. Functions and models are shared."""
+        return _copy(self, {})
 
     __add__, __radd__ = _operator_pair(operator.add)
     __sub__, __rsub__ = _operator_pair(operator.sub)
@@ -126,6 +187,22 @@ class EngineMetric(IgniteMetric):
         if attr.startswith("_") or not callable(getattr(torch.Tensor, attr, None)):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {attr!r}")
         return partial(_derived, partial(_call_method, attr), self)
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    if isinstance(value, MethodType) and id(value.__self__) in copies:
+        return MethodType(value.__func__, copies[id(value.__self__)])
+    if isinstance(value, State | np.ndarray | set):
+        return copy.deepcopy(value)
+    if isinstance(value, torch.Tensor):
+        return value if isinstance(value, torch.nn.Parameter) else value.clone()
+    if not isinstance(value, IgniteMetric):
+        return value
+    # An operand that is used twice stays one metric.
+    if id(value) not in copies:
+        copies[id(value)] = twin = object.__new__(type(value))
+        twin.__setstate__(map_leaves(partial(_copy, copies=copies), value.__getstate__()))
+    return copies[id(value)]
 
 
 def _is_list_of_tensors(value: Any) -> bool:

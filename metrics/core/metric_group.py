@@ -56,7 +56,12 @@ class MetricGroup(Composite):
 
     def _update_unshared(self, output: Any) -> None:
         for member in self._unshared:
-            member.update(_transformed(member._output_transform, output))
+            with torch.no_grad():
+                member.update(member._output_transform(output))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy makes feeds for its own members.
+        return {**super().__getstate__(), "_planned_for": (), "_shared": [], "_unshared": []}
 
     def _plan(self) -> None:
         """Members with the same transform and equal inputs get one feed."""

@@ -15,6 +15,7 @@ from ...common.arguments import check_callable
 from . import results
 from .composite import Composite, common_group, takes_a_feed
 from .feed import add_to_all
+from .ignite_base import EngineMetric
 from .metric import Metric
 
 
@@ -29,6 +30,9 @@ class MetricsLambda(Composite):
     >>> error_rate.compute()
     0.25
     """
+
+    # Ranks merge the operands' states, to which the constants in the arithmetic make no difference.
+    ignored_arguments = ("args",)
 
     def __init__(
         self,
@@ -64,7 +68,7 @@ class MetricsLambda(Composite):
             operand.iteration_completed(engine)
 
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = EpochWise()) -> None:  # noqa: B008
-        usage = self._check_usage(usage)
+        usage, self._identity.was_attached = self._check_usage(usage), True
         for operand in self._operands():
             for event, handler in _updating_handlers(operand, usage):
                 if not engine.has_event_handler(handler, event):
@@ -92,9 +96,13 @@ class MetricsLambda(Composite):
         result = self.function(*map(value_of, self.args), **{k: value_of(v) for k, v in self.kwargs.items()})
         # A table of counts hides that it met a NaN, but a float made from it must not.
         hides_nan = any(
-            isinstance(leaf, Metric) and leaf._leaves_out_nan and leaf._saw_nan for leaf in self._leaves()
+            isinstance(leaf, Metric) and leaf._leaves_out_nan and leaf._rank_state.saw_nan
+            for leaf in self._leaves()
         )
         return results.spoil(result) if hides_nan else result
+
+
+EngineMetric._function_of_metrics = MetricsLambda
 
 
 def _metrics_among(metric: Any) -> list[IgniteMetric]:

@@ -14,19 +14,20 @@ from ...distributed.errors import name_ranks
 from ..exact import to_float
 from ..statistics import Invalid, NaNs
 from ..statistics.flags import Report
-from .state import Snapshot, kind_of
+from ..statistics.keys import kind_of
+from .state import Snapshot
 
 _MOST_RANKS_LISTED = 8
 
 
 def report_flags(metric: str, merged: Snapshot) -> bool:
     """Raises for invalid values and warns of suspect ones. Returns whether there was a NaN."""
-    for key in sorted(merged.reports, key=lambda key: kind_of(key) is not Invalid):
+    for key in sorted(merged.reports, key=lambda key: not issubclass(kind_of(key), Invalid)):
         message = f"{metric} was given {_sightings(merged.reports[key])}"
-        if kind_of(key) is Invalid:
+        if issubclass(kind_of(key), Invalid):
             raise ValueError(f"{message}. It has no result until it is reset.")
         warnings.warn(message, RuntimeWarning, stacklevel=4)
-    return any(kind_of(key) is NaNs for key in merged.reports)
+    return any(issubclass(kind_of(key), NaNs) for key in merged.reports)
 
 
 def finish(result: Any, device: torch.device) -> Any:

@@ -1,35 +1,59 @@
-"""The format of a metric's ``state_dict``."""
+"""The format of a metric's ``state_dict``, and ignite's."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from .identity import Identity
+from .state import Snapshot, State
+
 _VERSION = 1
-_VERSION_KEY = "instep_metric_version"
+VERSION_KEY = "instep_metric_version"
+IGNITE_KEY = "__metric_state_per_rank"
+"""The one key of a state that ignite saved. It holds a dict of attributes for each rank."""
 
 
-def save(name: str, configuration: Mapping[str, str], content: Any) -> "OrderedDict[str, Any]":
-    return OrderedDict(
-        {_VERSION_KEY: _VERSION, "metric": name, "configuration": dict(configuration), "content": content}
-    )
+def pack(identity: Identity, content: Any) -> "OrderedDict[str, Any]":
+    heading = {VERSION_KEY: _VERSION, "metric": identity.kind, "configuration": identity.configuration}
+    return OrderedDict(heading, content=content)
 
 
-def load(name: str, configuration: Mapping[str, str], state_dict: Any) -> Any:
+def unpack(identity: Identity, state_dict: Any) -> Any:
     """Returns the content, if it was saved by a metric like this one."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a mapping, got {type(state_dict).__name__}")
-    if _VERSION_KEY not in state_dict:
+    if VERSION_KEY not in state_dict:
         raise ValueError(
-            f"{name} cannot load this state: no instep metric saved it. Its keys are {list(state_dict)}."
+            f"{identity.kind} cannot load this state: no instep metric saved it. "
+            f"Its keys are {list(state_dict)}."
         )
-    if state_dict[_VERSION_KEY] != _VERSION:
-        raise ValueError(f"This state has version {state_dict[_VERSION_KEY]}. Upgrade instep to load it.")
-    if state_dict["metric"] != name:
-        raise ValueError(f"{name} cannot load the state of {state_dict['metric']}")
-    # An argument that only one side knows was added or removed between releases.
-    for argument, saved in state_dict["configuration"].items():
-        if configuration.get(argument, saved) != saved:
-            raise ValueError(
-                f"The saved {name} had {argument}={saved}, but this one has {configuration[argument]}"
-            )
+    if state_dict[VERSION_KEY] != _VERSION:
+        raise ValueError(f"This state has version {state_dict[VERSION_KEY]}. Upgrade instep to load it.")
+    identity.check_like(state_dict["metric"], state_dict["configuration"], "saved", "load")
     return state_dict["content"]
+
+
+def state_in(state_dict: Mapping[str, Any]) -> State:
+    content = Snapshot.from_plain(state_dict["content"])
+    if not is_one_ranks(state_dict):
+        return State(restored=content)
+    return State(state_dict["restored"] and Snapshot.from_plain(state_dict["restored"]), carried=content)
+
+
+def is_one_ranks(state_dict: Mapping[str, Any]) -> bool:
+    """Inside ignite's containers, release 0.1.0 saved each rank's own samples, and those it had loaded."""
+    return "restored" in state_dict
+
+
+def is_ignites(state_dict: Any) -> bool:
+    return isinstance(state_dict, Mapping) and IGNITE_KEY in state_dict
+
+
+def warn_of_ignites(identity: Identity) -> None:
+    """It is no error, so that the rest of a checkpoint still loads."""
+    warnings.warn(
+        f"{identity.kind} does not load the state that ignite's saved, which lacks what an exact result "
+        "needs. Until it is next reset, its result leaves out the samples in that state.",
+        stacklevel=1,
+    )

@@ -1,20 +1,19 @@
-"""A metric's state: running on one rank, merged over all ranks, and saved."""
+"""A metric's state: running on one rank, and merged over all."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import reduce
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
+from ...common.nested import map_tensors
 from ...distributed.exchange.channel import Channel
-from .. import statistics
 from ..statistics import Statistic
 from ..statistics.base import Additive
 from ..statistics.flags import Flag, Report
-
-_KINDS: dict[str, Any] = {name: getattr(statistics, name) for name in statistics.__all__}
+from ..statistics.keys import key_of, kind_of, name_of
 
 
 @dataclass
@@ -28,16 +27,18 @@ class Snapshot:
     """For each flag that was raised, what each rank saw."""
 
     def plus(self, other: "Snapshot") -> "Snapshot":
-        tables = self.tables | other.tables
-        tables |= {
-            key: self.tables[key] + other.tables[key] for key in self.tables.keys() & other.tables.keys()
-        }
+        """Shares no table with either, since an exported table may be the running one."""
+        tables = {key: table.copy() for key, table in (self.tables | other.tables).items()}
+        for key in self.tables.keys() & other.tables.keys():
+            if (own := self.tables[key]).shape != tables[key].shape:
+                raise ValueError(f"Cannot add {name_of(key)} of shapes {own.shape} and {tables[key].shape}")
+            tables[key] += own
         layout = other.layout if self.layout is None else self.layout
         return Snapshot(layout, tables, _merge_gathered([self.gathered, other.gathered]))
 
     def values(self) -> dict[str, Any]:
         """What the formula gets, by name."""
-        return {_name(key): kind_of(key).value(part) for key, part in (self.tables | self.gathered).items()}
+        return {name_of(key): kind_of(key).value(part) for key, part in (self.tables | self.gathered).items()}
 
     def to_plain(self) -> dict[str, Any]:
         """Only what torch.load(weights_only=True) opens."""
@@ -47,23 +48,44 @@ class Snapshot:
     @staticmethod
     def from_plain(plain: Mapping[str, Any]) -> "Snapshot":
         tables = {key: table.cpu().numpy().copy() for key, table in plain["tables"].items()}
-        return Snapshot(
-            plain["layout"], tables, tree_map_only(torch.Tensor, torch.Tensor.cpu, plain["gathered"])
-        )
+        return Snapshot(plain["layout"], tables, map_tensors(torch.Tensor.cpu, plain["gathered"]))
+
+
+class Holder(Protocol):
+    """A feed, as a state sees it."""
+
+    def fold_held(self) -> None: ...
+
+    def release(self) -> None: ...
 
 
 class State:
-    """What one metric has seen on this rank since it was reset."""
+    """What one metric has seen on this rank since it was reset.
 
-    def __init__(self, restored: Snapshot | None = None) -> None:
-        self.layout = restored.layout if restored else None
-        self.restored = restored
-        """A loaded state. Every rank has the same one, and it is counted once."""
-        self.carried: Snapshot | None = None
-        """A loaded state that is this rank's alone."""
+    Attributes:
+        layout: What must stay the same in all batches, in words.
+        restored: A loaded state. Every rank has the same one, and it is counted once.
+        carried: Earlier samples that are this rank's alone.
+        loss: Why some samples are missing, if a fold has failed.
+        feeds: Those that may be holding batches for it.
+        merged: The state of all ranks, while a composite that has fetched it computes.
+    """
+
+    def __init__(self, restored: Snapshot | None = None, carried: Snapshot | None = None) -> None:
+        self.restored, self.carried = restored, carried
+        self.layout = next((each.layout for each in (restored, carried) if each and each.layout), None)
         self.loss: str | None = None
-        """Why some samples are missing, if a fold has failed."""
+        self.feeds: dict[Holder, None] = {}
+        self.merged: Snapshot | None = None
+        self.saw_nan = self.awaits_compute = False
         self._running: dict[tuple[str, type[Statistic]], Any] = {}
+
+    def check_layout(self, layout: str | None, metric: str, source: str = "this batch") -> None:
+        if layout is not None and self.layout not in (None, layout):
+            raise ValueError(f"{metric} has had {self.layout} so far, but {source} has {layout}")
+
+    def expect_from(self, feed: Holder, layout: str) -> None:
+        self.feeds[feed], self.layout, self.awaits_compute = None, layout, True
 
     def add(self, terms: Mapping[str, Statistic]) -> None:
         for name, statistic in terms.items():
@@ -75,22 +97,41 @@ class State:
             key = (name, type(statistic))
             self._running[key] = statistic.add_to(self._running.get(key))
 
+    def release_feeds(self) -> None:
+        """Takes in what they hold, and has them check the next batch afresh."""
+        for feed in self.feeds:
+            feed.release()
+
     def snapshot(self, with_restored: bool) -> Snapshot:
+        """All that it has seen, in the order of arrival."""
+        for feed in self.feeds:
+            feed.fold_held()
         if self.loss is not None:
             raise RuntimeError(f"{self.loss}. It has no result until it is reset.")
         snapshot = Snapshot(self.layout)
         for (name, kind), running in self._running.items():
             if (part := kind.export(running)) is not None:
                 parts = snapshot.tables if issubclass(kind, Additive) else snapshot.gathered
-                parts[f"{name}:{kind.__name__}"] = part
-        for loaded in (self.carried, self.restored if with_restored else None):
-            snapshot = snapshot.plus(loaded) if loaded else snapshot
-        return snapshot
+                parts[key_of(name, kind)] = part
+        return _sum_of(self.restored if with_restored else None, self.carried, snapshot) or snapshot
+
+    def plus(self, other: "State", shares_restored: bool) -> "State":
+        """A new state with the samples of both. What the other loaded may be this rank's alone."""
+        own, theirs = self.snapshot(with_restored=False), other.snapshot(with_restored=not shares_restored)
+        both = State(_sum_of(self.restored, other.restored if shares_restored else None), own.plus(theirs))
+        both.awaits_compute = True
+        return both
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A group's feed would bring the other members along.
+        self.release_feeds()
+        return {**vars(self), "feeds": {}}
 
 
 def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channel: Channel) -> list[Snapshot]:
     """Merges each of the states over all ranks, in one exchange."""
     tables, gathered, facts = {}, {}, {}
+    names = [f"the inputs of {name}{f' ({i + 1})' if i else ''}" for i, name in enumerate(names)]
     with channel.guard(tag):
         for index, state in enumerate(states):
             own = state.snapshot(with_restored=channel.rank == 0)
@@ -98,12 +139,12 @@ def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channe
             if own.gathered:
                 gathered[index] = own.gathered
             if own.layout is not None:
-                facts[f"the inputs of {names[index]}"] = own.layout
+                facts[names[index]] = own.layout
     restored = [int(state.restored.tables.get("count:Count", 0)) if state.restored else 0 for state in states]
     facts["the number of samples in the loaded state"] = ", ".join(map(str, restored))
 
     sums, by_rank, agreed = channel.merge(tag, tables, gathered or None, facts)
-    merged = [Snapshot(agreed.get(f"the inputs of {name}")) for name in names]
+    merged = [Snapshot(agreed.get(name)) for name in names]
     for key, table in sums.items():
         index, _, key = key.partition("/")
         merged[int(index)].tables[key] = table
@@ -116,12 +157,9 @@ def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channe
     return merged
 
 
-def kind_of(key: str) -> Any:
-    return _KINDS[key.rpartition(":")[2]]
-
-
-def _name(key: str) -> str:
-    return key.rpartition(":")[0]
+def _sum_of(*snapshots: Snapshot | None) -> Snapshot | None:
+    present = [each for each in snapshots if each is not None]
+    return reduce(Snapshot.plus, present) if present else None
 
 
 def _merge_gathered(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from ...distributed.discovery import GroupLike, channel_of
 from ..core.feed import WITHOUT_FLOAT64
 from ..core.inputs import Batch, Inputs
 from ..core.metric import Device, Metric, Terms, Totals
-from ..core.state import Snapshot, State
+from ..core.saving import is_ignites, is_one_ranks
+from ..core.state import State
 from ..core.tensors import rows_with_nan
 from ..statistics import Count, Sum, Suspect
 from .means import as_value, quotients, shape_in_words
@@ -121,6 +122,7 @@ class VariableAccumulation(Metric):
             self.accumulator = self.accumulator.to(device)
         self.accumulator = as_value(self._op(self.accumulator, output), "The result of op")
         self.num_examples += len(value) if value.ndim > 1 else 1
+        self._rank_state.awaits_compute = True
 
     def terms(self, batch: Batch) -> Terms:
         return {"accumulators": Sum(*batch.tensors), "count": Count(self.num_examples)}
@@ -135,22 +137,21 @@ class VariableAccumulation(Metric):
             return quotients(0, 1).to(self._device), 0
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
         # op must see the saved total to go on from it, and it must count once.
-        super().load_state_dict(state_dict)
-        if channel_of(self._group).rank != 0:
-            self.reset()
+        if channel_of(self._group).rank != 0 and not (is_one_ranks(state_dict) or is_ignites(state_dict)):
+            self._start_from(State())
 
-    def _load_state_dict_per_rank(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-
-    def _start_from(self, restored: Snapshot | None) -> None:
-        saved = restored.values() if restored else {}
+    def _start_from(self, state: State) -> None:
+        saved = state.snapshot(with_restored=True).values()
         self.accumulator = quotients(saved.get("accumulators", 0), 1)
         self.num_examples: int = saved.get("count", 0)
+        self._rank_state = State()
 
-    def _fold_held(self) -> None:
+    def _own_state(self) -> State:
         """The accumulator, as it stands, is this rank's only term."""
-        self._state = State()
+        state = State()
         if self.num_examples:
-            self._state.layout = shape_in_words(self.accumulator.shape)
-            self._fold(Batch(self.accumulator.detach().cpu()[None]))
+            state.layout = shape_in_words(self.accumulator.shape)
+            state.add(self.terms(Batch(self.accumulator.detach().cpu()[None])))
+        return state

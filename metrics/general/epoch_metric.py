@@ -1,6 +1,5 @@
 """Any function of all the predictions and targets."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +7,19 @@ from typing import Any
 import torch
 from ignite.metrics.epoch_metric import EpochMetricWarning
 
-from ...common.arguments import check_callable, identity
+from ...common.arguments import check_callable, check_choice, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import Batch, Inputs, shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
-from ..core.tensors import rows_with_nan
+from ..core.order import Places, data_set_order
+from ..core.state import State
+from ..core.tensors import rows_with_nan, unpack_pair
 from ..statistics import NaNs, Samples
+from .epoch_trial import Trial
 
 __all__ = ["EpochMetric", "EpochMetricWarning"]
+
+_IN_ORDER = ", in the data set's order"
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,22 @@ class _AnyPairs(Inputs):
         return Batch(*map(_squeezed, tensors))
 
 
+@dataclass(frozen=True)
+class _PlacedPairs(_AnyPairs):
+    """``(y_pred, y, places)``, which the metric has unpacked itself."""
+
+    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        return output
+
+    def check(self, *tensors: torch.Tensor) -> str:
+        return super().check(*tensors[:2]) + _IN_ORDER
+
+
 class EpochMetric(Metric):
     """``compute_fn(y_pred, y)``, on the samples of all ranks. Its memory grows with them.
 
-    Every rank calls the function, with the rows sorted by their values and not in the order of their
-    arrival. So the result is the same at any world size, unless the function is random. A function
-    that relies on the order needs the position as a column of ``y``.
+    Every rank calls the function, with the rows in an order that does not depend on who held them.
+    So the result is the same at any world size, unless the function is random.
 
     >>> metric = EpochMetric(lambda y_pred, y: (y - y_pred).abs().median().item())
     >>> metric.update(([1.0, 2.0], [2.0, 9.0]))
@@ -52,6 +66,9 @@ class EpochMetric(Metric):
         compute_fn: Gets both tensors on ``device``. NaN in ``y`` is left for it to deal with.
         check_compute_fn: Try the function on the first batch, and warn if it raises. A batch on an
             accelerator is not tried, since that would wait for the device.
+        order: "value" sorts the rows by their values. "dataset" keeps the data set's order, which on
+            several ranks needs `eval_loader`. Left out, the rows are sorted by value, and
+            ``check_compute_fn`` also warns if their order changes the result.
     """
 
     inputs = _AnyPairs()
@@ -64,10 +81,17 @@ class EpochMetric(Metric):
         device: Device = "cpu",
         skip_unrolling: bool = False,
         *,
+        order: str | None = None,
         group: GroupLike = None,
     ) -> None:
         check_callable("compute_fn", compute_fn)
+        check_choice("order", order, (None, "value", "dataset"))
         self.compute_fn, self._check_compute_fn = compute_fn, check_compute_fn
+        self._keeps_order = order == "dataset"
+        self._doubts_order = check_compute_fn and order is None
+        self._identity.arguments["order"] = repr(order or "value")
+        if self._keeps_order:
+            self.inputs = _PlacedPairs()
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def reset(self) -> None:
@@ -75,24 +99,36 @@ class EpochMetric(Metric):
         self._wants_trial = self._check_compute_fn
 
     def update(self, output: Any) -> None:
-        super().update(output)
-        if self._wants_trial:
-            self._try_on(*self.inputs.unpack(output))
+        y_pred, y = unpack_pair(output)
+        if self._keeps_order:
+            places, self._places = self._places.of_next(len(y), self._group)
+            super().update((y_pred, y, places))
+        else:
+            super().update((y_pred, y))
+        if self._wants_trial and len(y):
+            self._wants_trial = False
+            if y_pred.is_cpu and y.is_cpu:
+                trial = Trial(self.compute_fn, self._device)
+                self._doubts_order = trial.on_first_batch(_squeezed(y_pred), _squeezed(y), self._doubts_order)
 
     def terms(self, batch: Batch) -> Terms:
-        y_pred, y = batch.tensors
-        return {"samples": Samples(y_pred, y), "nan": NaNs(rows_with_nan(y_pred))}
+        samples = Samples(*batch.tensors, ordered=not self._keeps_order)
+        return {"samples": samples, "nan": NaNs(rows_with_nan(batch.tensors[0]))}
 
     def formula(self, total: Totals) -> Any:
-        return self.compute_fn(*(column.to(self._device) for column in total.samples))
+        y_pred, y, *places = total.samples
+        if places:
+            order = data_set_order(places[0], self._group, 'EpochMetric(order="dataset")')
+            y_pred, y = y_pred[order], y[order]
+        elif self._doubts_order:
+            self._doubts_order = Trial(self.compute_fn, self._device).on_sorted_rows(y_pred, y)
+        return self.compute_fn(y_pred.to(self._device), y.to(self._device))
 
-    def _try_on(self, y_pred: torch.Tensor, y: torch.Tensor) -> None:
-        self._wants_trial = len(y) == 0
-        if len(y) and y_pred.is_cpu and y.is_cpu:
-            try:
-                self.compute_fn(*(_squeezed(t).detach().to(self._device, copy=True) for t in (y_pred, y)))
-            except Exception as error:
-                warnings.warn(f"compute_fn failed on the first batch: {error}", EpochMetricWarning, 3)
+    def _start_from(self, state: State) -> None:
+        if self._keeps_order and state.layout is not None and not state.layout.endswith(_IN_ORDER):
+            raise ValueError('The saved EpochMetric did not keep the order that order="dataset" needs')
+        super()._start_from(state)
+        self._places = Places()
 
 
 def _squeezed(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from ignite.metrics import MetricUsage
 
 from ..core.inputs import Batch, Inputs
 from ..core.metric import Metric, Terms, Totals
-from ..core.state import Snapshot
+from ..core.state import State
 from ..exact import divide
 from ..statistics import Count, Max
 from .means import as_weight, weight_terms
@@ -75,7 +75,7 @@ class Frequency(Metric):
             return MetricUsage(Events.EPOCH_STARTED, event, Events.ITERATION_COMPLETED)
         return super()._check_usage(usage)
 
-    def _start_from(self, restored: Snapshot | None) -> None:
-        super()._start_from(restored)
-        saved = restored.values() if restored else {}
+    def _start_from(self, state: State) -> None:
+        super()._start_from(state)
+        saved = state.snapshot(with_restored=True).values()
         self._started_at = perf_counter_ns() - int(saved.get("nanoseconds", 0))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,11 @@ from ignite.exceptions import NotComputableError
 from ignite.metrics import Metric as IgniteMetric
 from ignite.metrics import MetricUsage
 from ignite.metrics.metric import RunningBatchWise, SingleEpochRunningBatchWise
-from torch.utils._pytree import tree_map, tree_map_only
 
 from ...common.arguments import check_int, check_number
+from ...common.nested import leaves, map_leaves, map_tensors
 from ...distributed.discovery import GroupLike
-from ..core import results
-from ..core import saving as saved
+from ..core import attributes, results, saving
 from ..core.metric import Device, Metric
 from .running_sources import OutputMean, Window
 
@@ -50,6 +49,7 @@ class RunningAverage(Metric):
     """
 
     required_output_keys = None
+    _has_parts = True
 
     def __init__(
         self,
@@ -93,10 +93,16 @@ class RunningAverage(Metric):
         if output is not None or self.src is None:
             self._window.source.update(output)
         self._step("")
+        self._rank_state.awaits_compute = True
 
     def compute(self) -> Any:
         """The average, or None before the first value. It needs no other rank."""
+        self._rank_state.awaits_compute = False
         return self._value
+
+    def named(self, name: str) -> "RunningAverage":
+        self._window.named(name)
+        return super().named(name)
 
     def started(self, engine: Engine) -> None:
         if not (self._was_just_loaded and _is_resuming(engine)):
@@ -114,7 +120,7 @@ class RunningAverage(Metric):
         if self.src is not None and not self._feeds_source(engine):
             engine.add_event_handler(Events.ITERATION_COMPLETED, self.src.iteration_completed)
         super().attach(engine, name, usage)
-        self._window._attached_as = name
+        self._window._identity.attached_as = name
 
     def detach(self, engine: Engine, usage: str | MetricUsage = _EVERY_STEP) -> None:
         if self._feeds_source(engine):
@@ -126,16 +132,40 @@ class RunningAverage(Metric):
 
     def state_dict(self) -> "OrderedDict[str, Any]":
         self._window.title = self._describe()
-        return self._save(self._window.state_dict())
+        steps = [self._steps, self._steps_in_window]
+        return self._pack({"value": self._value, "steps": steps, "window": self._window.state_dict()})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._load(state_dict, self._window.load_state_dict)
+        """Takes the state of ignite's RunningAverage too."""
+        if saving.is_ignites(state_dict):
+            content = self._take_over(state_dict[saving.IGNITE_KEY])
+        else:
+            content = saving.unpack(self._identity, state_dict)
+            load_attributes = attributes.prepare_load(
+                self, self._saved_attributes(), state_dict.get("attributes")
+            )
+            self._window.load_state_dict(content["window"])
+            load_attributes()
+        self._value = results.finish(content["value"], self._device)
+        self._steps, self._steps_in_window = content["steps"]
+        self._was_just_loaded = True
 
-    def _state_dict_per_rank(self) -> "OrderedDict[str, Any]":
-        return self._save(self._window._state_dict_per_rank())
+    def _take_over(self, by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """The value is alike on all ranks. ``src`` has samples only if a step was under way."""
+        if "_value" not in by_rank[0]:
+            raise ValueError(f"No RunningAverage saved this state. Its keys are {list(by_rank[0])}.")
+        sources = [each.get("src") for each in by_rank]
+        self._window.reset()
+        if self.src is not None and any(_is_not_zero(value) for _, value in leaves(sources)):
+            self.src.load_state_dict({saving.IGNITE_KEY: sources})
+        value = map_tensors(torch.Tensor.double, by_rank[0]["_value"])
+        return {"value": value, "steps": [int(value is not None), 0]}
 
-    def _load_state_dict_per_rank(self, state_dict: Mapping[str, Any]) -> None:
-        self._load(state_dict, self._window._load_state_dict_per_rank)
+    def _saved_attributes(self) -> list[str]:
+        return [name for name in super()._saved_attributes() if name not in ("_value", "src")]
+
+    def _prepare_merge(self, other: Any) -> Callable[[], None]:
+        raise TypeError("RunningAverage depends on the order of its steps, so it cannot merge")
 
     def _step(self, when: str) -> None:
         self._steps += 1
@@ -149,12 +179,12 @@ class RunningAverage(Metric):
     def _take_window(self) -> None:
         kept = self.alpha**self._steps_in_window
         try:
-            value = tree_map_only(torch.Tensor, torch.Tensor.double, self._window.compute())
+            value = map_tensors(torch.Tensor.double, self._window.compute())
         except NotComputableError as error:
             warnings.warn(f"RunningAverage leaves out step {self._steps}: {error}", RuntimeWarning, 4)
         else:
             if self._value is not None:
-                value = tree_map(lambda old, new: old * kept + (1.0 - kept) * new, self._value, value)
+                value = map_leaves(lambda old, new: old * kept + (1.0 - kept) * new, self._value, value)
             self._value, self.num_samples = value, self._window.num_samples
         self._window.reset()
         self._steps_in_window = 0
@@ -167,16 +197,9 @@ class RunningAverage(Metric):
             return super()._check_usage(usage)
         return SingleEpochRunningBatchWise() if self.epoch_bound else _EVERY_STEP
 
-    def _save(self, window: Any) -> "OrderedDict[str, Any]":
-        content = {"value": self._value, "steps": [self._steps, self._steps_in_window], "window": window}
-        return saved.save(type(self).__name__, self._configuration, content)
 
-    def _load(self, state_dict: Mapping[str, Any], load_window: Callable[[Any], None]) -> None:
-        content = saved.load(type(self).__name__, self._configuration, state_dict)
-        load_window(content["window"])
-        self._value = results.finish(content["value"], self._device)
-        self._steps, self._steps_in_window = content["steps"]
-        self._was_just_loaded = True
+def _is_not_zero(value: Any) -> bool:
+    return bool(value.any() if isinstance(value, torch.Tensor) else value)
 
 
 def _is_resuming(engine: Engine) -> bool:

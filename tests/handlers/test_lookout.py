@@ -8,7 +8,7 @@ import pytest
 from ignite.engine import Engine, Events
 
 from instep.distributed import launch, world
-from instep.handlers import lookout
+from instep.handlers.engine import polling as lookout
 
 from helpers import error_of, exchanges_so_far
 

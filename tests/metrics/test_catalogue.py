@@ -70,7 +70,7 @@ def is_all_tensors(row):
 def update_and_fold(metric, output):
     metric.update(output)
     for leaf in metric._leaves() if hasattr(metric, "_leaves") else [metric]:
-        for feed in leaf._feeds_heard:
+        for feed in leaf._rank_state.feeds:
             feed.fold_held()
 
 

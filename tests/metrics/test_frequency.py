@@ -4,7 +4,8 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 
-from instep.metrics import Frequency, frequency
+from instep.metrics import Frequency
+from instep.metrics.general import frequency
 
 from helpers import error_of, mine, on_device
 

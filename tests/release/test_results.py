@@ -278,9 +278,9 @@ def test_a_metric_goes_on_from_the_saved_state(version, name):
 @pinned("continued.json")
 def test_a_state_still_has_the_stored_names(version, name):
     first, _ = before_and_after(name, stored(version, "inputs.pt.gz"))
-    assert (
-        names_in(stored(version, "states.pt.gz")[name]) - names_in(state_after(build(name), first)) == set()
-    )
+    # The key "restored" marks a state as one rank's. Such states load, but are no longer written.
+    names = {each for each in names_in(stored(version, "states.pt.gz")[name]) if each[-1] != "restored"}
+    assert names - names_in(state_after(build(name), first)) == set()
 
 
 each_release = pytest.mark.parametrize("version", sorted(p.parent.name for p in HERE.glob("*/states.pt.gz")))

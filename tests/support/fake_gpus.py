@@ -9,7 +9,8 @@ import pynvml
 import torch
 
 from instep.distributed import world
-from instep.handlers import gpu_sensor, gpu_stats
+from instep.handlers.gpu_stats import handler as gpu_stats
+from instep.handlers.gpu_stats import sensor as gpu_sensor
 
 UUIDS = [f"GPU-{digit * 8}-0000-0000-0000-000000000000" for digit in "abcd"]
 MIG_OF_GPU_2 = "MIG-eeeeeeee-0000-0000-0000-000000000000"

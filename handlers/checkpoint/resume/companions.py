@@ -74,5 +74,5 @@ def _owners(engine: Engine) -> Iterator[Any]:
 
 def _is_our_metric(owner: Any) -> bool:
     """ignite's own metrics save through ignite.distributed, and load at the same world size only."""
-    is_ours = isinstance(owner, Metric) and "_attached_as" in vars(owner)
+    is_ours = isinstance(owner, Metric) and "_identity" in vars(owner)
     return is_ours and not is_local(vars(owner).get("_group"))
