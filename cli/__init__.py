@@ -4,7 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from . import doctor, horovod_env, run
 
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="instep", description="Runs scripts on Gloo, NCCL, Horovod, XLA or threads.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"instep {version('instep')}")
+    parser.add_argument("--version", action="version", version=f"instep {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         about = module.__doc__
@@ -32,3 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             message = f"{error.filename}: {error.strerror}"
         print(f"instep {options.command}: error: {message}", file=sys.stderr)
         return 1
+
+
+def _version() -> str:
+    try:
+        return version("instep")
+    except PackageNotFoundError:
+        return "(run from a path, and not installed)"

@@ -7,19 +7,36 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from ignite.base import ResettableHandler, Serializable
 from ignite.engine import Engine, Events
 
 from ..common.arguments import check_choice, check_int, check_number
 from ..distributed.discovery import GroupLike, channel_of
 from .engine.phases import Phase, add_in_phase, keep_in_order
-from .engine.run import check_engine, resuming, run_by
-from .engine.scores import Score, ScoreSource
-from .engine.stopping import StopReason, clear_reason_at_start, stop
+from .engine.run import Role, Run
+from .engine.scores import Scorer, ScoreSource, check_score_source
+from .engine.stopping import StopReason, logger
 
 _STATE_VERSION = 1
 
 
-class EarlyStopping:
+def _older_name(old_name: str, name: str) -> Any:
+    def read(stopper: Any) -> Any:
+        _warn_of_older_name(old_name, name)
+        return getattr(stopper, name)
+
+    def write(stopper: Any, value: Any) -> None:
+        _warn_of_older_name(old_name, name)
+        setattr(stopper, name, value)
+
+    return property(read, write, doc=f"ignite's older name for ``{name}``.")
+
+
+def _warn_of_older_name(old_name: str, name: str) -> None:
+    warnings.warn(f"{old_name} is now called {name}", DeprecationWarning, stacklevel=3)
+
+
+class EarlyStopping(Serializable, ResettableHandler):
     """Stops the trainer after ``patience`` scores in a row that did not improve. NaN never improves.
 
     Args:
@@ -33,6 +50,10 @@ class EarlyStopping:
         min_delta, min_delta_mode, cumulative_delta: ignite's older names for three of the above.
     """
 
+    min_delta = _older_name("min_delta", "threshold")
+    min_delta_mode = _older_name("min_delta_mode", "threshold_mode")
+    cumulative_delta = _older_name("cumulative_delta", "cumulative")
+    logger = logger
     _phase = Phase.STOP
 
     def __init__(
@@ -51,26 +72,44 @@ class EarlyStopping:
         group: GroupLike = None,
     ) -> None:
         self.patience = check_int("patience", patience, minimum=1)
-        self.threshold = check_number(
-            "threshold", _renamed("threshold", threshold, "min_delta", min_delta), 0
-        )
-        self.threshold_mode = _renamed("threshold_mode", threshold_mode, "min_delta_mode", min_delta_mode)
-        self.cumulative = _renamed("cumulative", cumulative, "cumulative_delta", cumulative_delta)
-        self.mode = mode
-        check_choice("threshold_mode", self.threshold_mode, ("abs", "rel"))
+        if min_delta is not None:
+            _warn_of_older_name("min_delta", "threshold")
+            threshold = min_delta
+        if min_delta_mode is not None:
+            _warn_of_older_name("min_delta_mode", "threshold_mode")
+            threshold_mode = min_delta_mode
+        if cumulative_delta is not None:
+            _warn_of_older_name("cumulative_delta", "cumulative")
+            cumulative = cumulative_delta
+        check_choice("threshold_mode", threshold_mode, ("abs", "rel"))
         check_choice("mode", mode, ("max", "min"))
-        self._score, self._group = Score(score_function), group
-        self.trainer: Engine | None = None
-        self._resets_with_trainer = False
+        self.threshold = check_number("threshold", threshold, 0)
+        self.threshold_mode, self.cumulative, self.mode = threshold_mode, cumulative, mode
+        self.score_function = check_score_source(score_function)
+        self._scorer, self._group = Scorer(), group
+        self._trainer: Engine | None = None
+        self._is_trainer_named = self._resets_with_trainer = self._has_own_reset = False
         self.reset()
         if trainer is not None:
             self.set_trainer(trainer)
 
+    @property
+    def trainer(self) -> Engine | None:
+        """The engine to stop: the one that was named, or else the last for which it had a score."""
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Engine | None) -> None:
+        if trainer is None:
+            self._trainer, self._is_trainer_named = None, False
+        else:
+            self.set_trainer(trainer)
+
     def set_trainer(self, trainer: Engine) -> None:
         """Names the engine to stop, where it is built after the handler."""
-        self.trainer = check_engine("trainer", trainer)
-        clear_reason_at_start(trainer)
-        add_in_phase(trainer, Events.STARTED, self._trainer_started, Phase.CLEAR)
+        Run.of(trainer, "trainer").mark_trainer()
+        self._is_trainer_named = True
+        self._follow(trainer)
 
     def attach(
         self,
@@ -78,20 +117,24 @@ class EarlyStopping:
         event: Any = None,
         reset_engine: Engine | None = None,
         reset_event: Any = Events.STARTED,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         """Scores each run of an evaluator, or each epoch of the trainer, unless ``event`` says when.
 
         It starts afresh whenever the trainer does, or else at ``reset_event`` of ``reset_engine``.
+        Further arguments have no effect, as in ignite.
         """
+        run = Run.of(engine)
         if event is None:
-            add_in_phase(engine, Events.EPOCH_COMPLETED, self._if_trainer, Phase.STOP)
-            add_in_phase(engine, Events.COMPLETED, self._if_evaluator, Phase.STOP)
+            run.add_after_each_result(self, Phase.STOP, self._stops)
         else:
             engine.add_event_handler(event, self)
             keep_in_order(engine)
         if reset_engine is None and reset_event == Events.STARTED:
             self._resets_with_trainer = True
         else:
+            self._has_own_reset = True
             (reset_engine or engine).add_event_handler(reset_event, self._reset_unless_loaded)
 
     def __call__(self, engine: Engine) -> None:
@@ -101,12 +144,11 @@ class EarlyStopping:
                 "EarlyStopping has no trainer to stop. Pass trainer=, or call set_trainer.", stacklevel=1
             )
             return
-        if trainer in resuming:
+        if (run := Run.of(trainer)).is_resuming:
             return
+        self._serve(trainer)
         channel, tag = channel_of(self._group), f"EarlyStopping(patience={self.patience}, mode={self.mode!r})"
-        if self.trainer is None:
-            self.set_trainer(trainer)
-        score = self._score.agree(engine, channel, tag)
+        score = self._scorer.agree(self.score_function, engine, channel, tag)
         self._was_loaded = False
 
         if self._beats_best(score, self._margin()):
@@ -118,7 +160,7 @@ class EarlyStopping:
         # The evaluator may be run once more after the training has ended.
         if self.counter >= self.patience and trainer.last_event_name is not Events.COMPLETED:
             message = f"the best score is {self.best_score}, and the last {self.counter} did not improve"
-            stop(trainer, StopReason("EarlyStopping", message), channel.rank, logging.INFO)
+            run.stop(StopReason("EarlyStopping", message), channel.rank, logging.INFO, self.logger)
 
     def reset(self) -> None:
         self.counter = 0
@@ -145,7 +187,8 @@ class EarlyStopping:
             None if best is None or math.isnan(best) else best,
         )
         self.threshold_mode = state_dict.get("threshold_mode", self.threshold_mode)
-        self._was_loaded = True
+        # A state from a resume belongs to that trainer, and must not survive the start of the next.
+        self._was_loaded = self._trainer is None or not Run.of(self._trainer).is_resuming
 
     def _margin(self) -> float:
         if self.best_score is None or math.isinf(self.best_score):
@@ -157,17 +200,46 @@ class EarlyStopping:
             return not math.isnan(score)
         return score > self.best_score + margin if self.mode == "max" else score < self.best_score - margin
 
+    def _stops(self, engine: Engine) -> bool:
+        return engine is self._trainer if self._is_trainer_named else Run.of(engine).is_trainer
+
     def _trainer_for(self, engine: Engine) -> Engine | None:
-        # An engine that runs a single epoch is an evaluator, and stopping it would stop nothing.
-        return self.trainer or run_by(engine) or (engine if engine.state.max_epochs != 1 else None)
+        run = Run.of(engine)
+        if self._is_trainer_named:
+            self._warn_if_out_of_date(run.parent)
+            return self._trainer
+        if (trainer := run.trainer) is not None:
+            if trainer is not run and (engine.state.max_epochs or 1) > 1:
+                warnings.warn(
+                    "EarlyStopping takes this engine of several epochs for an evaluator, since a handler of "
+                    "a trainer runs it, and so stops that trainer. Pass trainer= to say which to stop.",
+                    stacklevel=1,
+                )
+            return trainer.engine
+        # Stopping an engine makes sense only while it has steps to come.
+        has_ended = engine.last_event_name in (Events.EPOCH_COMPLETED, Events.COMPLETED, None)
+        return engine if run.role is Role.UNSTATED and not has_ended else self._trainer
 
-    def _if_trainer(self, engine: Engine) -> None:
-        if self._trainer_for(engine) is engine:
-            self(engine)
+    def _warn_if_out_of_date(self, parent: Run | None) -> None:
+        has_ended = self._trainer is not None and self._trainer.last_event_name is Events.COMPLETED
+        if has_ended and parent is not None and parent.is_trainer and parent.engine is not self._trainer:
+            warnings.warn(
+                "EarlyStopping's trainer has finished, and it does not stop the one that now runs the "
+                "evaluator. Call set_trainer with that one, or leave trainer= out.",
+                stacklevel=1,
+            )
 
-    def _if_evaluator(self, engine: Engine) -> None:
-        if self._trainer_for(engine) is not engine:
-            self(engine)
+    def _serve(self, trainer: Engine) -> None:
+        """One evaluator may serve several trainers in turn, and their scores must not compete."""
+        if not self._is_trainer_named and trainer is not self._trainer:
+            if self._trainer is not None and not self._has_own_reset:
+                self._reset_unless_loaded()
+            self._follow(trainer)
+
+    def _follow(self, trainer: Engine) -> None:
+        self._trainer = trainer
+        if not trainer.has_event_handler(self._trainer_started, Events.STARTED):
+            add_in_phase(trainer, Events.STARTED, self._trainer_started, Phase.CLEAR)
 
     def _trainer_started(self, trainer: Engine) -> None:
         if self._resets_with_trainer and trainer.state.iteration == 0:
@@ -176,10 +248,3 @@ class EarlyStopping:
     def _reset_unless_loaded(self) -> None:
         if not self._was_loaded:
             self.reset()
-
-
-def _renamed(name: str, value: Any, old_name: str, old_value: Any) -> Any:
-    if old_value is None:
-        return value
-    warnings.warn(f"{old_name} is now called {name}", DeprecationWarning, stacklevel=3)
-    return old_value

@@ -1,22 +1,18 @@
 """Builds and runs any handler or logger on rank 0 alone."""
 
 import inspect
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ignite.distributed import utils as ignite_ranks
 from ignite.engine import Engine, Events
 
 from ..common.arguments import check_callable
 from ..distributed.discovery import GroupLike, channel_of
+from .engine import internals
 from .engine.phases import Phase
 from .engine.reporting import add_on_rank_zero
-from .engine.run import check_engine
-
-_swap_lock = threading.RLock()
+from .engine.run import Run
 
 
 class RankZero:
@@ -44,22 +40,24 @@ class RankZero:
 
     def attach(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
         """Further arguments go to the handler's own ``attach``."""
-        check_engine("engine", engine)
+        Run.of(engine)
         is_attached = False
 
         def attach_once(engine: Engine) -> None:
             nonlocal is_attached
             if not is_attached:
-                started = self._adopt(engine, partial(self._build_and_attach, engine, *args, **kwargs))
+                attach = partial(self._build_and_attach, engine, *args, **kwargs)
+                with internals.ignite_alone():
+                    fire_started = internals.attach_late(engine, attach, partial(_Alone, group=self._group))
                 is_attached = True
-                _fire(engine, Events.STARTED, started)
+                fire_started()
 
         add_on_rank_zero(engine, Events.STARTED, attach_once, self._group)
 
     def close(self) -> None:
         """Closes the handler, if this rank has one and it can be closed."""
         if hasattr(self.handler, "close"):
-            with _ignite_alone():
+            with internals.ignite_alone():
                 self.handler.close()
 
     def _build_and_attach(self, engine: Engine, /, *args: Any, **kwargs: Any) -> None:
@@ -79,57 +77,17 @@ class RankZero:
                 "If it is a callable, pass event= to RankZero."
             )
 
-    def _adopt(self, engine: Engine, attach: Callable[[], None]) -> list[Any]:
-        """Wraps the handlers that ``attach`` adds, and returns those of STARTED."""
-        entries = engine._event_handlers
-        # A new list, or the engine would walk into the added handlers before they are wrapped.
-        entries[Events.STARTED] = list(entries[Events.STARTED])
-        before = {id(entry): entry for each in entries.values() for entry in each}
-        with _ignite_alone():
-            attach()
-        added = {}
-        for event, each in entries.items():
-            added[event] = [(_Alone(new[0], self._group), *new[1:]) for new in each if id(new) not in before]
-            entries[event] = [entry for entry in each if id(entry) in before] + added[event]
-        return added[Events.STARTED]
 
-
-class _Alone:
+class _Alone(internals.Wrapper):
     _phase = Phase.REPORT
 
     def __init__(self, handler: Callable[..., Any], group: GroupLike) -> None:
-        self._handler, self._group = handler, group
-        # What ignite looks at when it is asked to find or remove a handler.
-        self._parent = getattr(handler, "_parent", lambda: handler)
+        super().__init__(handler)
+        self._group = group
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        with channel_of(self._group).guard("RankZero"), _ignite_alone():
-            self._handler(*args, **kwargs)
-
-
-@contextmanager
-def _ignite_alone() -> Iterator[None]:
-    """ignite's first look at the ranks is a collective. For the time being, it does not look.
-
-    Its view is put back afterwards, so that the user's own ignite metrics still span all ranks.
-    """
-    view = ignite_ranks.__dict__
-    with _swap_lock:
-        saved = {name: view[name] for name in ("_model", "_need_to_sync")}
-        view.update(_model=view["_SerialModel"](), _need_to_sync=False)
-        try:
-            yield
-        finally:
-            view.update(saved)
-
-
-def _fire(engine: Engine, event: Any, entries: list[Any]) -> None:
-    """Fires an event for these handlers only."""
-    all_entries, engine._event_handlers[event] = engine._event_handlers[event], list(entries)
-    try:
-        engine.fire_event(event)
-    finally:
-        engine._event_handlers[event] = all_entries
+        with channel_of(self._group).guard("RankZero"), internals.ignite_alone():
+            self.handler(*args, **kwargs)
 
 
 def _needs_argument(factory: Callable[..., Any]) -> bool:

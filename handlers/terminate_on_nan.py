@@ -13,7 +13,8 @@ from ..common.arguments import check_callable, identity
 from ..common.nested import leaves, spell
 from ..distributed.discovery import GroupLike, channel_of
 from .engine.phases import Phase, keep_in_order
-from .engine.stopping import clear_reason_at_start, reason_from, stop
+from .engine.run import Run
+from .engine.stopping import logger, reason_from
 
 _NAME = "TerminateOnNan"
 
@@ -35,6 +36,7 @@ class TerminateOnNan:
         (2, "output['loss'] has a NaN on rank 0")
     """
 
+    logger = logger
     _phase = Phase.STOP
 
     def __init__(self, output_transform: Callable[[Any], Any] = identity, *, group: GroupLike = None) -> None:
@@ -43,20 +45,18 @@ class TerminateOnNan:
 
     def attach(self, engine: Engine, *, event: Any = Events.ITERATION_COMPLETED) -> None:
         """Checks every step, unless ``event`` says when."""
-        engine.add_event_handler(event, self)
-        clear_reason_at_start(engine)
+        Run.of(engine).engine.add_event_handler(event, self)
         keep_in_order(engine)
 
     def __call__(self, engine: Engine) -> None:
-        clear_reason_at_start(engine)
-        channel = channel_of(self._group)
+        run, channel = Run.of(engine), channel_of(self._group)
         with channel.guard(_NAME):
             output = self._output_transform(engine.state.output)
             if output is None:
                 raise TypeError(f"{_NAME} has nothing to check: the output is None. Return the loss.")
             finding = _first_finding(output)
         if reason := reason_from(_NAME, channel.gather(_NAME, finding)):
-            stop(engine, reason, channel.rank)
+            run.stop(reason, channel.rank, log=self.logger)
 
 
 def _first_finding(output: Any, name: str = "output") -> str | None:

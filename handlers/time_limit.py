@@ -9,7 +9,8 @@ from ignite.engine import Engine
 from ..common.arguments import check_number
 from ..distributed.discovery import GroupLike
 from .engine.phases import Phase
-from .engine.polling import Lookout
+from .engine.polling import StopPoller
+from .engine.stopping import logger
 
 
 class TimeLimit:
@@ -25,24 +26,25 @@ class TimeLimit:
         'the limit of 0.05 s has passed on rank 0'
     """
 
+    logger = logger
     _phase = Phase.STOP
 
     def __init__(self, limit_sec: float = 28800, *, group: GroupLike = None) -> None:
         self.limit_sec = check_number("limit_sec", limit_sec, 0, inclusive=False)
         self.start_time = time.time()
-        self._lookout = Lookout("TimeLimit", self._look, logging.INFO, group)
+        self._poller = StopPoller(self, "TimeLimit", logging.INFO, group)
 
     def attach(self, engine: Engine, *, event: Any = None) -> None:
         """Stops after a step or after an epoch, unless ``event`` says where it may."""
         if event is None:
-            self._lookout.attach(engine)
+            self._poller.attach(engine)
         else:
             engine.add_event_handler(event, self)
-            self._lookout.follow(engine)
+            self._poller.follow(engine)
 
     def __call__(self, engine: Engine) -> None:
-        self._lookout.tick(engine)
+        self._poller.tick(engine)
 
-    def _look(self) -> str | None:
+    def _cause_to_stop(self) -> str | None:
         is_up = time.time() - self.start_time > self.limit_sec
         return f"the limit of {self.limit_sec:g} s has passed" if is_up else None

@@ -4,16 +4,27 @@ BatchNorm's statistics drift apart in training. DDP evens them out inside its fo
 strands the other ranks if one of them has no batch.
 """
 
+import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
+from ..backends.torch import is_distributed_tensor
 from ..exchange.channel import Channel
+from ..exchange.wire import digest
 from ..group import Group
+
+Models = Mapping[str, Module]
+"""By names that are the same on all ranks."""
+
+AnyModule = TypeVar("AnyModule", bound=Module)
+_Buffers = dict[tuple[str, str], torch.Tensor]
 
 _replicas: "weakref.WeakKeyDictionary[Channel, list[weakref.ref[Module]]]" = weakref.WeakKeyDictionary()
 
@@ -24,36 +35,89 @@ def register_replica(model: Module, channel: Channel) -> None:
 
 def copy_from_rank_zero(tensors: Sequence[torch.Tensor], group: Group) -> None:
     if group.size > 1:
-        _overwrite(
-            tensors, group.broadcast([tensor.cpu() for tensor in tensors] if group.rank == 0 else None)
-        )
+        values = group.broadcast([tensor.cpu() for tensor in tensors] if group.rank == 0 else None)
+        with torch.no_grad():
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.copy_(value)
 
 
 @contextmanager
-def replicas_alike(others: Iterable[Module], group: Group) -> Iterator[None]:
-    """Gives rank 0's buffers to the models from `parallelize`, and to ``others``, and silences DDP."""
-    # Ranks collect garbage at different times, so a model is known by its place and may be gone.
-    models = {f"ours {i}": reference() for i, reference in enumerate(_replicas.get(group._channel, []))}
-    models |= {f"other {i}": model for i, model in enumerate(others) if model not in models.values()}
-    buffers = {name: list(model.buffers()) for name, model in models.items() if model is not None}
-    if group.size > 1:
-        own = {name: [buffer.cpu() for buffer in each] for name, each in buffers.items() if group.rank == 0}
-        for name, values in group.broadcast(own).items():
-            if name in buffers:
-                _overwrite(buffers[name], values)
+def replicas_alike(given: Models, found: Models, group: Group) -> Iterator[None]:
+    """Gives rank 0's buffers to the replicas, and keeps DDP from communicating.
 
+    The replicas are the models from `parallelize`, those ``given``, and each DDP in those ``found``.
+    Any other that is found may differ on purpose, so it gets a warning instead.
+    """
+    # Ranks collect garbage at different times, so a model is known by its place and may be gone.
+    ours = {f"replica {i}": reference() for i, reference in enumerate(_replicas.get(group._channel, []))}
+    replicas = {name: model for name, model in ours.items() if model is not None} | dict(given)
+    replicas = _each_once(replicas | _ddps_in(found))
+    if group.size > 1:
+        others = {name: model for name, model in found.items() if model not in replicas.values()}
+        _even_out(_statistics_of(replicas), _statistics_of(others), group)
     with ExitStack() as stack:
-        for model in [model for model in models.values() if model is not None]:
-            for part in model.modules():
-                if isinstance(part, DistributedDataParallel):
-                    stack.enter_context(_silent(part))
+        for model in _each_once(_ddps_in(replicas)).values():
+            stack.enter_context(_silent(model))
         yield
 
 
-def _overwrite(tensors: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
-    with torch.no_grad():
-        for tensor, value in zip(tensors, values, strict=True):
-            tensor.copy_(value)
+def _even_out(replicas: _Buffers, others: _Buffers, group: Group) -> None:
+    buffers = others | replicas
+    by_rank = group._channel.gather(
+        "the start of evaluate", {key: _outline(each) for key, each in buffers.items()}
+    )
+    differing = [key for key in by_rank[0] if _has_drifted([each.get(key) for each in by_rank])]
+    if drifted := [replicas[key] for key in differing if key in replicas]:
+        copy_from_rank_zero(drifted, group)
+    evened = set(map(id, drifted))
+    if left := [key for key in differing if id(buffers[key]) not in evened]:
+        model, buffer = left[0]
+        warnings.warn(
+            f"The evaluator's step refers to {model}, whose buffer {buffer} differs between ranks, so the "
+            "result depends on which rank gets which sample. To evaluate with rank 0's buffers, pass that "
+            "model as model= to evaluate or Validation.",
+            stacklevel=1,
+        )
+
+
+def _outline(buffer: torch.Tensor) -> tuple[str, str]:
+    return f"{buffer.dtype} {tuple(buffer.shape)}", digest(buffer)
+
+
+def _has_drifted(outlines: Sequence[tuple[str, str] | None]) -> bool:
+    """A buffer that some rank lacks, or has in another shape, is a cache."""
+    present = [each for each in outlines if each is not None]
+    return len(present) == len(outlines) and len({form for form, _ in present}) == 1 and len(set(present)) > 1
+
+
+def _statistics_of(models: Models) -> _Buffers:
+    """The buffers that a model would save. The others are caches and constants."""
+    return {
+        (name, f"{path}.{key}".lstrip(".")): buffer
+        for name, model in models.items()
+        for path, part in model.named_modules()
+        for key, buffer in part.named_buffers(recurse=False)
+        if key not in part._non_persistent_buffers_set and _has_plain_values(buffer)
+    }
+
+
+def _has_plain_values(buffer: torch.Tensor) -> bool:
+    is_special = is_lazy(buffer) or buffer.is_meta or buffer.is_quantized or is_distributed_tensor(buffer)
+    return not is_special and buffer.layout == torch.strided
+
+
+def _ddps_in(models: Models) -> dict[str, DistributedDataParallel]:
+    return {
+        f"{name}.{path}".rstrip("."): part
+        for name, model in models.items()
+        for path, part in model.named_modules()
+        if isinstance(part, DistributedDataParallel)
+    }
+
+
+def _each_once(models: Mapping[str, AnyModule]) -> dict[str, AnyModule]:
+    first_names = {id(model): name for name, model in reversed(list(models.items()))}
+    return {name: model for name, model in models.items() if first_names[id(model)] == name}
 
 
 @contextmanager

@@ -1,31 +1,39 @@
-"""`Checkpoint` as users see it: ignite's arguments and methods, and `attach`."""
+"""`Checkpoint`: its arguments, and whether this moment is saved and as what, alike on all ranks."""
 
+import math
 import os
+import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from ignite.base import Serializable
 from ignite.engine import Engine, Events, State
 from ignite.handlers.checkpoint import CheckpointEvents
 
 from ...common.arguments import check_callable, check_choice, check_int
-from ...distributed.discovery import GroupLike
+from ...distributed.discovery import GroupLike, channel_of, resolve
 from ..engine.phases import Phase, add_in_phase, keep_in_order
-from ..engine.run import check_engine, run_by
-from ..engine.scores import Score, ScoreSource
+from ..engine.run import Run
+from ..engine.scores import Scorer, ScoreSource, check_score_source, metric_named
 from . import loading, payload
-from .keeper import Keeper, register_events
 from .naming import Naming, default_pattern
-from .retention import Item, items_from, state_of
-from .series import Series
-from .stores.disk import DiskSaver, as_saver
+from .resume.resumer import Resumer
+from .retention import Item, Retention, items_from, state_of
+from .series import Kept, Save, Series, newest_intact
+from .stores import store_for
+from .stores.base import Contents
 
 
-class Checkpoint:
+class Checkpoint(Serializable):
     """Saves objects, keeps the newest or the best files, and resumes from them. Every rank must run it.
 
     One rank writes. When a call returns the file exists, and if the write fails all ranks raise.
+    As in ignite, the arguments are attributes, and a change takes effect at the next save.
 
     Args:
         to_save: Objects with a ``state_dict``, by name.
@@ -72,64 +80,154 @@ class Checkpoint:
         check_int("save_on_rank", save_on_rank, minimum=0)
         if global_step_transform is not None:
             check_callable("global_step_transform", global_step_transform)
-        source = score_name if score_function is None else score_function
-        score = None if source is None else Score(source)
-        if score is None and mode == "min":
+        if score_function is None and score_name is not None:
+            score_function = partial(metric_named, score_name)
+        if score_function is None and mode == "min":
             raise ValueError("mode='min' needs a score: pass score_function or score_name")
-        self.n_saved = None if n_saved is None else check_int("n_saved", n_saved, minimum=1)
-        self.score_name = source if score_name is None and isinstance(source, str) else score_name
+        if score_name is None and isinstance(score_function, str):
+            score_name = score_function
+        self._group, self._scorer = group, Scorer()
+        self._kept, self._kept_endings = Kept(), Kept()
+        self._resumer: Resumer | None = None
+        self._usual_event: Any = Events.ITERATION_COMPLETED
+        self._saved_at: Any = None
+        self._n_saved: int | None = 1
+        self._score_function: ScoreSource | None = None
+        self.n_saved, self.score_function, self.score_name = n_saved, score_function, score_name
         self.filename_prefix, self.filename_pattern, self.ext = filename_prefix, filename_pattern, "pt"
-        self.save_handler = saver = as_saver(save_handler, save_on_rank)
-        self.save_on_rank = saver.save_on_rank if isinstance(saver, DiskSaver) else save_on_rank
-
-        series = Series(saver, self.save_on_rank, self.n_saved, mode if score else None, greater_or_equal)
-        is_bare_folder = isinstance(save_handler, str | os.PathLike)
-        self._keeper = Keeper(
-            series, self._naming, score, global_step_transform, include_self, is_bare_folder, group
-        )
-        self.to_save = to_save
-        filename = self._naming().filename(0, 0)
-        if isinstance(saver, DiskSaver):
-            saver._path(filename)
+        self.global_step_transform, self.include_self = global_step_transform, include_self
+        self.greater_or_equal, self.save_on_rank, self._mode = greater_or_equal, save_on_rank, mode
+        self.save_handler, self.to_save = save_handler, to_save
+        self._store.locate(self._naming().filename(0, 0))
         if resume:
-            self._hook_trainer()
+            self._start_resuming()
 
     def attach(self, engine: Engine, *, event: Any = None) -> None:
         """Saves after each run of an evaluator, or each epoch of a trainer, unless ``event`` says when."""
-        register_events(check_engine("engine", engine))
-        if not self.to_save:
-            raise ValueError("There is nothing to save: to_save is empty")
+        run = Run.of(engine)
+        _register_events(engine)
+        self._check_not_empty()
         if event is None:
-            add_in_phase(engine, Events.EPOCH_COMPLETED, self._if_trainer, Phase.SAVE)
-            add_in_phase(engine, Events.COMPLETED, self._if_evaluator, Phase.SAVE)
+            run.add_after_each_result(self, Phase.SAVE)
         else:
             engine.add_event_handler(event, self)
             keep_in_order(engine)
         counted = (each for each in State.event_to_attr if each == (event or Events.EPOCH_COMPLETED))
-        self._keeper.usual_event = next(counted, self._keeper.usual_event)
+        self._usual_event = next(counted, self._usual_event)
 
     def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
-        self._keeper.save(engine)
+        keep_in_order(engine)
+        if (event := engine.last_event_name) is Events.TERMINATE:
+            self._save_ending(engine)
+            return
+        if event in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED):
+            self._usual_event = event
+        if (save := self._plan(engine, series := self._series(), event)) is None:
+            return
+        if self._resumer is None:
+            self._save(engine, series, save)
+        else:
+            self._resumer.when_resumable(engine, partial(self._save, engine, series, save))
+
+    def _save_ending(self, engine: Engine) -> None:
+        """The step is counted as at the usual event, so that one step has one name."""
+        moment, resumed_at = self._moment(), self._resumer and self._resumer.resumed_at
+        is_saved = moment is not None and (moment == self._saved_at or moment[1] == resumed_at)
+        if not is_saved and (save := self._plan(engine, series := self._endings(), self._usual_event)):
+            self._save(engine, series, save)
+
+    def _plan(self, engine: Engine, series: Series, event: Any) -> Save | None:
+        """Agrees on the step and the score. None if this state is not one to keep."""
+        channel, tag, is_usual = series.channel, series.tag, series.kept is self._kept
+        trainer = self._trainer or Run.of(engine).trainer or Run.of(engine)
+        if trainer.is_resuming or trainer.has_diverged:
+            return None
+        source = self.score_function if is_usual else None
+        with channel.guard(tag):
+            self._check_not_empty()
+            if is_usual and self.global_step_transform is not None:
+                step = _as_step(self.global_step_transform(engine, event))
+            else:
+                step = trainer.engine.state.iteration if source is None else None
+        step = channel.gather(tag, step)[series.writer]
+        score = None if source is None else self._scorer.agree(source, engine, channel, tag)
+        if series.kept.serial is None:
+            series.take_over(step, refuses_later=self._is_bare_folder and is_usual)
+        if score is not None and math.isnan(score):
+            warnings.warn(f"{tag} does not save: the score is NaN", stacklevel=1)
+            return None
+        return Save(self.to_save, self._trainer, step, score, self.include_self)
+
+    def _save(self, engine: Engine, series: Series, save: Save) -> None:
+        # The two series share one count, so that the newest file of either can be told.
+        if series.save(save, serial=max(self._kept.serial or 0, self._kept_endings.serial or 0) + 1):
+            self._saved_at = self._moment()
+            _register_events(engine)
+            # The handlers that follow may ask which event this is.
+            event = engine.last_event_name
+            engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
+            engine.last_event_name = event
 
     @property
     def to_save(self) -> Mapping[str, Any]:
-        return self._keeper.objects
+        return self._to_save
 
     @to_save.setter
     def to_save(self, objects: Mapping[str, Any]) -> None:
         payload.check_objects("to_save", objects, "state_dict")
         payload.refuse_sharded(objects)
-        if self._keeper.include_self and payload.SELF_KEY in objects:
+        if self.include_self and payload.SELF_KEY in objects:
             raise ValueError(f"With include_self, to_save cannot have the key {payload.SELF_KEY!r}")
-        self._keeper.take(objects)
+        trainer = payload.find_trainer(objects)
+        self._to_save, self._trainer = objects, None if trainer is None else Run.of(trainer)
+        if self._trainer is not None:
+            self._trainer.mark_trainer()
+            self._trainer.track_progress()
+            _register_events(self._trainer.engine)
+
+    @property
+    def save_handler(self) -> Any:
+        """A folder becomes a `DiskSaver`. The files in the one before it stay where they are."""
+        return self._store.save_handler
+
+    @save_handler.setter
+    def save_handler(self, save_handler: Any) -> None:
+        store = store_for(save_handler, self.save_on_rank)
+        if self._resumer is not None and not store.can_resume:
+            raise TypeError(f"resume=True needs a folder or a DiskSaver, got {save_handler!r}")
+        self._store, self._is_bare_folder = store, isinstance(save_handler, str | os.PathLike)
+        self.save_on_rank = self.save_on_rank if store.writer is None else store.writer
+        self._kept, self._kept_endings, self._saved_at = Kept(), Kept(), None
+
+    @property
+    def n_saved(self) -> int | None:
+        return self._n_saved
+
+    @n_saved.setter
+    def n_saved(self, n_saved: int | None) -> None:
+        n_saved = None if n_saved is None else check_int("n_saved", n_saved, minimum=1)
+        if self._n_saved is None and n_saved is not None:
+            # Those were saved for good.
+            self._kept.items = []
+        self._n_saved = n_saved
+
+    @property
+    def score_function(self) -> ScoreSource | None:
+        return self._score_function
+
+    @score_function.setter
+    def score_function(self, source: ScoreSource | None) -> None:
+        source = None if source is None else check_score_source(source)
+        if (source is None) != (self._score_function is None):
+            # Steps and scores cannot be ranked together.
+            self._kept = Kept()
+        self._score_function = source
 
     @property
     def last_checkpoint(self) -> Path | str | None:
         """The newest file, or the best if there is a score. It is the same on all ranks."""
-        if not (items := self._keeper.series.retention.items or self._keeper.endings.retention.items):
-            return None
-        saver = self.save_handler
-        return saver.dirname / items[-1].filename if isinstance(saver, DiskSaver) else items[-1].filename
+        items = self._kept.items or self._kept_endings.items
+        return self._store.locate(items[-1].filename) if items else None
 
     def reload_objects(
         self,
@@ -138,53 +236,92 @@ class Checkpoint:
         **filename_components: Any,
     ) -> None:
         """`load_objects` from the file with that ``name``, ``global_step`` and ``score``."""
-        if not isinstance(self.save_handler, DiskSaver):
+        if not self._store.can_resume:
             raise AttributeError(f"reload_objects needs a folder or a DiskSaver, got {self.save_handler!r}")
         step, score = filename_components.get("global_step"), filename_components.get("score")
         naming = self._naming(with_step=step is not None)
         naming = replace(naming, name=filename_components.get("name", naming.name))
-        path = self.save_handler.dirname / naming.filename(step, score)
+        path = self._store.locate(naming.filename(step, score))
         self.load_objects(to_load, path, **(load_kwargs or {}))
 
     def reset(self) -> None:
         """Forgets the files saved so far, which stay where they are."""
-        self._keeper.series.forget()
-        self._keeper.endings.forget()
+        for kept in (self._kept, self._kept_endings):
+            kept.items, kept.ignores_store = [], True
 
-    def state_dict(self) -> dict[str, Any]:
-        return state_of(self._keeper.series.retention.items)
+    def state_dict(self) -> "OrderedDict[str, Any]":
+        return OrderedDict(state_of(self._kept.items))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes the state of ignite's Checkpoint too. The files that it lists become this one's."""
-        self._keeper.series.retention.items = items_from(state_dict)
+        self._kept.items = items_from(state_dict)
 
-    def _hook_trainer(self) -> None:
-        if self._keeper.trainer is None:
+    def _start_resuming(self) -> None:
+        if self._trainer is None:
             raise ValueError(
                 "resume=True needs the trainer in to_save. Of several Engines, call it 'trainer'."
             )
-        if not isinstance(self.save_handler, DiskSaver):
+        if not self._store.can_resume:
             raise TypeError(f"resume=True needs a folder or a DiskSaver, got {self.save_handler!r}")
         payload.check_objects("to_save", self.to_save, "load_state_dict")
-        self._keeper.resume(self._keeper.trainer)
+        self._resumer = Resumer(self._trainer, self.to_save, partial(self._fetch, self._trainer), self._group)
+        add_in_phase(self._trainer.engine, Events.TERMINATE | Events.COMPLETED, self._save_ending, Phase.SAVE)
+
+    def _fetch(self, trainer: Run) -> tuple[Path | str, Contents] | None:
+        # A run that has ended never validates again, yet its best files must be known.
+        for other in (each for run in (trainer, *trainer.evaluators) for each in run.handlers):
+            is_ranked = isinstance(other, Checkpoint) and other.score_function is not None
+            if is_ranked and other is not self and other._kept.serial is None:
+                other._series().take_over(None, refuses_later=False)
+        both = [self._series()] if self.score_function is None else [self._series(), self._endings()]
+        if (filename := newest_intact(both)) is None:
+            return None
+        return self._store.locate(filename), self._store.load(
+            filename, resolve(self._group), self.save_on_rank
+        )
+
+    def _series(self) -> Series:
+        """As the attributes are now."""
+        channel, naming = channel_of(self._group), self._naming()
+        if not 0 <= self.save_on_rank < channel.size:
+            raise ValueError(f"save_on_rank must be from 0 to {channel.size - 1}, got {self.save_on_rank}")
+        mode = None if self.score_function is None else self._mode
+        retention = Retention(self.n_saved, mode, self.greater_or_equal)
+        tag = f"Checkpoint({naming.series!r}, n_saved={self.n_saved})"
+        return Series(self._kept, self._store, naming, retention, channel, self.save_on_rank, tag)
+
+    def _endings(self) -> Series:
+        """A stopped run has no score, so where files are ranked it is saved apart from them."""
+        series = self._series()
+        if self.score_function is None:
+            return series
+        naming = series.naming.for_endings()
+        return replace(series, kept=self._kept_endings, naming=naming, retention=Retention(1, None))
 
     def _naming(self, with_step: bool | None = None) -> Naming:
-        has_score = self._keeper.score is not None
+        has_score = self.score_function is not None
         if with_step is None:
-            with_step = self._keeper.step_transform is not None or not has_score
+            with_step = self.global_step_transform is not None or not has_score
         pattern = self.filename_pattern or default_pattern(
-            bool(self.filename_prefix), has_score, self.score_name is not None, with_step
+            bool(self.filename_prefix), has_score, has_score and self.score_name is not None, with_step
         )
         return Naming(pattern, self.filename_prefix, payload.name_of(self.to_save), self.score_name, self.ext)
 
-    def _is_evaluator(self, engine: Engine) -> bool:
-        runs_once = run_by(engine) is not None or engine.state.max_epochs == 1
-        return runs_once and engine is not self._keeper.trainer
+    def _moment(self) -> tuple[int, Any] | None:
+        trainer = self._trainer
+        return trainer and trainer.progress and (trainer.starts, trainer.progress)
 
-    def _if_trainer(self, engine: Engine) -> None:
-        if not self._is_evaluator(engine):
-            self(engine)
+    def _check_not_empty(self) -> None:
+        if not self.to_save:
+            raise ValueError("There is nothing to save: to_save is empty")
 
-    def _if_evaluator(self, engine: Engine) -> None:
-        if self._is_evaluator(engine):
-            self(engine)
+
+def _as_step(step: Any) -> float:
+    if not isinstance(step, Real):
+        raise TypeError(f"global_step_transform must return a number, got {step!r}")
+    return int(step) if isinstance(step, Integral) else float(step)
+
+
+def _register_events(engine: Engine) -> None:
+    if not engine.has_registered_events(CheckpointEvents.SAVED_CHECKPOINT):
+        engine.register_events(*CheckpointEvents)

@@ -9,7 +9,7 @@ from ignite.engine import Engine
 
 from ...common.arguments import check_choice
 from . import payload
-from .stores import zip_format as file_format
+from .stores import zip_format
 
 
 def load_objects(
@@ -22,9 +22,9 @@ def load_objects(
     payload.check_objects("to_load", to_load, "load_state_dict")
     if isinstance(checkpoint, str | os.PathLike):
         path = Path(checkpoint)
-        file_format.check(path)
+        zip_format.verify(path)
         with open(path, "rb") as file:
-            checkpoint = file_format.read_payload(file, path)
+            checkpoint = zip_format.read_payload(file, path)
     elif not isinstance(checkpoint, Mapping):
         raise TypeError(f"checkpoint must be a path or a dict, got {checkpoint!r}")
     for target, state in payload.pair_up(to_load, checkpoint):

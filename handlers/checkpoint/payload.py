@@ -3,44 +3,46 @@
 import copy
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch.nn import Module
 
+from ...common.nested import Keys, children, leaves, map_leaves, map_tensors, spell
 from ...distributed.backends.torch import is_distributed_tensor, is_shard
 from .wrappers import bare_state, load_bare_state
 
 SELF_KEY = "checkpointer"
 
-Place = tuple[Any, ...]
-"""The keys and indices that lead to something in nested dicts and lists."""
+
+def objects_in(objects: Any) -> Iterator[tuple[Keys, Any]]:
+    return leaves(objects, _has_state)
 
 
-def leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    if (children := _children(tree)) is None:
-        yield place, tree
-    for key, child in children or ():
-        yield from leaves(child, (*place, key))
+def find_trainer(objects: Mapping[str, Any]) -> Engine | None:
+    """The only Engine among the objects, or else the one called "trainer"."""
+    engines = {keys: each for keys, each in objects_in(objects) if isinstance(each, Engine)}
+    return next(iter(engines.values())) if len(engines) == 1 else engines.get(("trainer",))
 
 
 def check_objects(argument: str, objects: Any, method: str) -> None:
     if not isinstance(objects, Mapping):
         raise TypeError(f"{argument} must be a dict of objects by name, got {type(objects).__name__}")
-    for place, each in leaves(objects):
+    for place, each in objects_in(objects):
         if not hasattr(each, method):
-            raise TypeError(f"{argument}{_spell(place)} is a {type(each).__name__}, which has no {method}()")
+            raise TypeError(f"{argument}{spell(place)} is a {type(each).__name__}, which has no {method}()")
 
 
 def refuse_sharded(tree: Any) -> None:
     """Takes objects or their states. One rank writes, so a file would hold that rank's shards alone."""
-    for place, each in leaves(tree):
+    for place, each in objects_in(tree):
         for tensor in each.parameters() if isinstance(each, Module) else [each]:
             if is_distributed_tensor(tensor):
                 raise TypeError(
-                    f"Checkpoint cannot save a sharded model, and to_save{_spell(place)} holds a "
+                    f"Checkpoint cannot save a sharded model, and to_save{spell(place)} holds a "
                     f"{type(tensor).__name__}. Save it with torch.distributed.checkpoint."
                 )
 
@@ -49,18 +51,21 @@ def name_of(objects: Mapping[str, Any]) -> str:
     return str(next(iter(objects))) if len(objects) == 1 else "checkpoint"
 
 
-def collect(objects: Any, writer: int, rank: int) -> Any:
+def collect(objects: Mapping[str, Any], writer: int, rank: int) -> dict[str, Any]:
     """The state of each object. Every rank calls it, since some objects merge the states of all."""
-    if (children := _children(objects)) is not None:
-        states = {key: collect(child, writer, rank) for key, child in children}
-        return states if isinstance(objects, Mapping) else list(states.values())
-    if isinstance(objects, Module):
-        return bare_state(objects)
-    # ZeroRedundancyOptimizer keeps a share of its state on each rank.
-    if hasattr(type(objects), "consolidate_state_dict"):
-        objects.consolidate_state_dict(to=writer)
-        return objects.state_dict() if rank == writer else {}
-    return objects.state_dict()
+
+    def state_of(each: Any) -> Any:
+        if isinstance(each, Module):
+            return bare_state(each)
+        # ZeroRedundancyOptimizer keeps a share of its state on each rank.
+        if hasattr(type(each), "consolidate_state_dict"):
+            each.consolidate_state_dict(to=writer)
+            return each.state_dict() if rank == writer else {}
+        return each.state_dict()
+
+    states = map_leaves(state_of, objects, is_leaf=_has_state, plain=True)
+    refuse_sharded(states)
+    return states
 
 
 def lay_out(states: Mapping[str, Any], own_state: Any = None) -> Any:
@@ -78,12 +83,10 @@ def pair_up(objects: Mapping[str, Any], payload: Any) -> list[tuple[Any, Any]]:
         payload = {next(iter(objects)): _without_self(payload)}
     elif len(objects) == 2 and SELF_KEY in objects and not payload.keys() >= objects.keys():
         payload = {**dict.fromkeys(objects, _without_self(payload)), SELF_KEY: payload.get(SELF_KEY)}
-    pairs = {place: (each, _at(payload, place)) for place, each in leaves(objects)}
+    pairs = {place: (each, _at(payload, place)) for place, each in objects_in(objects)}
     for place, (_, state) in pairs.items():
-        if shard := next((inner for inner, value in leaves(state, place) if is_shard(value)), None):
-            raise ValueError(
-                f"The checkpoint has only one rank's shard of {_spell(shard)}, so it cannot load"
-            )
+        if shard := next((inner for inner, value in leaves(state, keys=place) if is_shard(value)), None):
+            raise ValueError(f"The checkpoint has only one rank's shard of {spell(shard)}, so it cannot load")
     return list(pairs.values())
 
 
@@ -95,17 +98,13 @@ def load(target: Any, state: Any, **options: Any) -> None:
         target.load_state_dict(state)
 
 
-def on_host(state: Any) -> Any:
-    return _with_tensors(state, torch.Tensor.cpu)
-
-
 def find_nan(objects: Mapping[str, Any], states: Mapping[str, Any]) -> str | None:
     """Where the first NaN is. A metric may hold one by right."""
-    for place, each in leaves(objects):
+    for place, each in objects_in(objects):
         if not isinstance(each, Metric):
-            for inner, value in leaves(_at(states, place), place):
+            for inner, value in leaves(_at(states, place), keys=place):
                 if has_nan(value):
-                    return _spell(inner)
+                    return spell(inner)
     return None
 
 
@@ -114,13 +113,13 @@ def has_nan(value: Any) -> bool:
     return is_float and bool(value.isnan().any())
 
 
-def find_unloadable(state: Any, place: Place = ()) -> str | None:
+def find_unloadable(state: Any, place: Keys = ()) -> str | None:
     """Where the first thing is that ``torch.load(weights_only=True)`` would refuse, and its type."""
-    if loads_safely(_with_tensors(state, lambda t: None if type(t) is torch.Tensor else t)):
+    if loads_safely(map_tensors(lambda t: None if type(t) is torch.Tensor else t, state)):
         return None
-    inner = (find_unloadable(child, (*place, key)) for key, child in _children(state) or ())
+    inner = (find_unloadable(child, (*place, key)) for key, child in children(state) or ())
     kind = f"{type(state).__module__}.{type(state).__qualname__}"
-    return next(filter(None, inner), f"{_spell(place)}, a {kind}")
+    return next(filter(None, inner), f"{spell(place)}, a {kind}")
 
 
 def loads_safely(value: Any, **options: Any) -> bool:
@@ -133,26 +132,8 @@ def loads_safely(value: Any, **options: Any) -> bool:
     return True
 
 
-def _children(tree: Any) -> list[tuple[Any, Any]] | None:
-    if hasattr(type(tree), "state_dict"):
-        return None
-    if isinstance(tree, Mapping):
-        return list(tree.items())
-    return list(enumerate(tree)) if isinstance(tree, list | tuple) else None
-
-
-def _with_tensors(state: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    if isinstance(state, torch.Tensor):
-        return change(state)
-    if isinstance(state, dict):
-        # A copy keeps the dict's type, and the attributes of a model's state.
-        changed = copy.copy(state)
-        for key, value in state.items():
-            changed[key] = _with_tensors(value, change)
-        return changed
-    if type(state) in (list, tuple):
-        return type(state)(_with_tensors(value, change) for value in state)
-    return state
+def _has_state(container: Any) -> bool:
+    return hasattr(type(container), "state_dict")
 
 
 def _without_self(payload: Any) -> Any:
@@ -162,13 +143,9 @@ def _without_self(payload: Any) -> Any:
     return payload
 
 
-def _at(tree: Any, place: Place) -> Any:
+def _at(tree: Any, place: Keys) -> Any:
     for key in place:
-        if key not in (keys := [each for each, _ in _children(tree) or ()]):
-            raise ValueError(f"The checkpoint has nothing at {_spell(place)}. In its place it has {keys}.")
+        if key not in (keys := [each for each, _ in children(tree) or ()]):
+            raise ValueError(f"The checkpoint has nothing at {spell(place)}. In its place it has {keys}.")
         tree = tree[key]
     return tree
-
-
-def _spell(place: Place) -> str:
-    return "".join(f"[{key!r}]" for key in place)

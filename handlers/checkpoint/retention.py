@@ -1,6 +1,7 @@
-"""Which files to keep. It knows nothing of disks or ranks."""
+"""Which files to keep. It knows nothing of stores or ranks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _STATE_VERSION = 1
@@ -13,40 +14,40 @@ class Item(NamedTuple):
     filename: str
 
 
+@dataclass(frozen=True)
 class Retention:
-    """Keeps the best ``n_saved`` files if it is ``ranked``, and otherwise the newest.
+    """Keeps the best ``n_saved`` files by ``mode``, "max" or "min", or the newest if that is None.
 
-    Attributes:
-        items: The next to go comes first.
+    In each list of items, the next to go comes first.
     """
 
-    def __init__(self, n_saved: int | None, ranked: bool, greater_or_equal: bool = False) -> None:
-        self.n_saved, self._ranked, self._greater_or_equal = n_saved, ranked, greater_or_equal
-        self.items: list[Item] = []
+    n_saved: int | None
+    mode: str | None
+    greater_or_equal: bool = False
 
-    def admits(self, new: Item) -> bool:
-        if not self._ranked:
+    def item(self, filename: str, step: float | None, score: float | None) -> Item:
+        return Item((step or 0) if score is None else -score if self.mode == "min" else score, filename)
+
+    def admits(self, items: list[Item], new: Item) -> bool:
+        if self.mode is None:
             return True
-        if any(item.filename == new.filename and item.priority > new.priority for item in self.items):
+        if any(item.filename == new.filename and item.priority > new.priority for item in items):
             return False
-        if self.n_saved is None or len(self.items) < self.n_saved:
+        if self.n_saved is None or len(items) < self.n_saved:
             return True
-        bar = self.items[-self.n_saved].priority
-        return new.priority >= bar if self._greater_or_equal else new.priority > bar
+        bar = items[-self.n_saved].priority
+        return new.priority >= bar if self.greater_or_equal else new.priority > bar
 
-    def split(self, new: Item) -> tuple[list[Item], list[Item]]:
-        """What stays and what goes once ``new`` is written. Nothing changes until then."""
-        items = self._merged(self.items, [new])
+    def split(self, items: list[Item], new: Item) -> tuple[list[Item], list[Item]]:
+        """What stays and what goes once ``new`` is written."""
+        items = self.merged(items, [new])
         surplus = 0 if self.n_saved is None else max(len(items) - self.n_saved, 0)
         return items[surplus:], items[:surplus]
 
-    def remember(self, older: Iterable[Item]) -> None:
-        self.items = self._merged(list(older), self.items)
-
-    def _merged(self, older: list[Item], newer: list[Item]) -> list[Item]:
+    def merged(self, older: list[Item], newer: list[Item]) -> list[Item]:
         overwritten = {item.filename for item in newer}
         items = [item for item in older if item.filename not in overwritten] + newer
-        return sorted(items, key=lambda item: item.priority) if self._ranked else items
+        return items if self.mode is None else sorted(items, key=lambda item: item.priority)
 
 
 def state_of(items: list[Item]) -> dict[str, Any]:

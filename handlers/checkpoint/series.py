@@ -1,118 +1,182 @@
-"""One series of files, as all ranks see it. One rank touches them, and tells the others how it went."""
+"""One series of checkpoints, as all ranks see it. One uses the store, and tells the others how it went."""
 
-import inspect
+import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ignite.handlers.checkpoint import BaseSaveHandler
-
+from ...common.nested import map_tensors
 from ...distributed.exchange.channel import Channel
-from .folder import Survey, survey
+from ..engine.run import Run
+from . import payload
 from .naming import Naming
-from .retention import Item, Retention
-from .stores.disk import EXTRAS, DiskSaver
-from .stores.zip_format import Label
+from .resume.record import capture_record, find_nan_in_buffers
+from .retention import Item, Retention, state_of
+from .stores.base import Contents, DamagedFileError, Label, Listing, Store
 
 
-class Series:
-    """Keeps the best files by ``mode``, "max" or "min", or the newest if that is None.
+@dataclass
+class Kept:
+    """What a series remembers between saves. It is the same on all ranks.
 
     Attributes:
-        serial: That of the newest file. None until the folder has been looked at.
+        serial: That of the newest file. None until the store has been looked at.
+        ignores_store: What earlier runs left there is not taken over.
     """
 
-    def __init__(
-        self, saver: Callable[..., Any], writer: int, n_saved: int | None, mode: str | None, or_equal: bool
-    ) -> None:
-        self.saver, self.writer, self.mode = saver, writer, mode
-        self.retention = Retention(n_saved, mode is not None, or_equal)
-        self.serial: int | None = None
-        self._forgets_folder = False
+    items: list[Item] = field(default_factory=list)
+    serial: int | None = None
+    ignores_store: bool = False
 
-    def item(self, filename: str, step: float | None, score: float | None) -> Item:
-        priority = (step or 0) if score is None else -score if self.mode == "min" else score
-        return Item(priority, filename)
 
-    def look(self, naming: Naming) -> Survey | None:
-        """On the writer: what is in the folder, if there is one."""
-        if not isinstance(self.saver, DiskSaver):
-            return None
-        self.saver._prepare()
-        self.saver._remove_leftovers(naming.series)
-        found = survey(self.saver.dirname, naming, self.mode)
-        # A damaged file must not hold a place among the best.
-        for label in found.own:
-            if self.mode is not None and not label.is_permanent:
-                found.is_intact(label.filename)
-        return found
+@dataclass(frozen=True)
+class Save:
+    """What is to be saved. ``step`` and ``score`` are the same on all ranks."""
 
-    def take_over(self, naming: Naming, step: float | None, strict: bool, channel: Channel, tag: str) -> None:
-        """On every rank, before the first save of a run that did not resume.
+    objects: Mapping[str, Any]
+    trainer: Run | None
+    step: float | None
+    score: float | None
+    include_self: bool
 
-        Files from later steps are another run's. They are an error if ``strict``, and else left alone.
+
+@dataclass(frozen=True)
+class Series:
+    """Checkpoints whose names differ in step and score alone. Every rank calls each public method."""
+
+    kept: Kept
+    store: Store
+    naming: Naming
+    retention: Retention
+    channel: Channel
+    writer: int
+    tag: str
+
+    def save(self, save: Save, serial: int) -> bool:
+        """Returns whether a checkpoint was written, and raises on all ranks if that failed."""
+        channel, record = self.channel, None
+        item = self.retention.item(self.naming.filename(save.step, save.score), save.step, save.score)
+        if not self.retention.admits(self.kept.items, item):
+            return False
+        with channel.guard(self.tag):
+            states = payload.collect(save.objects, self.writer, channel.rank)
+            if save.trainer is not None and self.store.can_resume:
+                record = capture_record(save.trainer, save.objects, channel, self.writer, self.tag)
+            # No file may change until every rank is known to have got this far.
+            channel.gather(self.tag)
+            outcome = self._write(save, item, serial, states, record) if self._is_writer else None
+        is_written, warning = self._from_writer(outcome)
+        if is_written:
+            self.kept.items, self.kept.serial = self.retention.split(self.kept.items, item)[0], serial
+        if warning is not None:
+            warnings.warn(warning, stacklevel=1)
+        return is_written
+
+    def _write(
+        self, save: Save, item: Item, serial: int, states: Any, record: Any
+    ) -> tuple[bool, str | None]:
+        """On the writer. Nothing is removed until the new checkpoint is safe."""
+        naming, retention, warning = self.naming, self.retention, None
+        states, record = map_tensors(lambda tensor: tensor.cpu(), (states, record))
+        if place := payload.find_nan(save.objects, states) or find_nan_in_buffers(record):
+            return False, f"Checkpoint does not save {item.filename}: there is NaN in {place}"
+        if self.store.can_resume and (place := payload.find_unloadable(states)):
+            warning = (
+                f"The files {naming.series} will not resume, or open with weights_only=True, because "
+                f"of {place}. Make it plain data, or allow it with torch.serialization.add_safe_globals."
+            )
+        staying, going = retention.split(self.kept.items, item)
+        contents = Contents(payload.lay_out(states, state_of(staying) if save.include_self else None), record)
+        is_permanent = retention.n_saved is None
+        label = Label(
+            naming.series, item.filename, serial, save.step, save.score, retention.mode, is_permanent
+        )
+        metadata = {"basename": naming.basename, "score_name": naming.score_name, "priority": item.priority}
+        self.store.save(contents, label, metadata).result()
+        for old in going:
+            try:
+                self.store.remove(old.filename)
+            except OSError as error:
+                warnings.warn(f"Checkpoint could not remove {old.filename}: {error}", stacklevel=1)
+        return True, warning
+
+    def take_over(self, step: float | None, refuses_later: bool) -> None:
+        """Before the first save of a run that did not resume, takes over the files of earlier runs.
+
+        Those from later steps are another run's. They are an error if ``refuses_later``, or else left alone.
         """
-        with channel.guard(tag):
-            found = self.look(naming) if channel.rank == self.writer else None
-            if found is not None and self.mode is None and not self._forgets_folder:
-                found.later = [label.filename for label in found.own if (label.step or 0) > (step or 0)]
-                if found.later and strict:
-                    raise ValueError(
-                        f"This run is at step {step}, but {found.folder} has {found.later[-1]} from "
-                        "another. Pass resume=True, a new folder, or DiskSaver(folder, require_empty=False)."
-                    )
-        self.recall(found, channel, tag)
+        with self.channel.guard(self.tag):
+            listing, later = self._list(), []
+            if self.retention.mode is None and not self.kept.ignores_store:
+                later = [label.filename for label in self._own(listing) if (label.step or 0) > (step or 0)]
+            if later and refuses_later:
+                folder, newest = os.path.split(self.store.locate(later[-1]))
+                raise ValueError(
+                    f"This run is at step {step}, but {folder} has {newest} from another. "
+                    "Pass resume=True, a new folder, or DiskSaver(folder, require_empty=False)."
+                )
+        self._recall(listing, later)
 
-    def recall(self, found: Survey | None, channel: Channel, tag: str) -> None:
-        """On every rank: takes over the files that the writer ``found``."""
-        news = None
-        if found is not None:
-            # What one Checkpoint keeps for good, another with a limit must not remove.
-            items = [
-                tuple(self.item(label.filename, label.step, label.score))
-                for label in found.own
-                if label.filename not in (*found.damage, *found.later)
-                and (self.retention.n_saved is None or not label.is_permanent)
-            ]
-            news = items, max((label.serial for label in found.own), default=0), found.damage
-        items, serial, damage = channel.gather(tag, news)[self.writer] or ([], 0, {})
-        self.serial = max(serial, self.serial or 0)
-        self.retention.items = [item for item in self.retention.items if item.filename not in damage]
-        if not self._forgets_folder:
-            self.retention.remember(Item(*item) for item in items)
+    def _list(self) -> Listing:
+        listing = self.store.list(self.naming) if self._is_writer else Listing()
+        # A damaged file must not hold a place among the best.
+        for label in self._own(listing):
+            if self.retention.mode is not None and not label.is_permanent:
+                self._is_intact(label.filename, listing)
+        return listing
+
+    def _own(self, listing: Listing) -> list[Label]:
+        """Those that a Checkpoint like this one wrote, oldest first. No other is ever removed."""
+        own = (self.naming.series, self.retention.mode)
+        labels = (label for name, label in listing.labels.items() if label.filename == name)
+        return sorted(
+            (each for each in labels if (each.series, each.mode) == own), key=lambda each: each.serial
+        )
+
+    def _is_intact(self, filename: str, listing: Listing) -> bool:
+        try:
+            self.store.verify(filename)
+        except DamagedFileError as error:
+            listing.damage[filename] = str(error)
+        return filename not in listing.damage
+
+    def _recall(self, listing: Listing, passed_over: Sequence[str] = ()) -> None:
+        """Takes over what the writer has listed."""
+        own, kept = self._own(listing), self.kept
+        # What one Checkpoint keeps for good, another with a limit must not remove.
+        items = [
+            tuple(self.retention.item(label.filename, label.step, label.score))
+            for label in own
+            if label.filename not in (*listing.damage, *passed_over)
+            and (self.retention.n_saved is None or not label.is_permanent)
+        ]
+        items, serial, damage = self._from_writer((items, own[-1].serial if own else 0, listing.damage))
+        kept.serial = max(serial, kept.serial or 0)
+        kept.items = [item for item in kept.items if item.filename not in damage]
+        if not kept.ignores_store:
+            kept.items = self.retention.merged([Item(*item) for item in items], kept.items)
         for text in damage.values():
             warnings.warn(f"{text}, so Checkpoint passes over it", stacklevel=1)
 
-    def write(self, payload: Any, run: Any, naming: Naming, step: float | None, score: float | None) -> None:
-        """On the writer. Nothing is removed until the new file is safe."""
-        item = self.item(naming.filename(step, score), step, score)
-        metadata = {"basename": naming.basename, "score_name": naming.score_name, "priority": item.priority}
-        if isinstance(self.saver, DiskSaver):
-            serial, is_permanent = (self.serial or 0) + 1, self.retention.n_saved is None
-            label = Label(naming.series, item.filename, serial, step, score, self.mode, is_permanent)
-            metadata[EXTRAS] = label, run
-        _call(self.saver, payload, item.filename, metadata)
-        if isinstance(self.saver, BaseSaveHandler):
-            for old in self.retention.split(item)[1]:
-                try:
-                    self.saver.remove(old.filename)
-                except OSError as error:
-                    warnings.warn(f"Checkpoint could not remove {old.filename}: {error}", stacklevel=1)
+    @property
+    def _is_writer(self) -> bool:
+        return self.channel.rank == self.writer
 
-    def forget(self) -> None:
-        self.retention.items, self._forgets_folder = [], True
-
-    def note_written(self, item: Item) -> None:
-        """On every rank, once the writer has said that it succeeded."""
-        self.retention.items = self.retention.split(item)[0]
-        self.serial = (self.serial or 0) + 1
+    def _from_writer(self, value: Any) -> Any:
+        return self.channel.gather(self.tag, value)[self.writer]
 
 
-def _call(saver: Callable[..., Any], payload: Any, filename: str, metadata: Mapping[str, Any]) -> None:
-    """A plain function need not take the metadata."""
-    arguments = (payload, filename, metadata)
-    try:
-        inspect.signature(saver).bind(*arguments)
-    except TypeError:
-        arguments = arguments[:2]
-    saver(*arguments)
+def newest_intact(all_series: Sequence[Series]) -> str | None:
+    """The name of the checkpoint to resume from. Each series also takes over the files of earlier runs."""
+    listed = [(series, series._list()) for series in all_series]
+    # ignite's files are older than any of ours.
+    found = [(0, name, *pair) for pair in listed for name in pair[1].unlabelled]
+    found += [(label.serial, label.filename, *pair) for pair in listed for label in pair[0]._own(pair[1])]
+    newest_first = sorted(found, key=lambda each: each[0])[::-1]
+    newest = next(
+        (name for _, name, series, listing in newest_first if series._is_intact(name, listing)), None
+    )
+    for series, listing in listed:
+        series._recall(listing)
+    return all_series[0]._from_writer(newest)

@@ -4,21 +4,23 @@ A rank cannot go by its own clock, since all must exchange at the same step. So 
 also agree on the number of steps to the next one.
 """
 
+import logging
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 from ignite.engine import Engine, Events
 
 from ...distributed.discovery import GroupLike, channel_of
+from . import internals
 from .phases import Phase, add_in_phase
-from .stopping import clear_reason_at_start, reason_from, stop
+from .run import Run
+from .stopping import reason_from
 
 _SECONDS_BETWEEN_CHECKS = 0.5
 # Shorter epochs have no validation that is worth a check on each side.
 _SECONDS_OF_A_LONG_EPOCH = 1.0
 # If quick steps turn slow, no more than this many pass before the ranks find out.
 _LONGEST_STRIDE = 100
-_ATTACHED = "_instep_lookouts"
 
 
 class Countdown:
@@ -43,27 +45,32 @@ class Countdown:
         return max(1, min(fitting, 4 * self.stride, _LONGEST_STRIDE))
 
 
-class Lookout:
-    """Asks ``look()`` on all ranks about twice a second, and stops the run if any returns a cause."""
+class Polled(Protocol):
+    logger: logging.Logger
 
-    def __init__(self, handler: str, look: Callable[[], str | None], level: int, group: GroupLike) -> None:
-        self._handler, self._look, self._level, self._group = handler, look, level, group
+    def _cause_to_stop(self) -> str | None: ...
+
+
+class StopPoller:
+    """Asks a handler on all ranks about twice a second, and stops the run if any has a cause."""
+
+    def __init__(self, handler: Polled, name: str, level: int, group: GroupLike) -> None:
+        self._handler, self._name, self._level, self._group = handler, name, level, group
         self._restart()
 
     def attach(self, engine: Engine) -> None:
         """Also checks on both sides of a long epoch's end, where validations run, and at the run's end."""
         self.follow(engine)
         # The first on an engine checks for the others too, so that all share one exchange.
-        if not self._party(engine):
+        if not self._sharing(engine):
             add_in_phase(engine, Events.ITERATION_COMPLETED, self._step_completed, Phase.STOP)
             add_in_phase(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Phase.STOP)
-        vars(engine).setdefault(_ATTACHED, []).append(self)
+        Run.of(engine).pollers.append(self)
 
     def follow(self, engine: Engine) -> None:
         """Starts afresh with each run: after an exception, the ranks' counts may differ."""
         if not engine.has_event_handler(self._restart, Events.STARTED):
-            clear_reason_at_start(engine)
-            add_in_phase(engine, Events.STARTED, self._restart, Phase.CLEAR)
+            add_in_phase(Run.of(engine).engine, Events.STARTED, self._restart, Phase.CLEAR)
 
     def tick(self, engine: Engine) -> None:
         """Counts one event of any kind, and checks if it is the agreed one."""
@@ -77,29 +84,29 @@ class Lookout:
             self._epochs.stride == 1 and state.epoch_length and state.iteration % state.epoch_length == 0
         )
         if self._steps.tick() or ends_long_epoch or state.iteration == state.max_iters:
-            self._check(engine, self._steps, self._party(engine))
+            self._check(engine, self._steps, self._sharing(engine))
 
     def _epoch_completed(self, engine: Engine) -> None:
-        if self._epochs.tick() or engine._is_done(engine.state):
-            self._check(engine, self._epochs, self._party(engine))
+        if self._epochs.tick() or internals.is_done(engine):
+            self._check(engine, self._epochs, self._sharing(engine))
 
-    def _party(self, engine: Engine) -> list["Lookout"]:
+    def _sharing(self, engine: Engine) -> list["StopPoller"]:
         """Those attached to the engine for this group, in an order that does not depend on attaching."""
-        party = [each for each in vars(engine).get(_ATTACHED, []) if each._group is self._group]
-        return sorted(party, key=lambda each: each._handler)
+        pollers = [each for each in Run.of(engine).pollers if each._group is self._group]
+        return sorted(pollers, key=lambda each: each._name)
 
-    def _check(self, engine: Engine, countdown: Countdown, party: list["Lookout"]) -> None:
-        channel, own = channel_of(self._group), [each._look() for each in party]
+    def _check(self, engine: Engine, countdown: Countdown, pollers: list["StopPoller"]) -> None:
+        channel, own = channel_of(self._group), [each._handler._cause_to_stop() for each in pollers]
         reports = [(1, *own)]
         if channel.size > 1:
-            tag = " and ".join(each._handler for each in party)
+            tag = " and ".join(each._name for each in pollers)
             reports = channel.gather(tag, (countdown.proposal(), *own))
         strides, *findings = zip(*reports, strict=True)
         countdown.start(min(strides))
-        for each, by_rank in zip(party, findings, strict=True):
-            if reason := reason_from(each._handler, by_rank):
+        for each, by_rank in zip(pollers, findings, strict=True):
+            if reason := reason_from(each._name, by_rank):
                 each.has_stopped_run = True
-                stop(engine, reason, channel.rank, each._level)
+                Run.of(engine).stop(reason, channel.rank, each._level, each._handler.logger)
 
     def _restart(self, engine: Engine | None = None) -> None:
         self.has_stopped_run = False

@@ -1,14 +1,12 @@
 """How far a trainer has got. Its own state cannot tell an epoch's last step from the epoch's end."""
 
-import weakref
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 
 from ignite.engine import Engine, Events
 
 from ...distributed.data.training import TrainLoader
+from . import internals
 from .phases import Phase, add_in_phase
-from .run import resuming
-from .stopping import stop_reason
 
 
 @dataclass(frozen=True)
@@ -30,38 +28,22 @@ class Progress:
     stop: tuple[str, str, tuple[int, ...]] | None = None
 
 
-class Tracker:
-    """Follows one trainer, for all the Checkpoints that save it.
-
-    Attributes:
-        runs: How many times it has started.
-        has_resumer: Some Checkpoint resumes this trainer.
-    """
+class ProgressTracker:
+    """Follows one trainer's events, and has the last point that it reached in ``latest``."""
 
     def __init__(self, trainer: Engine) -> None:
-        self.runs = 0
-        self.has_resumer = False
         self.latest: Progress | None = None
         add_in_phase(trainer, Events.STARTED, self._started, Phase.CLEAR)
         add_in_phase(trainer, Events.EPOCH_STARTED, self._epoch_started, Phase.CLEAR)
         add_in_phase(trainer, Events.ITERATION_COMPLETED, self._stepped, Phase.CLEAR)
         add_in_phase(trainer, Events.EPOCH_COMPLETED, self._epoch_completed, Phase.CLEAR)
 
-    def progress(self, trainer: Engine) -> Progress | None:
-        """None if the trainer's state was set from outside, and not reached by running."""
-        if self.latest is None or trainer.state.iteration - self.latest.iteration not in (0, 1):
-            return None
-        reason = stop_reason(trainer)
-        return replace(self.latest, stop=None if reason is None else astuple(reason))
-
     def _started(self, trainer: Engine) -> None:
-        self.runs += 1
         self.latest = None
-        resuming.discard(trainer)
 
     def _epoch_started(self, trainer: Engine) -> None:
         # As the engine counts, where a run begins with a loaded state.
-        state, steps = trainer.state, trainer._init_iter
+        state, steps = trainer.state, internals.steps_already_done(trainer)
         if steps is None and self.latest is None and state.epoch_length:
             steps = state.iteration % state.epoch_length
         # A trainer that was loaded by hand has a new loader, which would start from the first epoch.
@@ -81,12 +63,3 @@ class Tracker:
         state = trainer.state
         loader = state.dataloader.state_dict() if isinstance(state.dataloader, TrainLoader) else None
         self.latest = Progress(state.epoch, state.iteration, steps, loader)
-
-
-_trackers: "weakref.WeakKeyDictionary[Engine, Tracker]" = weakref.WeakKeyDictionary()
-
-
-def tracker_of(trainer: Engine) -> Tracker:
-    if trainer not in _trackers:
-        _trackers[trainer] = Tracker(trainer)
-    return _trackers[trainer]

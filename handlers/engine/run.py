@@ -1,33 +1,209 @@
-"""What handlers know about engines without being told: who runs an evaluator, and who is resuming."""
+"""All that instep knows of one Engine. Handlers ask here, and never guess."""
 
-import inspect
+import logging
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, replace
+from enum import Enum
+from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
-_trainers: "weakref.WeakKeyDictionary[Engine, weakref.ref[Engine]]" = weakref.WeakKeyDictionary()
-
-resuming: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-"""Trainers that are repeating their first events after a resume. Nothing in those is scored or saved."""
-
-
-def link(evaluator: Engine, trainer: Engine) -> None:
-    _trainers[evaluator] = weakref.ref(trainer)
-
-
-def check_engine(name: str, value: object) -> Engine:
-    if not isinstance(value, Engine):
-        raise TypeError(f"{name} must be an ignite Engine, got {value!r}")
-    return value
+from ...common.protocols import RUN_ATTRIBUTE
+from . import internals
+from .outputs import numbers_in
+from .phases import Condition, Phase, add_in_phase, owner_of
+from .progress import Progress, ProgressTracker
+from .stopping import StopReason, logger, outweighs
 
 
-def run_by(engine: Engine) -> Engine | None:
-    """The trainer that runs this engine, through a `Validation` or from any handler of its own."""
-    if engine in _trainers and (trainer := _trainers[engine]()) is not None:
-        return trainer
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is Engine.run.__code__ and frame.f_locals["self"] is not engine:
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+class Role(Enum):
+    TRAINER = "trainer"
+    EVALUATOR = "evaluator"
+    UNSTATED = "an engine that runs one epoch by itself, and may be either"
+
+
+class RunsEvaluator:
+    """The base of `Validation`, by which a trainer's `Run` finds its evaluators."""
+
+    evaluator: Engine
+
+
+class Run:
+    """An Engine's role, its parent, its progress, why it stopped, and its metrics and handlers.
+
+    `evaluate` and `Validation` state an evaluator, for that run. ``trainer=``, ``to_save`` and an attached
+    `Validation` state a trainer. For any other engine there is one fallback, in `_guess`.
+
+    Attributes:
+        starts: How many times the engine has started.
+        is_resuming: It is repeating its first events after a resume. Nothing in those is scored or saved.
+        has_resumer: Some Checkpoint resumes it.
+        pollers: Its `StopPoller`s, which share their exchanges.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.starts = 0
+        self.is_resuming = self.has_resumer = False
+        self.pollers: list[Any] = []
+        self._engine = weakref.ref(engine)
+        self._is_stated_trainer = self._is_evaluating = self._has_shown_training = False
+        self._stated_parent: Run | None = None
+        self._validated: Callable[[], Run | None] = lambda: None
+        self._tracker: ProgressTracker | None = None
+        vars(engine.state).setdefault("stop_reason", None)
+        add_in_phase(engine, Events.STARTED, self._started, Phase.CLEAR)
+
+    @staticmethod
+    def of(engine: Engine, argument: str = "engine") -> "Run":
+        if not isinstance(engine, Engine):
+            raise TypeError(f"{argument} must be an ignite Engine, got {engine!r}")
+        if RUN_ATTRIBUTE not in vars(engine):
+            vars(engine)[RUN_ATTRIBUTE] = Run(engine)
+        return vars(engine)[RUN_ATTRIBUTE]
+
+    @property
+    def engine(self) -> Engine:
+        if (engine := self._engine()) is None:
+            raise ReferenceError("This run's Engine no longer exists")
+        return engine
+
+    def mark_trainer(self) -> None:
+        self._is_stated_trainer = True
+
+    def mark_validated_by(self, evaluator: "Run") -> None:
+        """States that this engine trains, and that the other validates it."""
+        self.mark_trainer()
+        evaluator._validated = weakref.ref(self)
+
+    @contextmanager
+    def evaluating(self, parent: "Run | None") -> Iterator[None]:
+        before = self._is_evaluating, self._stated_parent
+        self._is_evaluating, self._stated_parent = True, parent
+        try:
+            yield
+        finally:
+            self._is_evaluating, self._stated_parent = before
+
+    @property
+    def role(self) -> Role:
+        if self._is_evaluating:
+            return Role.EVALUATOR
+        return Role.TRAINER if self._is_stated_trainer else self._guess()[0]
+
+    @property
+    def is_trainer(self) -> bool:
+        return self.role is Role.TRAINER
+
+    @property
+    def parent(self) -> "Run | None":
+        """The trainer that runs this evaluator now, or that it will validate and that has yet to start."""
+        if self._is_stated_trainer and not self._is_evaluating:
+            return None
+        return self._stated_parent or self._guess()[1]
+
+    @property
+    def trainer(self) -> "Run | None":
+        """The run whose training this one is about: itself, its parent, or the last that it validated."""
+        return self if self.is_trainer else self.parent or self._last_validated()
+
+    def shows_training(self) -> bool:
+        """For where the role is unstated: whether it has an optimizer, gives a loss or runs an evaluator."""
+        engine = self.engine
+        self._has_shown_training |= hasattr(engine, "optimizer") or "loss" in numbers_in(engine.state.output)
+        return self._has_shown_training
+
+    def _guess(self) -> tuple[Role, "Run | None"]:
+        """The role and the parent of an engine that plain ``run`` has started.
+
+        It is an evaluator of the engine that it runs inside if two of three signs agree: it was started by
+        a handler and not by the step, that engine trains, and it runs for no more than one epoch itself.
+        """
+        epochs, running = self.engine.state.max_epochs, internals.running_engines()
+        inside = [engine for engine, _ in running]
+        around = running[inside.index(self.engine) + 1 :] if self.engine in inside else running
+        if around:
+            outer, is_from_handler = Run.of(around[0][0]), around[0][1]
+            if is_from_handler + (outer.trainer is not None) + (epochs in (None, 1)) >= 2:
+                outer._has_shown_training = True
+                return Role.EVALUATOR, outer.parent or outer
+        if epochs != 1 and (self._last_validated() is None or (epochs or 0) > 1):
+            return Role.TRAINER, None
+        if (validated := self._last_validated()) is not None:
+            return Role.EVALUATOR, None if validated.starts else validated
+        return Role.UNSTATED, None
+
+    def _last_validated(self) -> "Run | None":
+        run = self._validated()
+        return run if run is not None and run._engine() is not None else None
+
+    def add_after_each_result(
+        self, handler: Callable[[Engine], Any], phase: Phase, is_trainer: Condition | None = None
+    ) -> None:
+        """After each epoch of a trainer, or each run of any other. Removed from one, it leaves both."""
+
+        def trains(engine: Engine) -> bool:
+            return self.is_trainer if is_trainer is None else is_trainer(engine)
+
+        def after_epoch(engine: Engine) -> bool:
+            return trains(engine) and engine.has_event_handler(handler, Events.COMPLETED)
+
+        def after_run(engine: Engine) -> bool:
+            return not trains(engine) and engine.has_event_handler(handler, Events.EPOCH_COMPLETED)
+
+        add_in_phase(self.engine, Events.EPOCH_COMPLETED, handler, phase, after_epoch)
+        add_in_phase(self.engine, Events.COMPLETED, handler, phase, after_run)
+
+    @property
+    def handlers(self) -> list[Any]:
+        """The objects behind the engine's handlers, metrics among them, in an order that repeats."""
+        return [owner_of(handler) for handler in internals.handlers_of(self.engine)]
+
+    @property
+    def evaluators(self) -> list["Run"]:
+        """Those of the `Validation`s among its handlers."""
+        engines = (handler.evaluator for handler in self.handlers if isinstance(handler, RunsEvaluator))
+        return [Run.of(engine) for engine in dict.fromkeys(engines)]
+
+    def track_progress(self) -> None:
+        """It costs a handler at each step, so only trainers that are saved have it."""
+        self._tracker = self._tracker or ProgressTracker(self.engine)
+
+    @property
+    def progress(self) -> Progress | None:
+        """None if the state was set from outside, and not reached by running."""
+        latest = self._tracker and self._tracker.latest
+        if latest is None or self.engine.state.iteration - latest.iteration not in (0, 1):
+            return None
+        return replace(latest, stop=self.stop_reason and astuple(self.stop_reason))
+
+    def finish_resuming(self, progress: Progress) -> None:
+        self.is_resuming = False
+        if self._tracker is not None:
+            self._tracker.latest = progress
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        return getattr(self.engine.state, "stop_reason", None)
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.stop_reason is not None and self.stop_reason.handler == "TerminateOnNan"
+
+    def stop(
+        self, reason: StopReason, rank: int, level: int = logging.WARNING, log: logging.Logger = logger
+    ) -> None:
+        """Every rank calls it at the same step. The weightiest reason stands, and rank 0 logs each."""
+        engine, state = self.engine, self.engine.state
+        if outweighs(reason, self.stop_reason if engine.should_terminate else None):
+            vars(state)["stop_reason"] = reason
+        if rank == 0:
+            message = "%s stops the run at epoch %d, iteration %d: %s"
+            log.log(level, message, reason.handler, state.epoch, state.iteration, reason.message)
+        engine.terminate()
+
+    def _started(self, engine: Engine) -> None:
+        self.starts += 1
+        self.is_resuming = False
+        vars(engine.state)["stop_reason"] = None

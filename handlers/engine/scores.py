@@ -17,19 +17,26 @@ ScoreSource = str | Callable[[Engine], Any]
 """A metric's name, or a function of the engine."""
 
 
-class Score:
-    def __init__(self, source: ScoreSource) -> None:
-        if not (isinstance(source, str) or callable(source)):
-            raise TypeError(
-                f"score_function must be a metric's name or a function of the engine, got {source!r}"
-            )
-        self.source = source
+def check_score_source(source: Any) -> ScoreSource:
+    if not (isinstance(source, str) or callable(source)):
+        raise TypeError(f"score_function must be a metric's name or a function of the engine, got {source!r}")
+    return source
+
+
+def metric_named(name: str, engine: Engine) -> Any:
+    if name not in engine.state.metrics:
+        raise ValueError(f"The engine has no metric {name!r}. It has {list(engine.state.metrics)}.")
+    return engine.state.metrics[name]
+
+
+class Scorer:
+    def __init__(self) -> None:
         self._has_warned = False
 
-    def agree(self, engine: Engine, channel: Channel, tag: str) -> float:
+    def agree(self, source: ScoreSource, engine: Engine, channel: Channel, tag: str) -> float:
         """The ranks' common score, or else their mean. Whole scores stay ints."""
         with channel.guard(tag):
-            own = self._read(engine)
+            own = _read(check_score_source(source), engine)
         scores = channel.gather(tag, own)
         if len(set(map(repr, scores))) == 1:
             return scores[0]
@@ -43,17 +50,11 @@ class Score:
             return float(sum(map(Fraction, scores)) / len(scores))
         return sum(scores)
 
-    def _read(self, engine: Engine) -> float:
-        if not isinstance(self.source, str):
-            score = self.source(engine)
-        elif self.source in engine.state.metrics:
-            score = engine.state.metrics[self.source]
-        else:
-            raise ValueError(
-                f"The engine has no metric {self.source!r}. It has {list(engine.state.metrics)}."
-            )
-        if isinstance(score, torch.Tensor) and score.numel() == 1:
-            score = score.item()
-        if not isinstance(score, Real):
-            raise TypeError(f"The score must be one number, got {score!r}")
-        return int(score) if isinstance(score, Integral) else float(score)
+
+def _read(source: ScoreSource, engine: Engine) -> float:
+    score = metric_named(source, engine) if isinstance(source, str) else source(engine)
+    if isinstance(score, torch.Tensor) and score.numel() == 1:
+        score = score.item()
+    if not isinstance(score, Real):
+        raise TypeError(f"The score must be one number, got {score!r}")
+    return int(score) if isinstance(score, Integral) else float(score)

@@ -1,13 +1,10 @@
-"""How a handler stops a run, and how the run says why."""
+"""Why a run was stopped."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ignite.engine import Engine, Events
-
 from ...distributed.errors import name_ranks
-from .phases import Phase, add_in_phase
 
 logger = logging.getLogger("instep")
 
@@ -30,17 +27,8 @@ class StopReason:
     ranks: tuple[int, ...] = ()
 
 
-def stop(engine: Engine, reason: StopReason, rank: int, level: int = logging.WARNING) -> None:
-    """Every rank calls it at the same step. The weightiest reason stands, and rank 0 logs each."""
-    earlier = stop_reason(engine) if engine.should_terminate else None
-    if earlier is None or _WEIGHTS.get(reason.handler, 0) > _WEIGHTS.get(earlier.handler, 0):
-        vars(engine.state)["stop_reason"] = reason
-    if rank == 0:
-        state = engine.state
-        message = "%s stops the run at epoch %d, iteration %d: %s"
-        logger.log(level, message, reason.handler, state.epoch, state.iteration, reason.message)
-    clear_reason_at_start(engine)
-    engine.terminate()
+def outweighs(reason: StopReason, earlier: StopReason | None) -> bool:
+    return earlier is None or _WEIGHTS.get(reason.handler, 0) > _WEIGHTS.get(earlier.handler, 0)
 
 
 def reason_from(handler: str, findings: Sequence[str | None]) -> StopReason | None:
@@ -52,22 +40,3 @@ def reason_from(handler: str, findings: Sequence[str | None]) -> StopReason | No
     message = "; ".join(f"{finding} on {name_ranks(ranks)}" for finding, ranks in ranks_of.items())
     ranks = tuple(rank for rank, finding in enumerate(findings) if finding is not None)
     return StopReason(handler, message, ranks) if ranks else None
-
-
-def stop_reason(engine: Engine) -> StopReason | None:
-    return getattr(engine.state, "stop_reason", None)
-
-
-def has_diverged(engine: Engine) -> bool:
-    reason = stop_reason(engine)
-    return reason is not None and reason.handler == "TerminateOnNan"
-
-
-def clear_reason_at_start(engine: Engine) -> None:
-    vars(engine.state).setdefault("stop_reason", None)
-    if not engine.has_event_handler(_clear_reason, Events.STARTED):
-        add_in_phase(engine, Events.STARTED, _clear_reason, Phase.CLEAR)
-
-
-def _clear_reason(engine: Engine) -> None:
-    vars(engine.state)["stop_reason"] = None

@@ -1,55 +1,71 @@
 """Runs an evaluation that ends in the same way on every rank."""
 
 import inspect
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
 from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
 
+from ...common.nested import leaves, spell
 from ...distributed.data.padding import warn_if_padded
 from ...distributed.discovery import GroupLike, channel_of, resolve
 from ...distributed.models.replicas import replicas_alike
-from ..engine.run import check_engine
+from ..engine import internals
+from ..engine.run import Run
+from .models import models_behind
 
-_SEARCH_DEPTH = 3
+Models = Module | Iterable[Module] | Mapping[Any, Module] | None
 
 
 def evaluate(
-    evaluator: Engine, loader: Iterable[Any], *, model: Module | None = None, group: GroupLike = None
+    evaluator: Engine, loader: Iterable[Any], *, model: Models = None, group: GroupLike = None
 ) -> dict[str, Any]:
     """Runs ``evaluator`` once over ``loader``, and returns its metrics. Every rank must call it.
 
     Unlike ``evaluator.run``, it allows for a rank with no batches and for data whose length changes
     between runs. If one rank raises, all do. Every rank evaluates with rank 0's buffers, such as
-    BatchNorm's statistics.
+    BatchNorm's statistics. Caches are left alone: buffers that are not persistent, or differ in shape.
 
     Args:
-        model: The model whose buffers to even out. Those from `parallelize` are known, and a
-            DistributedDataParallel that the evaluator's step refers to is found.
+        model: A model whose buffers to even out, or a list or dict of them. Those from `parallelize` are
+            known, and a DistributedDataParallel that the evaluator's step refers to is found.
         group: The ranks that take part. The evaluator's metrics must be on the same ones.
     """
+    return evaluate_for(None, evaluator, loader, model, group)
+
+
+def evaluate_for(
+    trainer: Run | None, evaluator: Engine, loader: Iterable[Any], model: Models, group: GroupLike
+) -> dict[str, Any]:
     channel = channel_of(group)
     with channel.guard("evaluate"):
-        check_engine("evaluator", evaluator)
+        run, given = Run.of(evaluator, "evaluator"), named_models(model)
         warn_if_padded(loader)
         _forget_last_run(evaluator)
-        models = [model] if model is not None else _ddp_models(evaluator._process_function, _SEARCH_DEPTH)
 
         def listen() -> None:
             channel.raise_if_others_failed("evaluate")
 
         with (
-            replicas_alike(models, resolve(group)),
+            run.evaluating(trainer),
+            replicas_alike(given, models_behind(evaluator), resolve(group)),
             evaluator.add_event_handler(Events.ITERATION_COMPLETED, listen),
         ):
             # The engine refuses data whose length is 0, but takes an iterator that turns out empty.
-            _run(evaluator, iter(()) if evaluator._get_data_length(loader) == 0 else loader)
+            _run(evaluator, iter(()) if internals.length_of(evaluator, loader) == 0 else loader)
         channel.gather("the end of evaluate")
     return dict(evaluator.state.metrics)
+
+
+def named_models(model: Any) -> dict[str, Module]:
+    if isinstance(model, Iterable) and not isinstance(model, Module | Mapping | str):
+        model = list(model)
+    named = {f"model={spell(keys)}": each for keys, each in leaves(model) if each is not None}
+    for each in named.values():
+        if not isinstance(each, Module):
+            raise TypeError(f"model must be a torch.nn.Module, or a list or dict of them, got {each!r}")
+    return named
 
 
 def _run(evaluator: Engine, data: Iterable[Any]) -> None:
@@ -65,27 +81,4 @@ def _forget_last_run(evaluator: Engine) -> None:
     state = evaluator.state
     state.max_epochs = state.max_iters = state.epoch_length = None
     state.metrics = {}
-    evaluator._internal_run_generator = evaluator._dataloader_iter = evaluator._init_iter = None
-
-
-def _ddp_models(holder: Any, depth: int) -> Iterator[Module]:
-    if isinstance(holder, Module):
-        yield from (part for part in holder.modules() if isinstance(part, DistributedDataParallel))
-    elif depth:
-        for value in _referents(holder):
-            yield from _ddp_models(value, depth - 1)
-
-
-def _referents(holder: Any) -> Iterable[Any]:
-    if isinstance(holder, partial):
-        return [holder.func, *holder.args, *holder.keywords.values()]
-    if inspect.ismethod(holder):
-        return [holder.__func__, holder.__self__]
-    if inspect.isfunction(holder):
-        # A closure with a variable that has no value yet cannot be read.
-        with suppress(ValueError):
-            names = inspect.getclosurevars(inspect.unwrap(holder))
-            return [*names.nonlocals.values(), *names.globals.values(), *(holder.__defaults__ or ())]
-    if inspect.ismodule(holder) or inspect.isclass(holder):
-        return []
-    return list(getattr(holder, "__dict__", {}).values())
+    internals.forget_position(evaluator)

@@ -1,17 +1,19 @@
 """Runs an evaluator during training."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from ignite.engine import Engine, Events
-from torch.nn import Module
 
 from ...distributed.discovery import GroupLike
-from ..engine.run import check_engine, link
-from .evaluate import evaluate
+from ..early_stopping import EarlyStopping
+from ..engine.phases import Phase, add_in_phase
+from ..engine.run import Run, RunsEvaluator
+from .evaluate import Models, evaluate_for, named_models
 
 
-class Validation:
+class Validation(RunsEvaluator):
     """Calls `evaluate` after each of the trainer's epochs, or at ``event``.
 
     The results are in ``evaluator.state.metrics``. The evaluator's `EarlyStopping`, `Checkpoint` and
@@ -24,19 +26,28 @@ class Validation:
         loader: Iterable[Any],
         *,
         event: Any = Events.EPOCH_COMPLETED,
-        model: Module | None = None,
+        model: Models = None,
         group: GroupLike = None,
     ) -> None:
-        self.evaluator = check_engine("evaluator", evaluator)
+        self.evaluator = Run.of(evaluator, "evaluator").engine
         if not isinstance(loader, Iterable):
             raise TypeError(f"loader must be iterable, got {loader!r}")
         self.loader = loader
-        self._event, self._model, self._group = event, model, group
+        self._event, self._model, self._group = event, list(named_models(model).values()), group
 
     def attach(self, engine: Engine) -> None:
-        link(self.evaluator, engine)
+        Run.of(engine).mark_validated_by(Run.of(self.evaluator))
         engine.add_event_handler(self._event, self)
+        add_in_phase(engine, Events.STARTED, partial(_hand_over_stoppers, self.evaluator), Phase.CLEAR)
 
     def __call__(self, engine: Engine) -> None:
-        link(self.evaluator, engine)
-        evaluate(self.evaluator, self.loader, model=self._model, group=self._group)
+        trainer = Run.of(engine)
+        trainer.mark_validated_by(Run.of(self.evaluator))
+        evaluate_for(trainer, self.evaluator, self.loader, self._model, self._group)
+
+
+def _hand_over_stoppers(evaluator: Engine, trainer: Engine) -> None:
+    """At once, since a checkpoint from before the first validation must not hold another trainer's scores."""
+    for handler in Run.of(evaluator).handlers:
+        if isinstance(handler, EarlyStopping):
+            handler._serve(trainer)

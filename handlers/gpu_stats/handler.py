@@ -11,7 +11,7 @@ from ...common.optional import require
 from ...distributed.discovery import GroupLike, channel_of, resolve
 from ..engine.phases import Phase, add_in_phase
 from ..engine.reporting import at_every
-from ..engine.run import check_engine
+from ..engine.run import Run
 from .sensor import GpuSensor, NoGpuError, device_in_use
 
 
@@ -59,7 +59,7 @@ class GpuStats:
             engine.state.metrics.update(readings)
             written[:] = readings
 
-        add_in_phase(check_engine("engine", engine), self._event, measure, Phase.MEASURE)
+        add_in_phase(Run.of(engine).engine, self._event, measure, Phase.MEASURE)
 
     def _read(self) -> dict[str, float]:
         channel = channel_of(self._group)

@@ -3,19 +3,20 @@
 import logging
 import signal
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ignite.engine import Engine, Events, State
+from ignite.engine import Engine, Events
 
 from ...common.arguments import check_callable
 from ...distributed.discovery import GroupLike, channel_of
 from ...distributed.launcher.main_thread import NoMainThreadError
+from ..engine import internals
 from ..engine.phases import Phase, add_in_phase
-from ..engine.polling import Lookout
-from ..engine.stopping import has_diverged
+from ..engine.polling import StopPoller
+from ..engine.run import Run
+from ..engine.stopping import logger
 from .signals import check_signals, listening
 
 
@@ -37,6 +38,8 @@ class Preemption:
         'SIGTERM was received on rank 0'
     """
 
+    logger = logger
+
     def __init__(
         self,
         checkpoint: Callable[[Engine], Any] | None = None,
@@ -48,16 +51,16 @@ class Preemption:
             check_callable("checkpoint", checkpoint)
         self._checkpoint, self._signals, self._group = checkpoint, check_signals(signals), group
         self._received: signal.Signals | None = None
-        self._lookout = Lookout("Preemption", self._look, logging.WARNING, group)
+        self._poller = StopPoller(self, "Preemption", logging.WARNING, group)
 
     def attach(self, engine: Engine) -> None:
-        self._lookout.attach(engine)
+        self._poller.attach(engine)
         add_in_phase(engine, Events.TERMINATE, self._save, Phase.SAVE)
-        # No event marks every way out of a run, and a signal must not be swallowed after an exception.
-        for name in ("_internal_run", "_internal_run_legacy"):
-            setattr(engine, name, partial(self._listen_during, getattr(engine, name)))
+        # A signal must not be swallowed after an exception.
+        internals.around_each_run(engine, self._listening)
 
-    def _listen_during(self, run: Callable[[], State]) -> State:
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
         with ExitStack() as stack:
             try:
                 stack.enter_context(listening(self._signals, self._receive))
@@ -65,21 +68,20 @@ class Preemption:
                 warnings.warn(
                     "Preemption cannot hear signals, because this engine does not run in the main thread. "
                     "Start the ranks with launch() or `instep run`.",
-                    stacklevel=3,
+                    stacklevel=5,
                 )
-            state = run()
+            yield
         # A signal that came too late for this run stops the next one.
-        if self._lookout.has_stopped_run:
+        if self._poller.has_stopped_run:
             self._received = None
-        return state
 
     def _receive(self, number: signal.Signals) -> None:
         self._received = self._received or number
 
-    def _look(self) -> str | None:
+    def _cause_to_stop(self) -> str | None:
         return None if self._received is None else f"{self._received.name} was received"
 
     def _save(self, engine: Engine) -> None:
-        if self._checkpoint is not None and self._lookout.has_stopped_run and not has_diverged(engine):
+        if self._checkpoint is not None and self._poller.has_stopped_run and not Run.of(engine).has_diverged:
             with channel_of(self._group).guard("Preemption's checkpoint"):
                 self._checkpoint(engine)

@@ -11,7 +11,7 @@ from ...common.optional import require
 from ...distributed.discovery import GroupLike, resolve
 from ..engine.phases import Phase
 from ..engine.reporting import add_on_rank_zero
-from ..engine.run import check_engine, run_by
+from ..engine.run import Run
 from .readout import Readout
 
 _FORMAT = "{desc}[{n_fmt}/{total_fmt}] {percentage:3.0f}%|{bar}{postfix} [{elapsed}<{remaining}]"
@@ -22,7 +22,7 @@ _ORDER = [Events.STARTED, Events.EPOCH_STARTED, *_ITERATION_EVENTS, Events.EPOCH
 
 
 class ProgressBar:
-    """A tqdm bar on rank 0. It is drawn in a terminal or a notebook, and never into a log file.
+    """A tqdm bar on rank 0. It is drawn in a terminal, a notebook or ``file=``, and not into the job's log.
 
     Args:
         persist: Leave each finished bar on the screen. A log file gets it as one plain line.
@@ -58,7 +58,7 @@ class ProgressBar:
         Beside the bar are the metrics in ``metric_names`` ("all", or a list), what ``output_transform``
         makes of the output, and the ``state_attributes``. With none of the three, it shows the loss.
         """
-        check_engine("engine", engine)
+        Run.of(engine)
         for event in (event_name, closing_event_name):
             if getattr(event, "name", None) not in [each.name for each in _ORDER]:
                 raise ValueError(f"The events must be among {[each.name for each in _ORDER]}, got {event!r}")
@@ -84,6 +84,11 @@ class ProgressBar:
     def close(self) -> None:
         for bar in self._bars:
             bar.close()
+
+    def _draws_into_file(self) -> bool:
+        """One that the user opened for the bar gets it, unless it gets the plain lines of ``persist``."""
+        file = self.tqdm_kwargs.get("file")
+        return not self.persist and all(file is not each for each in (None, sys.stdout, sys.stderr))
 
     def __enter__(self) -> "ProgressBar":
         return self
@@ -148,7 +153,7 @@ class _Bar:
             _FORMAT_WITHOUT_TOTAL if total is None and owner.bar_format == _FORMAT else owner.bar_format
         )
         options = {
-            "disable": None,
+            "disable": False if owner._draws_into_file() else None,
             "miniters": 1,
             "total": total,
             "leave": owner.persist,
@@ -161,7 +166,7 @@ class _Bar:
 
     def _title_for(self, engine: Engine) -> str:
         state, title = engine.state, self._owner.tqdm_kwargs.get("desc")
-        if run_by(engine) is not None:
+        if Run.of(engine).parent is not None:
             return title or "Validation"
         if state.max_epochs == 1:
             return title or "Iteration"

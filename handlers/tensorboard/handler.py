@@ -13,7 +13,7 @@ from ...distributed.discovery import GroupLike
 from ..engine.outputs import MetricChoice, check_names
 from ..engine.phases import Phase
 from ..engine.reporting import add_on_rank_zero, at_every
-from ..engine.run import check_engine
+from ..engine.run import Run
 
 
 class TensorBoard:
@@ -86,8 +86,7 @@ class TensorBoard:
         """One handler may be attached to several engines, such as a trainer and its evaluator."""
         from .report import EngineReport
 
-        check_engine("engine", engine)
-        report = EngineReport(self, is_first_engine=not self._is_attached)
+        report = EngineReport(self, Run.of(engine), is_first_engine=not self._is_attached)
         self._is_attached = True
         add_on_rank_zero(engine, Events.STARTED, report.before_restore, self._group, Phase.CLEAR)
         add_on_rank_zero(engine, Events.STARTED, report.after_restore, self._group)

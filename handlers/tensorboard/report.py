@@ -1,27 +1,41 @@
 """What one TensorBoard handler logs of one engine, and at which step."""
 
 import operator
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
 
 from ignite.engine import Engine, Events
 
-from ..engine.outputs import named, numbers_in
-from ..engine.run import run_by
+from ..engine.outputs import MetricChoice, named, numbers_in
+from ..engine.run import Role, Run
 from .run_log import RunLog, log_of
 from .summaries import Summariser, hyperparameters
 
-if TYPE_CHECKING:
-    from .handler import TensorBoard
+
+class Options(Protocol):
+    """The arguments of `TensorBoard`."""
+
+    log_dir: Path
+    tag: str | None
+    metrics: MetricChoice
+    output_transform: Callable[[Any], Any] | None
+    global_step_transform: Callable[[Engine, Any], int] | None
+    state_attributes: list[str]
+    optimizer: Any
+    hparams: Mapping[str, Any] | None
+    class_names: list[str]
+    event: Any
 
 
 class EngineReport:
-    def __init__(self, options: "TensorBoard", is_first_engine: bool) -> None:
-        self._options = options
+    def __init__(self, options: Options, run: Run, is_first_engine: bool) -> None:
+        self._options, self._run = options, run
         # Where engines share a handler, the arguments that only a trainer needs are for the first.
         self._was_meant_to_train = is_first_engine and bool(options.output_transform or options.optimizer)
         self._summariser = Summariser(options.class_names)
-        self._run_by: Engine | None = None
+        self._role = Role.UNSTATED
         self._old_metrics: dict[str, Any] = {}
         self._hparams = options.hparams if is_first_engine else None
         self._owes_hparams = True
@@ -31,54 +45,59 @@ class EngineReport:
         return log_of(self._options.log_dir)
 
     def before_restore(self, engine: Engine) -> None:
-        self._run_by = run_by(engine) or self._run_by
+        self._role = self._run.role
         self._old_metrics = dict(engine.state.metrics)
-        if self._run_by is None:
+        if self._role is not Role.EVALUATOR:
             self._log.starts[engine] = self._trainer_step
+        if self._run.parent is None:
             self._owes_hparams = True
 
     def after_restore(self, engine: Engine) -> None:
         if engine in self._log.starts:
             start = self._trainer_step(engine)
             self._log.starts[engine] = lambda engine: start
-        if self._is_trainer(engine):
+        if self._is_trainer():
             self._write_training(engine, {})
 
     def at_event(self, engine: Engine) -> None:
-        if self._is_trainer(engine):
+        if self._is_trainer():
             self._write_training(engine, self._progress(engine) | self._new_metrics(engine))
 
     def at_epoch_end(self, engine: Engine) -> None:
-        if self._is_trainer(engine):
+        if self._is_trainer():
             self._old_metrics = {}
             if self._options.event != Events.EPOCH_COMPLETED:
                 self.at_event(engine)
 
     def at_end(self, engine: Engine) -> None:
-        if self._is_trainer(engine):
+        if self._is_trainer():
             self.at_event(engine)
             self._log.sync()
         else:
             self._write_evaluation(engine)
         self._options.metrics.warn_of_unseen(engine)
 
-    def _is_trainer(self, engine: Engine) -> bool:
-        """A run of one epoch is taken for an evaluation, unless something shows that it trains."""
-        return self._run_by is None and (
-            engine.state.max_epochs != 1
-            or self._log.follows(engine)
-            or self._was_meant_to_train
-            or hasattr(engine, "optimizer")
-            or "loss" in numbers_in(engine.state.output)
-        )
+    def _is_trainer(self) -> bool:
+        if self._role is Role.UNSTATED:
+            return self._was_meant_to_train or self._run.shows_training()
+        return self._role is Role.TRAINER
 
     def _write_training(self, trainer: Engine, results: Mapping[str, Any]) -> None:
         step = self._trainer_step(trainer)
+        is_guess = self._role is Role.UNSTATED and not (self._was_meant_to_train or self._optimizer(trainer))
+        if is_guess and self._log.would_hide_all(trainer):
+            warnings.warn(
+                "TensorBoard takes this run of one epoch for a new training run, and hides the earlier "
+                f"steps in {self._options.log_dir}. Run an evaluator with evaluate(), or give a trainer's "
+                "TensorBoard its optimizer=.",
+                stacklevel=1,
+            )
         self._log.follow(trainer, step)
         self._write(self._options.tag or "train", step, results)
 
     def _write_evaluation(self, engine: Engine) -> None:
-        options, trainer = self._options, self._run_by
+        options, parent = self._options, self._run.parent
+        trainer = parent and parent.engine
         tag = options.tag or ("evaluation" if trainer is None else "validation")
         if options.global_step_transform is not None:
             step = self._transformed_step(engine, Events.COMPLETED)

@@ -5,7 +5,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,13 @@ class RunLog:
         self._unwritten_markers: list[Any] = []
         self._is_loaded = self._has_warned = False
 
-    def follows(self, engine: Engine) -> bool:
-        return self._trainer() is engine
+    def would_hide_all(self, trainer: Engine) -> bool:
+        """Whether that run starts from step 0, in a folder that has later steps."""
+        if trainer not in self.starts or self.starts[trainer](trainer):
+            return False
+        with suppress(OSError):
+            return any(last_steps(self._folder, math.inf).values())
+        return False
 
     def follow(self, trainer: Engine, step: int) -> None:
         """Comes before each write at a trainer's ``step``. Hides what a resumed run is about to redo."""
@@ -48,7 +53,7 @@ class RunLog:
             start = start_of(trainer)
             # Step 0 stays only if it is this job's own evaluation of the untrained model.
             self._restart(start + 1 if start or (self._is_loaded and not self._iteration) else 0)
-        elif not self.follows(trainer) or trainer.state.iteration < self._iteration:
+        elif self._trainer() is not trainer or trainer.state.iteration < self._iteration:
             self._restart(step)
         self._trainer, self._iteration = weakref.ref(trainer), trainer.state.iteration
 

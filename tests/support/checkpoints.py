@@ -6,7 +6,7 @@ from torch import nn
 
 from instep.distributed import world
 from instep.handlers import StopReason
-from instep.handlers.engine.stopping import stop
+from instep.handlers.engine.run import Run
 
 
 def counting_job():
@@ -25,7 +25,9 @@ def counting_job():
 
 
 def preempt(trainer, event, handler="Preemption"):
-    trainer.add_event_handler(event, lambda: stop(trainer, StopReason(handler, "it is time"), world().rank))
+    trainer.add_event_handler(
+        event, lambda: Run.of(trainer).stop(StopReason(handler, "it is time"), world().rank)
+    )
 
 
 def names_in(folder):

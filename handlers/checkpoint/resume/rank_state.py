@@ -1,19 +1,17 @@
 """What differs from rank to rank: the random generators, and buffers such as BatchNorm's statistics."""
 
-import hashlib
-import random
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from ....common.generators import generator_states, set_generator_states
 from ....distributed.backends.base import Backend
 from ....distributed.exchange import wire
 from ....distributed.exchange.channel import Channel
-from ..payload import leaves
+from ..payload import objects_in
 from ..wrappers import bare_name
 
 
@@ -44,7 +42,7 @@ def restore_rank_state(objects: Mapping[str, Any], states: list[Any], backend: B
 def _buffers(objects: Mapping[str, Any], with_broadcast: bool) -> dict[str, torch.Tensor]:
     return {
         ".".join([*map(str, place), bare_name(model, name)]): buffer
-        for place, model in leaves(objects)
+        for place, model in objects_in(objects)
         if isinstance(model, Module) and (with_broadcast or not _broadcasts_buffers(model))
         for name, buffer in model.named_buffers()
     }
@@ -55,16 +53,14 @@ def _broadcasts_buffers(model: Module) -> bool:
 
 
 def _digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    return {name: hashlib.sha256(wire.encode(tensor)).hexdigest()[:24] for name, tensor in tensors.items()}
+    return {name: wire.digest(tensor) for name, tensor in tensors.items()}
 
 
 def _generators(backend: Backend) -> dict[str, Any]:
     states = {"device_type": backend.device.type, "device": backend.device_rng_state()}
     # Threads draw from the host's generators in no fixed order, so their states would mean nothing.
     if not backend.shares_process:
-        kind, words, *rest = np.random.get_state()
-        states["numpy"] = (kind, np.asarray(words).tolist(), *rest)
-        states["python"], states["torch"] = random.getstate(), torch.get_rng_state()
+        states |= generator_states()
     return states
 
 
@@ -72,6 +68,4 @@ def _set_generators(states: Mapping[str, Any], backend: Backend) -> None:
     if states["device_type"] == backend.device.type:
         backend.set_device_rng_state(states["device"])
     if "torch" in states and not backend.shares_process:
-        np.random.set_state(states["numpy"])
-        random.setstate(states["python"])
-        torch.set_rng_state(states["torch"])
+        set_generator_states(states)

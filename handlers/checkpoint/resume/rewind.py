@@ -1,4 +1,4 @@
-"""Puts an Engine and its data back at a saved point. What reaches into ignite's run loop is here."""
+"""Puts an Engine and its data back at a saved point."""
 
 import warnings
 from collections import deque
@@ -14,6 +14,7 @@ from ignite.exceptions import NotComputableError
 from ignite.metrics import Metric
 
 from ....distributed.data.training import TrainLoader
+from ...engine import internals
 from ...engine.phases import owner_of
 from ...engine.progress import Progress
 
@@ -42,38 +43,30 @@ def rewind_engine(trainer: Engine, saved: Mapping[str, Any], progress: Progress)
 def rewind_data(trainer: Engine, progress: Progress, *, knows_its_place: bool) -> None:
     """Makes the next batch the one after the last that was trained on."""
     data, steps = trainer.state.dataloader, progress.steps or 0
-    trainer._init_iter = steps
+    internals.set_steps_already_done(trainer, steps)
     if isinstance(data, TrainLoader):
         data.load_state_dict(progress.loader or {**data.state_dict(), "position": progress.iteration})
         # set_data has made its iterator already, at the old position.
-        trainer._dataloader_iter = None
+        internals.set_batches(trainer, None)
         return
-    # ignite's DeterministicEngine winds its data forward itself.
-    if data is None or knows_its_place or type(trainer)._setup_engine is not Engine._setup_engine:
+    if data is None or knows_its_place or internals.winds_its_data_forward(trainer):
         return
     # An iterator that outlasts an epoch is a stream, with no beginning to count from.
     if isinstance(data, Iterator) and trainer.state.epoch_length is not None:
         return
-    length = trainer._get_data_length(data)
+    length = internals.length_of(trainer, data)
     epoch_is_one_pass = not length or length == trainer.state.epoch_length
     seen = steps if epoch_is_one_pass else progress.iteration % (length or 1)
     if seen and seen != length:
-        trainer._dataloader_iter = iter(data)
-        deque(islice(trainer._dataloader_iter, seen), maxlen=0)
+        batches = iter(data)
+        deque(islice(batches, seen), maxlen=0)
+        internals.set_batches(trainer, batches)
 
 
 def complete_epoch(trainer: Engine) -> None:
     """Fires EPOCH_COMPLETED for an epoch whose steps all ran before the restart."""
-    trainer._init_iter = 0
-    entries = trainer._event_handlers[Events.EPOCH_COMPLETED]
-    trainer._event_handlers[Events.EPOCH_COMPLETED] = [(_lenient(each), *rest) for each, *rest in entries]
-    try:
-        trainer.fire_event(Events.EPOCH_COMPLETED)
-    finally:
-        trainer._event_handlers[Events.EPOCH_COMPLETED] = [
-            (getattr(each, "_strict", each), *rest)
-            for each, *rest in trainer._event_handlers[Events.EPOCH_COMPLETED]
-        ]
+    internals.set_steps_already_done(trainer, 0)
+    internals.fire_wrapped(trainer, Events.EPOCH_COMPLETED, _lenient)
 
 
 def _lenient(handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,7 +79,6 @@ def _lenient(handler: Callable[..., Any]) -> Callable[..., Any]:
         with suppress(NotComputableError):
             handler(*args, **kwargs)
 
-    vars(lenient)["_strict"] = handler
     return lenient
 
 

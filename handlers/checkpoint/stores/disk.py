@@ -1,23 +1,79 @@
-"""Puts files on disk so that a crash at any moment leaves the old ones whole."""
+"""A folder of zip files, written so that a crash at any moment leaves the old ones whole."""
 
 import hashlib
+import io
 import os
+import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from ignite.handlers.checkpoint import BaseSaveHandler
-from ignite.handlers.checkpoint import DiskSaver as IgniteDiskSaver
 
 from ....common.arguments import check_int
 from ....distributed.discovery import running_backend
+from ....distributed.group import Group
+from ..naming import Naming
 from ..payload import loads_safely
-from . import zip_format as file_format
+from . import zip_format
+from .base import Contents, DamagedFileError, Label, Listing, Store, finished
+from .callback import call_saver
 
-EXTRAS = "instep"
-"""The key under which `Checkpoint` puts a file's label and run in the metadata."""
+# A user's subclass of DiskSaver stands between the store and the file, and passes the metadata on.
+_LABEL_AND_RECORD = "instep"
+_CHUNK_BYTES = 1 << 26
+
+
+class DiskStore(Store):
+    can_resume = True
+
+    def __init__(self, saver: "DiskSaver") -> None:
+        self.save_handler = self._saver = saver
+        self.writer = saver.save_on_rank
+
+    def save(self, contents: Contents, label: Label, metadata: Mapping[str, Any]) -> "Future[None]":
+        metadata = {**metadata, _LABEL_AND_RECORD: (label, contents.record)}
+        call_saver(self._saver, contents.payload, label.filename, metadata)
+        return finished()
+
+    def load(self, filename: str, group: Group, writer: int) -> Contents:
+        """The writer sends the file to the others, which may not be able to read the folder."""
+        path, is_writer = self.locate(filename), group.rank == writer
+        with open(path, "rb") if is_writer else io.BytesIO() as file:
+            while group.size > 1 and (chunk := group.broadcast(file.read(_CHUNK_BYTES), writer)):
+                if not is_writer:
+                    file.write(chunk)
+            return zip_format.read(file, path)
+
+    def list(self, naming: Naming) -> Listing:
+        self._saver._prepare(naming.series)
+        folder, listing = self._saver.dirname, Listing()
+        for path in sorted(folder.iterdir(), key=lambda path: _in_number_order(path.name)):
+            if not (naming.matches(path.name) and path.is_file()):
+                continue
+            try:
+                if (label := zip_format.read_label(path)) is None:
+                    listing.unlabelled.append(path.name)
+                else:
+                    listing.labels[path.name] = label
+            except DamagedFileError as error:
+                listing.damage[path.name] = str(error)
+        if "{global_step}" not in naming.series:
+            listing.unlabelled.sort(key=lambda name: (folder / name).stat().st_mtime_ns)
+        return listing
+
+    def verify(self, filename: str) -> None:
+        zip_format.verify(self.locate(filename))
+
+    def remove(self, filename: str) -> None:
+        self._saver.remove(filename)
+
+    def locate(self, filename: str) -> Path:
+        return self._saver._path(filename)
 
 
 class DiskSaver(BaseSaveHandler):
@@ -44,10 +100,16 @@ class DiskSaver(BaseSaveHandler):
         self.save_on_rank = check_int("save_on_rank", save_on_rank, minimum=0)
         self.kwargs = kwargs
         self._atomic, self._create_dir = atomic, create_dir
-        if not (kwargs.get("_use_new_zipfile_serialization", True) and loads_safely({}, **kwargs)):
-            raise ValueError(f"Checkpoints must be zip files that load with weights_only=True, got {kwargs}")
+        if not kwargs.get("_use_new_zipfile_serialization", True):
+            raise ValueError(f"Checkpoints must be zip files, which carry their checksums, got {kwargs}")
+        if not loads_safely({}, **kwargs):
+            warnings.warn(
+                f"Files that are saved with {kwargs} do not open with weights_only=True, so Checkpoint "
+                "cannot resume or load from them. For that, leave the option out.",
+                stacklevel=2,
+            )
         if self._is_writer():
-            self._prepare()
+            self._make_folder()
         # Every rank that can see the files refuses, so on a shared disk all raise together.
         if require_empty and (found := self._visible_checkpoints()):
             raise ValueError(
@@ -58,14 +120,13 @@ class DiskSaver(BaseSaveHandler):
     def __call__(
         self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None
     ) -> None:
-        label, run = (metadata or {}).get(EXTRAS, (None, None))
+        label, record = (metadata or {}).get(_LABEL_AND_RECORD, (None, None))
         # With a label, Checkpoint has already chosen the writer, from a group of its own.
         if label is None and not self._is_writer():
             return
         path = self._path(filename)
-        self._prepare()
         with self._writing(path, label.series if label else filename) as file:
-            file_format.write(file, checkpoint, label, run, self.kwargs)
+            zip_format.write(file, checkpoint, label, record, self.kwargs)
 
     def remove(self, filename: str) -> None:
         self._path(filename).unlink(missing_ok=True)
@@ -84,20 +145,21 @@ class DiskSaver(BaseSaveHandler):
             return sorted(name for name in os.listdir(self.dirname) if name.endswith(".pt"))
         return []
 
-    def _prepare(self) -> None:
+    def _make_folder(self) -> None:
         if self._create_dir:
             self.dirname.mkdir(parents=True, exist_ok=True)
         elif not self.dirname.is_dir():
             raise ValueError(f"The folder {self.dirname} does not exist. Make it, or pass create_dir=True.")
 
-    def _remove_leftovers(self, series: str) -> None:
+    def _prepare(self, series: str) -> None:
         """Removes what a killed writer of this series left, and no other temporary file."""
+        self._make_folder()
         for path in self.dirname.glob(_temporary_name(series, "*")):
             path.unlink(missing_ok=True)
 
     @contextmanager
     def _writing(self, path: Path, series: str) -> Iterator[IO[bytes]]:
-        self._remove_leftovers(series)
+        self._prepare(series)
         draft = path.with_name(_temporary_name(series, secrets.token_hex(4))) if self._atomic else path
         try:
             with open(draft, "w+b") as file:
@@ -113,16 +175,8 @@ class DiskSaver(BaseSaveHandler):
         _sync_folder(self.dirname)
 
 
-def as_saver(save_handler: Any, save_on_rank: int) -> Callable[..., Any]:
-    """What `Checkpoint` writes through. A bare folder may hold earlier runs and other handlers' files."""
-    if isinstance(save_handler, str | os.PathLike):
-        return DiskSaver(save_handler, require_empty=False, save_on_rank=save_on_rank)
-    if type(save_handler) is IgniteDiskSaver:
-        old = save_handler
-        return DiskSaver(old.dirname, old._atomic, True, False, old.save_on_rank, **old.kwargs)
-    if not callable(save_handler):
-        raise TypeError(f"save_handler must be a folder, a DiskSaver or a callable, got {save_handler!r}")
-    return save_handler
+def _in_number_order(name: str) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def _temporary_name(series: str, token: str) -> str:

@@ -11,44 +11,24 @@ import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from .base import Contents, DamagedFileError, Label
+
 VERSION = 1
-_LABEL, _RUN = "instep/label.json", "instep/run.pt"
+_LABEL, _RECORD = "instep/label.json", "instep/run.pt"
 _READ_BYTES = 1 << 22
 # torch's format before the zip file begins with this pickled number.
 _LEGACY_START = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
 
-class DamagedFileError(ValueError):
-    """The file is not as it was written."""
-
-
-@dataclass(frozen=True)
-class Label:
-    """Lets a later run tell its own files from others, and rank them.
-
-    Attributes:
-        filename: The name it was given. A copy under another name is the user's.
-        serial: Counts the saves of a series, across runs. Unlike a time, it survives a copy.
-        mode: How the score ranks, or None where the newest files are kept.
-        is_permanent: It was saved with ``n_saved=None``, and is never removed.
-    """
-
-    series: str
-    filename: str
-    serial: int
-    step: float | None
-    score: float | None
-    mode: str | None
-    is_permanent: bool
-
-
-def write(file: IO[bytes], payload: Any, label: Label | None, run: Any, options: Mapping[str, Any]) -> None:
+def write(
+    file: IO[bytes], payload: Any, label: Label | None, record: Any, options: Mapping[str, Any]
+) -> None:
     """``file`` must be open for reading too. ``options`` are those of ``torch.save``."""
     try:
         with _checksums():
@@ -61,9 +41,9 @@ def write(file: IO[bytes], payload: Any, label: Label | None, run: Any, options:
     if label is not None:
         with zipfile.ZipFile(file, "a") as archive:
             archive.writestr(_member(archive, _LABEL), json.dumps({"version": VERSION, **asdict(label)}))
-            if run is not None:
-                torch.save(run, buffer := io.BytesIO())
-                archive.writestr(_member(archive, _RUN), buffer.getvalue())
+            if record is not None:
+                torch.save(record, buffer := io.BytesIO())
+                archive.writestr(_member(archive, _RECORD), buffer.getvalue())
 
 
 def read_label(path: Path) -> Label | None:
@@ -78,7 +58,7 @@ def read_label(path: Path) -> Label | None:
     return Label(**fields)
 
 
-def check(path: Path) -> None:
+def verify(path: Path) -> None:
     """Raises `DamagedFileError` unless every checksum is right, which ``torch.load`` does not look at."""
     with open(path, "rb") as file, _blaming(path):
         if _is_legacy(file):
@@ -100,12 +80,13 @@ def read_payload(file: IO[bytes], path: Path) -> Any:
     try:
         return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise pickle.UnpicklingError(f"{path} holds more than tensors and plain data. {error}") from None
+        problem = "holds more than tensors and plain data, or was saved with a newer pickle_protocol"
+        raise pickle.UnpicklingError(f"{path} {problem}. {error}") from None
 
 
-def read_run(file: IO[bytes], path: Path) -> Any:
-    data = _read_member(file, _RUN)
-    return None if data is None else read_payload(io.BytesIO(data), path)
+def read(file: IO[bytes], path: Path) -> Contents:
+    payload, record = read_payload(file, path), _read_member(file, _RECORD)
+    return Contents(payload, None if record is None else read_payload(io.BytesIO(record), path))
 
 
 def _read_member(file: IO[bytes], name: str) -> bytes | None:

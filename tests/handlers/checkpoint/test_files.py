@@ -15,7 +15,8 @@ from torch import nn
 import instep.handlers
 from instep.distributed import parallelize
 from instep.handlers import Checkpoint, DiskSaver, ModelCheckpoint
-from instep.handlers.checkpoint.stores.zip_format import DamagedFileError, write
+from instep.handlers.checkpoint.stores.base import DamagedFileError
+from instep.handlers.checkpoint.stores.zip_format import write
 
 from checkpoints import counting_job, names_in, steps_in
 

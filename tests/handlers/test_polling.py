@@ -1,5 +1,6 @@
 """When the ranks check. Each rank has a clock of its own, which only its steps and validations move."""
 
+import logging
 import threading
 from itertools import pairwise
 from types import SimpleNamespace
@@ -8,15 +9,19 @@ import pytest
 from ignite.engine import Engine, Events
 
 from instep.distributed import launch, world
-from instep.handlers.engine import polling as lookout
+from instep.handlers.engine import polling
 
 from helpers import error_of, exchanges_so_far
+
+
+def poller(name, look):
+    return polling.StopPoller(SimpleNamespace(logger=logging.getLogger(), _cause_to_stop=look), name, 0, None)
 
 
 @pytest.fixture
 def simulate(monkeypatch):
     clock = threading.local()
-    monkeypatch.setattr(lookout, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(polling, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def job(step_seconds, validation_seconds, cause_at, run):
         clock.now, checks = 0.0, []
@@ -32,7 +37,7 @@ def simulate(monkeypatch):
             return "a cause" if world().rank == 1 and clock.now >= cause_at else None
 
         trainer = Engine(work)
-        lookout.Lookout("Test", look, 0, None).attach(trainer)
+        poller("Test", look).attach(trainer)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, validate)
         state = trainer.run(**run)
         return SimpleNamespace(checks=checks, now=clock.now, step=state.iteration, reason=state.stop_reason)
@@ -103,7 +108,7 @@ def test_a_cause_at_the_last_step_is_not_missed(simulate, length):
 
 def test_ranks_that_left_a_run_at_different_steps_agree_in_the_next():
     def job():
-        watch = lookout.Lookout("Test", lambda: None, 0, None)
+        watch = poller("Test", lambda: None)
         # As after an exception between two checks.
         watch._steps.start(5 + world().rank)
         trainer = Engine(lambda engine, batch: world().barrier())
@@ -119,7 +124,7 @@ def test_handlers_on_one_engine_share_their_exchanges_in_any_order(ranks):
         trainer, before = Engine(lambda engine, batch: None), exchanges_so_far()
         causes = {"First": None, "Second": "a cause" if world().rank == 1 else None}
         for name in sorted(causes, reverse=world().rank % 2):
-            lookout.Lookout(name, lambda name=name: causes[name], 0, None).attach(trainer)
+            poller(name, lambda name=name: causes[name]).attach(trainer)
         reason = trainer.run(range(5)).stop_reason
         return reason.handler, reason.ranks, exchanges_so_far() - before
 

@@ -1,0 +1,100 @@
+"""What a place for checkpoints must offer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ....distributed.group import Group
+from ..naming import Naming
+
+
+class DamagedFileError(ValueError):
+    """The file is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Label:
+    """Lets a later run tell its own files from others, and rank them.
+
+    Attributes:
+        filename: The name it was given. A copy under another name is the user's.
+        serial: Counts the saves of a series, across runs. Unlike a time, it survives a copy.
+        mode: How the score ranks, or None where the newest files are kept.
+        is_permanent: It was saved with ``n_saved=None``, and is never removed.
+    """
+
+    series: str
+    filename: str
+    serial: int
+    step: float | None
+    score: float | None
+    mode: str | None
+    is_permanent: bool
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The states of the user's objects, and the record of the run if a trainer is among them."""
+
+    payload: Any
+    record: Mapping[str, Any] | None
+
+
+@dataclass
+class Listing:
+    """The checkpoints that are named like one series.
+
+    Attributes:
+        labels: Those that instep wrote, by their present names.
+        unlabelled: The names of those that ignite wrote, oldest first.
+        damage: What is wrong with each damaged one.
+    """
+
+    labels: dict[str, Label] = field(default_factory=dict)
+    unlabelled: list[str] = field(default_factory=list)
+    damage: dict[str, str] = field(default_factory=dict)
+
+
+class Store(ABC):
+    """A place for checkpoints. Every rank calls `load`, and only the rank that writes calls the rest.
+
+    Attributes:
+        save_handler: What the user sees as ``Checkpoint.save_handler``.
+        writer: The rank that must write, if the place itself says so.
+        can_resume: It keeps labels and records, and gives them back.
+    """
+
+    save_handler: Callable[..., Any]
+    writer: int | None = None
+    can_resume = False
+
+    @abstractmethod
+    def save(self, contents: Contents, label: Label, metadata: Mapping[str, Any]) -> "Future[None]":
+        """Once the result is there, the checkpoint is safe. ``metadata`` is ignite's, for users' handlers."""
+
+    @abstractmethod
+    def load(self, filename: str, group: Group, writer: int) -> Contents: ...
+
+    @abstractmethod
+    def list(self, naming: Naming) -> Listing: ...
+
+    @abstractmethod
+    def verify(self, filename: str) -> None:
+        """Raises `DamagedFileError` unless it is as it was written."""
+
+    @abstractmethod
+    def remove(self, filename: str) -> None: ...
+
+    @abstractmethod
+    def locate(self, filename: str) -> Path | str:
+        """Where a user finds it. Raises for a name that this place cannot hold."""
+
+
+def finished() -> "Future[None]":
+    """What `Store.save` returns when it has waited itself."""
+    future: Future[None] = Future()
+    future.set_result(None)
+    return future
