@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
@@ -120,11 +120,22 @@ def _each_once(models: Mapping[str, AnyModule]) -> dict[str, AnyModule]:
     return {name: model for name, model in models.items() if first_names[id(model)] == name}
 
 
+class _IdleReducer:
+    """With gradients on, DDP's forward pass after its first step agrees on new buckets. That can wait."""
+
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda: False) if name == "_rebuild_buckets" else getattr(self._reducer, name)
+
+
 @contextmanager
 def _silent(model: DistributedDataParallel) -> Iterator[None]:
-    was_due, model.require_forward_param_sync = model.require_forward_param_sync, False
+    before = {"require_forward_param_sync": model.require_forward_param_sync, "reducer": model.reducer}
+    vars(model).update(require_forward_param_sync=False, reducer=_IdleReducer(model.reducer))
     try:
         with model.no_sync():
             yield
     finally:
-        model.require_forward_param_sync = was_due
+        vars(model).update(before)

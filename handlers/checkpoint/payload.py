@@ -115,15 +115,15 @@ def has_nan(value: Any) -> bool:
 
 def find_unloadable(state: Any, place: Keys = ()) -> str | None:
     """Where the first thing is that ``torch.load(weights_only=True)`` would refuse, and its type."""
-    if loads_safely(map_tensors(lambda t: None if type(t) is torch.Tensor else t, state)):
+    if _loads_safely(map_tensors(lambda t: None if type(t) is torch.Tensor else t, state)):
         return None
     inner = (find_unloadable(child, (*place, key)) for key, child in children(state) or ())
     kind = f"{type(state).__module__}.{type(state).__qualname__}"
     return next(filter(None, inner), f"{spell(place)}, a {kind}")
 
 
-def loads_safely(value: Any, **options: Any) -> bool:
-    torch.save(value, buffer := io.BytesIO(), **options)
+def _loads_safely(value: Any) -> bool:
+    torch.save(value, buffer := io.BytesIO())
     buffer.seek(0)
     try:
         torch.load(buffer, weights_only=True)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from helpers import run_python
+
 REPORT = """\
 from __future__ import annotations
 import dataclasses, json, pickle, sys
@@ -144,3 +146,15 @@ def test_a_mistake_is_one_message(instep, argv, status, message):
     assert (actual, output) == (status, "")
     assert message in errors
     assert "Traceback" not in errors
+
+
+@pytest.mark.slow
+def test_the_command_runs_from_a_path_without_being_installed(tmp_path):
+    (tmp_path / "instep").symlink_to(Path(__file__).parents[2])
+    # Without its metadata, which a copy on the path does not have.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import importlib.metadata as m\n"
+        "find = m.Distribution.from_name\n"
+        "m.Distribution.from_name = lambda name: find('not-installed' if name == 'instep' else name)\n"
+    )
+    assert "not installed" in run_python("-m", "instep.cli", "--version", env={"PYTHONPATH": str(tmp_path)})

@@ -12,13 +12,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import torch
 from ignite.handlers.checkpoint import BaseSaveHandler
 
 from ....common.arguments import check_int
 from ....distributed.discovery import running_backend
 from ....distributed.group import Group
 from ..naming import Naming
-from ..payload import loads_safely
 from . import zip_format
 from .base import Contents, DamagedFileError, Label, Listing, Store, finished
 from .callback import call_saver
@@ -102,7 +102,9 @@ class DiskSaver(BaseSaveHandler):
         self._atomic, self._create_dir = atomic, create_dir
         if not kwargs.get("_use_new_zipfile_serialization", True):
             raise ValueError(f"Checkpoints must be zip files, which carry their checksums, got {kwargs}")
-        if not loads_safely({}, **kwargs):
+        # A wrong option raises now, and not at the first save.
+        torch.save({}, io.BytesIO(), **kwargs)
+        if kwargs.get("pickle_protocol", 2) not in (2, 3):
             warnings.warn(
                 f"Files that are saved with {kwargs} do not open with weights_only=True, so Checkpoint "
                 "cannot resume or load from them. For that, leave the option out.",

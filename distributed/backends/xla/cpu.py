@@ -6,10 +6,10 @@ import threading
 import numpy as np
 from torch.nn import Module
 
-from .base import Pending
-from .gradients import Averaging
-from .threads import MemoryBoard
-from .xla import XlaBackend
+from ..base import Pending
+from ..gradients import Averaging
+from ..threads import MemoryBoard
+from .backend import XlaBackend
 
 
 def environ(replicas: int) -> dict[str, str]:

@@ -1,29 +1,25 @@
-"""XLA through torch-xla, as a TPU runs it. What CPU replicas need besides is in `xla_cpu`."""
+"""XLA through torch-xla, as a TPU runs it. What CPU replicas need besides is in `cpu`."""
 
-import importlib.util
-import os
-import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import Module
 
-from ...common.optional import require
-from .base import Backend, Launcher, Pending
-from .gradients import Averaging
+from ....common.optional import require
+from ..base import Backend, Pending
+from ..gradients import Averaging
 
-_INSTALL = "pip install torch==2.9.0 torch-xla==2.9.0"
+INSTALL = "pip install torch==2.9.0 torch-xla==2.9.0"
 _MOST_BYTES_PER_GATHER = 1 << 24
 
 
 def xla(module: str = "") -> Any:
-    return require(f"torch_xla.{module}".rstrip("."), feature="The xla backend", install=_INSTALL)
+    return require(f"torch_xla.{module}".rstrip("."), feature="The xla backend", install=INSTALL)
 
 
 class XlaBackend(Backend):
@@ -119,65 +115,3 @@ class XlaBackend(Backend):
 
     def set_device_rng_state(self, state: Any) -> None:
         self._xm.set_rng_state(state, str(self.device))
-
-
-def _cpu_replicas() -> Any:
-    # That module builds on this one.
-    from . import xla_cpu
-
-    return xla_cpu
-
-
-@cache
-def _backend_of(rank: int, size: int) -> XlaBackend:
-    on_cpu = xla("runtime").device_type() == "CPU"
-    return _cpu_replicas().CpuReplicaBackend(rank, size) if on_cpu else XlaBackend(rank, size)
-
-
-def current() -> XlaBackend | None:
-    # ignite imports torch-xla wherever it is installed, so only a running runtime is a sign of use.
-    torch_xla = sys.modules.get("torch_xla")
-    if torch_xla is None or not torch_xla._XLAC._xla_runtime_is_initialized():
-        return None
-    # world_size() would remember 1 for good if it were asked before the replicas are set up.
-    if torch_xla._XLAC._xla_get_replication_devices_count() == 0:
-        return _backend_of(0, 1)
-    return _backend_of(xla("runtime").global_ordinal(), xla("runtime").world_size())
-
-
-class XlaLauncher(Launcher):
-    """Starts replicas as torch_xla.launch does: a process for each chip, and a thread for each device."""
-
-    def missing(self, nprocs: int) -> str | None:
-        if importlib.util.find_spec("torch_xla") is None:
-            return f"torch-xla is not installed. Run: {_INSTALL}"
-        if self._on_tpu() and nprocs != self.default_nprocs():
-            return f"a TPU job takes all {self.default_nprocs()} devices of this host, not {nprocs}"
-        return None
-
-    def default_nprocs(self) -> int:
-        if self._on_tpu():
-            return xla("_internal.tpu").num_available_devices()
-        return int(os.environ.get("CPU_NUM_DEVICES", 1))
-
-    @contextmanager
-    def environments(self, nprocs: int) -> Iterator[list[Mapping[str, str]]]:
-        count = xla("_internal.tpu").num_local_processes() if self._on_tpu() else 1
-        common = {} if self._on_tpu() else _cpu_replicas().environ(nprocs)
-        common["PJRT_LOCAL_PROCESS_COUNT"] = str(count)
-        yield [common | {"PJRT_LOCAL_PROCESS_RANK": str(index)} for index in range(count)]
-
-    def join(self) -> None:
-        index, count = (int(os.environ[f"PJRT_LOCAL_PROCESS_{name}"]) for name in ("RANK", "COUNT"))
-        xla("_internal.pjrt").initialize_multiprocess(index, count)
-
-    def threads(self) -> list[Callable[[], None]]:
-        return [partial(self._become, index) for index in range(len(xla().devices()))]
-
-    def _become(self, index: int) -> None:
-        xla().device(index)
-        if backend := current():
-            backend.seed_apart()
-
-    def _on_tpu(self) -> bool:
-        return xla("runtime").device_type() == "TPU"

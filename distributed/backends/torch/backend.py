@@ -1,0 +1,127 @@
+"""A process group as a backend.
+
+Gradients go through the user's process group. The exchange has a Gloo communicator of its own, also
+beside NCCL: its data is on the host already, and a Gloo wait can be given up without harm.
+"""
+
+import json
+import os
+import weakref
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from ..base import Backend, Pending, default_device
+from ..gradients import Averaging
+from .link import Link, as_transport_error
+
+_backends: "weakref.WeakKeyDictionary[Any, TorchBackend]" = weakref.WeakKeyDictionary()
+
+
+class TorchBackend(Backend):
+    copies_weights = True
+
+    def __init__(self, group: Any) -> None:
+        # A strong reference would keep a destroyed group's store, and so its port, in use.
+        self._group = weakref.ref(group)
+        self._open_link: Link | None = None
+        self.rank, self.size = group.rank(), group.size()
+        self.name = "nccl" if "nccl" in str(dist.get_backend_config(group)) else "gloo"
+        self.local_rank = _local_rank()
+        self.board = self
+        weakref.finalize(group, self._close)
+
+    @property
+    def device(self) -> torch.device:  # pyright: ignore[reportIncompatibleVariableOverride]
+        if self.name != "nccl" or not torch.cuda.is_available():
+            return torch.device("cpu")
+        # A script that has not picked its GPU is on GPU 0 on every rank.
+        return default_device(torch.cuda.current_device() or self.local_rank)
+
+    def gather(self, data: np.ndarray) -> Pending:
+        rows = np.empty((self.size, len(data)), np.uint8)
+        return self._link().start(
+            lambda gloo: gloo.allgather([list(map(torch.from_numpy, rows))], [torch.from_numpy(data)]), rows
+        )
+
+    def add(self, data: np.ndarray) -> Pending:
+        return self._link().start(lambda gloo: gloo.allreduce([torch.from_numpy(data)]), data)
+
+    def post(self, topic: str, rank: int, text: str) -> None:
+        with as_transport_error():
+            self._link().store.append(topic, json.dumps([rank, text]) + "\n")
+
+    def read(self, topic: str) -> dict[int, str]:
+        with as_transport_error():
+            store = self._link().store
+            return dict(map(json.loads, store.get(topic).splitlines())) if store.check([topic]) else {}
+
+    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
+        device_ids = [self.device] if self.device.type == "cuda" else None
+        ddp = DistributedDataParallel(
+            model,
+            device_ids=device_ids,
+            process_group=self._group(),
+            find_unused_parameters=averaging.find_unused_parameters,
+        )
+        if averaging.reproducible:
+            ddp.register_comm_hook(self._group(), _average_bucket_in_rank_order)
+        return ddp
+
+    def _link(self) -> Link:
+        if self._open_link is None:
+            group = self._group()
+            if group is None:
+                raise RuntimeError("This group's process group was destroyed. Call world() for the new one.")
+            with as_transport_error():
+                self._open_link = Link(group.get_group_store(), self.rank, self.size)
+        return self._open_link
+
+    def _close(self) -> None:
+        if self._open_link is not None:
+            self._open_link.close()
+            self._open_link = None
+
+
+def _average_bucket_in_rank_order(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A ring all-reduce sums each element in an order that depends on its place in the bucket."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(group.size())]
+    gathered: Any = dist.all_gather(parts, bucket.buffer(), group=group, async_op=True)
+
+    def mean(done: torch.futures.Future[Any]) -> torch.Tensor:
+        done.value()
+        return reduce(torch.add, parts) / len(parts)
+
+    return gathered.get_future().then(mean)
+
+
+def _local_rank() -> int:
+    for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"):
+        if name in os.environ:
+            return int(os.environ[name])
+    gpus = torch.cuda.device_count()
+    return dist.get_rank() % gpus if gpus else dist.get_rank()
+
+
+def current() -> Backend | None:
+    # A process group of the "xla" kind is a front for XLA's own collectives.
+    if dist.is_available() and dist.is_initialized() and dist.get_backend() != "xla":
+        return from_group(dist.group.WORLD)
+    return None
+
+
+def from_group(group: object) -> Backend | None:
+    if not dist.is_available():
+        return None
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"Rank {dist.get_rank()} is not a member of the process group that it was given")
+    if not isinstance(group, dist.ProcessGroup):
+        return None
+    if group not in _backends:
+        _backends[group] = TorchBackend(group)
+    return _backends[group]

@@ -1,0 +1,149 @@
+"""Every private name that instep uses of another library. A new version that drops one fails here."""
+
+import ast
+import importlib
+from functools import reduce
+from pathlib import Path
+
+import ignite.handlers
+import ignite.metrics
+import pytest
+import torch
+from ignite.engine import Engine, Events
+
+from instep.distributed import world
+
+ROOT = Path(__file__).parents[1]
+SOURCES = {
+    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
+    for package in ("cli", "common", "distributed", "handlers", "metrics", "testing")
+    for path in (ROOT / package).rglob("*.py")
+}
+
+# By the module that has them, or else by the example in `examples` that has them.
+OF_THE_ENGINE = {
+    "an Engine": """_compare_handlers _dataloader_iter _event_handlers _fire_event _get_data_length
+        _init_iter _internal_run _internal_run_generator _internal_run_legacy _is_done
+        _process_function _setup_engine""",
+    "a handler with a filter": "_parent",
+    "a DiskSaver": "_atomic",
+    "ignite.handlers": "BasicTimeProfiler._as_first_started BasicTimeProfiler._as_last_started",
+    "ignite.distributed.utils": "_SerialModel _model _need_to_sync",
+}
+OF_IGNITE_AND_TORCH = OF_THE_ENGINE | {
+    "a Metric": """_check_usage _device _load_state_dict_per_rank _output_transform _skip_unrolling
+        _state_dict_all_req_keys _state_dict_per_rank""",
+    "torch": """_C._DisableAutocast _C._current_graph_task_id _C.PyTorchFileReader
+        autograd.Variable._execution_engine.queue_callback""",
+    "torch.distributed": "Reducer._rebuild_buckets",
+    "torch.utils._pytree": "tree_map_only",
+    "torch.distributed._shard.sharded_tensor": "ShardedTensor",
+    "a Module": "_modules _non_persistent_buffers_set",
+    "a compiled Module": "_orig_mod",
+    "a Module's state": "_metadata",
+}
+OF_BACKENDS = {
+    "xla": {
+        "torch_xla": "_XLAC._xla_get_replication_devices_count _XLAC._xla_runtime_is_initialized",
+        "torch_xla._internal.pjrt": "initialize_multiprocess",
+        "torch_xla._internal.tpu": "num_available_devices num_local_processes",
+    },
+    # These have no underscore, but are not in Horovod's documentation.
+    "horovod": {
+        "horovod.torch": "mpi_ops.HorovodInternalError global_process_set.process_set_id",
+        "horovod.runner.http.http_server": "RendezvousHandler RendezvousHTTPServer",
+    },
+}
+OF_PYTEST = {"a Parser": "_anonymous _groups"}
+# Python documents the first six, and the last is pytest's, on an object that only a hook is given.
+NOT_LOOKED_UP = {"_current_frames", "_exit", "_fields", "_getframe", "_make", "_replace", "_arg2fixturedefs"}
+
+
+def examples(folder):
+    engine = Engine(lambda engine, batch: None)
+    engine.add_event_handler(Events.STARTED(once=1), lambda: None)
+    return {
+        "an Engine": engine,
+        "a handler with a filter": engine._event_handlers[Events.STARTED][0][0],
+        "a DiskSaver": ignite.handlers.DiskSaver(folder),
+        "a Metric": ignite.metrics.Accuracy(),
+        "a Module": torch.nn.Identity(),
+        "a compiled Module": torch.compile(torch.nn.Identity(), backend="eager"),
+        "a Module's state": torch.nn.Identity().state_dict(),
+        "a Parser": pytest.Parser(_ispytest=True),
+    }
+
+
+def missing(table, holders):
+    def has(holder, dotted):
+        # Not hasattr, since one of ignite's metrics claims to have any attribute.
+        *path, name = dotted.split(".")
+        return name in dir(reduce(getattr, path, holder)) or name in getattr(holder, "_modules", ())
+
+    return [
+        f"{name} of {place}"
+        for place, names in table.items()
+        for name in names.split()
+        if not has(holders[place] if place in holders else importlib.import_module(place), name)
+    ]
+
+
+def listed(table):
+    return {
+        part for place, names in table.items() for name in [place, *names.split()] for part in name.split(".")
+    }
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_"
+
+
+def used_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from [*node.module.split("."), *(alias.name for alias in node.names)]
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr", "xla"):
+            texts = [each.value for each in node.args[:2] if isinstance(each, ast.Constant)]
+            yield from (part for text in texts for part in text.split("."))
+
+
+def defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.keyword) and node.arg:
+            yield node.arg
+        elif isinstance(getattr(node, "ctx", None), ast.Store) and ast.unparse(node).startswith("self."):
+            yield getattr(node, "attr", "")
+
+
+def test_the_names_of_ignite_torch_and_pytest_exist(tmp_path):
+    assert missing(OF_IGNITE_AND_TORCH | OF_PYTEST, examples(tmp_path)) == []
+
+
+def test_the_key_of_ignites_metric_states():
+    assert list(ignite.metrics.Accuracy().state_dict()) == ["__metric_state_per_rank"]
+
+
+@pytest.mark.ranks(backends=list(OF_BACKENDS), max_size=2)
+def test_the_names_of_the_backend_exist(ranks):
+    table = OF_BACKENDS[ranks.backend]
+    assert ranks.run(lambda: missing(table, {}) if world().rank == 0 else []) == [[]] * ranks.size
+
+
+def test_the_source_uses_no_other():
+    known = NOT_LOOKED_UP.union(*map(listed, (OF_IGNITE_AND_TORCH, OF_PYTEST, *OF_BACKENDS.values())))
+    known |= {name for tree in SOURCES.values() for name in defined_in(tree)}
+    used = {(path, name) for path, tree in SOURCES.items() for name in used_in(tree) if is_private(name)}
+    assert {(path, name) for path, name in used if name not in known} == set()
+
+
+def test_one_file_touches_the_engines():
+    private = set(filter(is_private, listed({"": OF_THE_ENGINE["an Engine"]})))
+    assert [path for path, tree in SOURCES.items() if private & set(used_in(tree))] == [
+        "handlers/engine/internals.py"
+    ]
