@@ -46,7 +46,8 @@ from .nlp import Bleu, CharacterErrorRate, Perplexity, Rouge, RougeL, RougeN
 from .rec_sys import NDCG, HitRate
 from .regression import FractionalBias
 from .regression.elementwise import MeanAbsoluteError, MeanSquaredError, RootMeanSquaredError
-from .vision.images import PSNR, SSIM
+from .vision.psnr import PSNR
+from .vision.ssim import SSIM
 
 __all__ = [
     "NDCG",

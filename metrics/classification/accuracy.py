@@ -13,9 +13,8 @@ from ..core.inputs import shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.tensors import unpack_pair
 from ..statistics import Count
-from .inputs import LabelBatch, Labels
+from .inputs import LabelBatch, Labels, get_sequence_transform
 from .scores import place_of
-from .sequences import get_sequence_transform
 
 
 class Accuracy(Metric):

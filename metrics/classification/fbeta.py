@@ -10,8 +10,7 @@ import torch
 from ...common.arguments import check_choice, check_number, identity
 from ...distributed.discovery import GroupLike
 from ..core.metric import Device, Totals
-from .from_counts import FromCounts
-from .outcomes import Outcomes
+from .outcomes import FromCounts, Outcomes
 from .precision_recall import AVERAGES, Precision, Recall
 
 _MEAN = "macro avg"

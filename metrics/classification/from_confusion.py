@@ -10,8 +10,7 @@ import torch
 from ...common.arguments import check_choice, check_int
 from ..core.metric import Totals
 from .confusion import ConfusionMatrix
-from .from_counts import FromCounts
-from .outcomes import Outcomes
+from .outcomes import FromCounts, Outcomes
 from .ratios import Ratios
 
 

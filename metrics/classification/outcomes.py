@@ -1,4 +1,4 @@
-"""Hits, misses and false alarms for each class, and the scores that are made of them."""
+"""Hits, misses and false alarms for each class, and the scores and metrics that are made of them."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from ..core.metric import Totals
+from ..core import results
+from ..core.metric import Metric, Totals
+from ..core.metrics_lambda import MetricsLambda
 from .ratios import Ratios
 
 
@@ -65,3 +67,22 @@ class Outcomes:
 
 def _added(first: list[int], second: list[int]) -> list[int]:
     return [a + b for a, b in zip(first, second, strict=True)]
+
+
+class FromCounts(MetricsLambda):
+    """Shares its operands as any `MetricsLambda` does. But their results are rounded already, so
+    `formula` gets their totals, one argument for each."""
+
+    def __init__(self, *operands: Metric, metrics_result_mode: str = "both") -> None:
+        for operand in operands:
+            if type(operand).compute is not Metric.compute:
+                raise TypeError(
+                    f"{type(self).__name__} reads the counts of {type(operand).__name__}, and would pass "
+                    "over its own compute. Use MetricsLambda."
+                )
+        super().__init__(self.formula, *operands, metrics_result_mode=metrics_result_mode)
+
+    def _combine(self) -> Any:
+        result = self.function(*(operand._merged_totals(type(self).__name__) for operand in self.args))
+        saw_nan = any(operand._rank_state.saw_nan for operand in self.args)
+        return results.finish(results.spoil(result) if saw_nan else result, self._device)

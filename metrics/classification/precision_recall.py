@@ -9,10 +9,9 @@ from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
 from ..core.metric import Device, Metric, Terms, Totals
 from ..statistics import Sum
-from .inputs import LabelBatch, Labels
+from .inputs import LabelBatch, Labels, get_sequence_transform
 from .outcomes import Outcomes
 from .ratios import Ratios
-from .sequences import get_sequence_transform
 
 AVERAGES = (False, None, True, "macro", "micro", "weighted")
 

@@ -2,19 +2,42 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 import torch
 
-from ...common.arguments import check_choice, check_number, identity
+from ...common.arguments import check_choice, check_int, check_number, identity
 from ...distributed.discovery import GroupLike
-from ..classification.scores import best_of, place_of
-from ..core.inputs import PairBatch
+from ..classification.scores import best_of, comparable, place_of
+from ..core.inputs import Inputs, PairBatch, shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import sum_each_sample
 from ..statistics import Count, Invalid, Sum
-from .inputs import Rankings, sorted_cutoffs
+
+
+@dataclass(frozen=True)
+class _Rankings(Inputs):
+    """Scores and relevances, both of shape (users, items)."""
+
+    def check(self, *tensors: torch.Tensor) -> str:
+        y_pred, y = tensors
+        if y_pred.shape != y.shape or y.ndim != 2 or not y.shape[1]:
+            raise ValueError(
+                f"y_pred and y must both have the shape (users, items), got {shapes_of(*tensors)}"
+            )
+        return ""
+
+    def read(self, *tensors: torch.Tensor) -> PairBatch:
+        return PairBatch(*map(comparable, tensors))
+
+
+def _sorted_cutoffs(top_k: Sequence[int] | int) -> list[int]:
+    cutoffs = top_k if isinstance(top_k, list | tuple | range) else [top_k]
+    if not cutoffs:
+        raise ValueError(f"top_k must have at least one value, got {top_k!r}")
+    return sorted(check_int("top_k", k, 1) for k in cutoffs)
 
 
 class HitRate(Metric):
@@ -31,7 +54,7 @@ class HitRate(Metric):
         ignore_zero_hits: Leaves out users who have no relevant item.
     """
 
-    inputs = Rankings()
+    inputs = _Rankings()
 
     def __init__(
         self,
@@ -43,7 +66,7 @@ class HitRate(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        self.top_k, self.ignore_zero_hits = sorted_cutoffs(top_k), ignore_zero_hits
+        self.top_k, self.ignore_zero_hits = _sorted_cutoffs(top_k), ignore_zero_hits
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
@@ -77,7 +100,7 @@ class NDCG(Metric):
         gain_function: The gain of a relevance r is 2ʳ - 1 ("exp_rank") or r ("linear_rank").
     """
 
-    inputs = Rankings()
+    inputs = _Rankings()
 
     def __init__(
         self,
@@ -92,7 +115,7 @@ class NDCG(Metric):
         group: GroupLike = None,
     ) -> None:
         check_choice("gain_function", gain_function, ("exp_rank", "linear_rank"))
-        self.top_k, self.ignore_zero_hits = sorted_cutoffs(top_k), ignore_zero_hits
+        self.top_k, self.ignore_zero_hits = _sorted_cutoffs(top_k), ignore_zero_hits
         self.relevance_threshold = check_number("relevance_threshold", relevance_threshold, -math.inf)
         self.gain_function = gain_function
         super().__init__(output_transform, device, skip_unrolling, group=group)

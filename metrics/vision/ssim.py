@@ -1,8 +1,7 @@
-"""The quality of images."""
+"""The structural similarity."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,74 +9,13 @@ from torch.nn.functional import pad
 
 from ...common.arguments import check_choice, check_int, check_number, identity
 from ...distributed.discovery import GroupLike
-from ..core.inputs import PairBatch, Pairs, shapes_of
+from ..core.inputs import PairBatch
 from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import in_pieces, sum_each_sample
 from ..statistics import Sum
+from .inputs import Images, check_data_range
 
-_LEAST_MSE = 1e-10
 _WIDEST_UNIFORM_WINDOW = 5
-
-
-@dataclass(frozen=True)
-class _Images(Pairs):
-    """``(y_pred, y)`` of one shape. With a ``kernel_size``, it is (N, channels, one size for each entry)."""
-
-    kernel_size: tuple[int, ...] = ()
-
-    def check(self, *tensors: torch.Tensor) -> str:
-        y_pred, y = tensors
-        # Integers and floats are rarely on one scale.
-        if y_pred.is_floating_point() != y.is_floating_point():
-            raise TypeError(f"y_pred and y must both be floats or integers, got {y_pred.dtype} and {y.dtype}")
-        if y_pred.shape != y.shape:
-            raise ValueError(f"y_pred and y must have the same shape, got {shapes_of(*tensors)}")
-        if self.kernel_size:
-            if y.ndim != 2 + len(self.kernel_size):
-                sizes = "H, W" if len(self.kernel_size) == 2 else "D, H, W"
-                raise ValueError(f"y_pred and y must have the shape (N, C, {sizes}), got {shapes_of(y)}")
-            if any(size <= kernel // 2 for size, kernel in zip(y.shape[2:], self.kernel_size, strict=True)):
-                raise ValueError(
-                    f"Images must be larger than half of kernel_size {self.kernel_size}, got {shapes_of(y)}"
-                )
-        return super().check(*tensors)
-
-    def read(self, *tensors: torch.Tensor) -> PairBatch:
-        return PairBatch(*tensors)
-
-
-class PSNR(Metric):
-    """mean(10 log10(data_range² / (MSE + 1e-10))), where MSE is the mean squared error of one image.
-
-    >>> metric = PSNR(data_range=10)
-    >>> metric.update(([[2.0, 4.0]], [[3.0, 3.0]]))
-    >>> round(metric.compute(), 6)
-    20.0
-
-    Args:
-        data_range: The largest value that a pixel can have, less the smallest.
-    """
-
-    inputs = _Images()
-
-    def __init__(
-        self,
-        data_range: float,
-        output_transform: Callable[..., Any] = identity,
-        device: Device = "cpu",
-        skip_unrolling: bool = False,
-        *,
-        group: GroupLike = None,
-    ) -> None:
-        self.data_range = _check_data_range(data_range)
-        super().__init__(output_transform, device, skip_unrolling, group=group)
-
-    def terms(self, batch: PairBatch) -> Terms:
-        mse = batch.squared_errors / batch.tensors[0][0].numel()
-        return {"logs": Sum((mse + _LEAST_MSE).log_())}
-
-    def formula(self, total: Totals) -> Any:
-        return 20 * math.log10(self.data_range) - 10 * total.logs / total.count / math.log(10)
 
 
 class SSIM(Metric):
@@ -122,11 +60,11 @@ class SSIM(Metric):
         if any(size % 2 == 0 for size in sizes):
             raise ValueError(f"kernel_size must be odd, got {kernel_size}")
         sigmas = [check_number("sigma", s, 0, inclusive=False) for s in _for_each("sigma", sigma, ndims)]
-        self.data_range = _check_data_range(data_range)
+        self.data_range = check_data_range(data_range)
         self._c1 = (check_number("k1", k1, 0) * self.data_range) ** 2
         self._c2 = (check_number("k2", k2, 0) * self.data_range) ** 2
         self._windows = list(map(_gaussian, sizes, sigmas) if gaussian else map(_uniform, sizes))
-        self.inputs = _Images(tuple(map(len, self._windows)))
+        self.inputs = Images(tuple(map(len, self._windows)))
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
@@ -177,11 +115,3 @@ def _for_each(name: str, value: Any, ndims: int) -> Sequence[Any]:
     if len(values) != ndims:
         raise ValueError(f"{name} must be one number, or one for each of {ndims} dimensions, got {value!r}")
     return values
-
-
-def _check_data_range(data_range: Any) -> float:
-    # It often comes as images.max() - images.min().
-    is_scalar_tensor = isinstance(data_range, torch.Tensor) and data_range.numel() == 1
-    return check_number(
-        "data_range", data_range.item() if is_scalar_tensor else data_range, 0, inclusive=False
-    )

@@ -1,0 +1,48 @@
+"""The peak signal-to-noise ratio."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ...common.arguments import identity
+from ...distributed.discovery import GroupLike
+from ..core.inputs import PairBatch
+from ..core.metric import Device, Metric, Terms, Totals
+from ..statistics import Sum
+from .inputs import Images, check_data_range
+
+_LEAST_MSE = 1e-10
+
+
+class PSNR(Metric):
+    """mean(10 log10(data_range² / (MSE + 1e-10))), where MSE is the mean squared error of one image.
+
+    >>> metric = PSNR(data_range=10)
+    >>> metric.update(([[2.0, 4.0]], [[3.0, 3.0]]))
+    >>> round(metric.compute(), 6)
+    20.0
+
+    Args:
+        data_range: The largest value that a pixel can have, less the smallest.
+    """
+
+    inputs = Images()
+
+    def __init__(
+        self,
+        data_range: float,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        self.data_range = check_data_range(data_range)
+        super().__init__(output_transform, device, skip_unrolling, group=group)
+
+    def terms(self, batch: PairBatch) -> Terms:
+        mse = batch.squared_errors / batch.tensors[0][0].numel()
+        return {"logs": Sum((mse + _LEAST_MSE).log_())}
+
+    def formula(self, total: Totals) -> Any:
+        return 20 * math.log10(self.data_range) - 10 * total.logs / total.count / math.log(10)
