@@ -45,6 +45,7 @@ from .general.running_average import RunningAverage
 from .nlp import Bleu, CharacterErrorRate, Perplexity, Rouge, RougeL, RougeN
 from .rec_sys import NDCG, HitRate
 from .regression import FractionalBias
+from .regression.base import _BaseRegression as _BaseRegression
 from .regression.elementwise import MeanAbsoluteError, MeanSquaredError, RootMeanSquaredError
 from .vision.psnr import PSNR
 from .vision.ssim import SSIM

@@ -9,6 +9,7 @@ import torch
 
 from ...common.arguments import check_int, identity
 from ...distributed.discovery import GroupLike
+from ..core.errors import BatchError
 from ..core.inputs import shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.tensors import unpack_pair
@@ -17,7 +18,20 @@ from .inputs import LabelBatch, Labels, get_sequence_transform
 from .scores import place_of
 
 
-class Accuracy(Metric):
+class OfLabels(Metric):
+    """What `Accuracy`, `Precision` and `Recall` have in common."""
+
+    get_sequence_transform = staticmethod(get_sequence_transform)
+
+    def _check_layout(self, layout: str) -> None:
+        try:
+            super()._check_layout(layout)
+        except ValueError as error:
+            # For a change between binary and multiclass input, ignite raises RuntimeError.
+            raise BatchError(*error.args) from None
+
+
+class Accuracy(OfLabels):
     """right predictions / all predictions
 
     Takes scores of shape (N, classes, ...) with labels (N, ...), or zeros and ones on both sides. With
@@ -32,8 +46,6 @@ class Accuracy(Metric):
     Args:
         ignore_index: Targets with this value are left out.
     """
-
-    get_sequence_transform = staticmethod(get_sequence_transform)
 
     def __init__(
         self,
@@ -57,14 +69,14 @@ class Accuracy(Metric):
 
 @dataclass(frozen=True)
 class _EnoughScores(Labels):
-    """Scores for at least k classes. The labels may also come as a column."""
+    """Scores for at least k classes. The labels may also come as a column or a row."""
 
     k: int = 1
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         # Unlike other labels, these need all the scores of a large batch too.
-        y_pred, y = unpack_pair(output)
-        return y_pred, y[:, 0] if y.shape[1:] == (1,) and y_pred.ndim == 2 else y
+        y_pred, y = unpack_pair(output, self.takes_extras, takes_single=True)
+        return y_pred, y.flatten() if y.ndim > 1 and y_pred.ndim == 2 and y.numel() in y.shape else y
 
     def check(self, *tensors: torch.Tensor) -> str:
         super().check(*tensors)
@@ -73,7 +85,7 @@ class _EnoughScores(Labels):
 
     def _kind(self, y_pred: torch.Tensor, y: torch.Tensor) -> str:
         if (kind := super()._kind(y_pred, y)) != "multiclass" or y_pred.shape[1] < self.k:
-            raise ValueError(
+            raise BatchError(
                 f"y_pred and y must have the shapes (N, classes, ...) and (N, ...), with at least "
                 f"{max(self.k, 2)} classes for k={self.k}, got {shapes_of(y_pred, y)}"
             )
@@ -105,7 +117,7 @@ class TopKCategoricalAccuracy(Metric):
         group: GroupLike = None,
     ) -> None:
         self._k = check_int("k", k, 1)
-        self.inputs = _EnoughScores(ignore_index=ignore_index, k=self._k)
+        self.inputs = _EnoughScores(ignore_index=ignore_index, k=self._k, takes_extras=True)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...common.arguments import check_choice, check_int, identity
+from ...common.arguments import identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import Batch, Inputs, shapes_of
+from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import COMPUTE_FN, Setting, one_of
 from ..statistics import Count, Histogram, Invalid, NaNs, Samples, Statistic, Sum
 from .scores import best_of, comparable
 
@@ -127,6 +129,8 @@ class CohenKappa(Metric):
             left out.
     """
 
+    weights = Setting(one_of(None, "linear", "quadratic"), needs_reset=True)
+
     def __init__(
         self,
         output_transform: Callable[..., Any] = identity,
@@ -138,9 +142,11 @@ class CohenKappa(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        check_choice("weights", weights, _BY_CHANCE)
         self.weights = weights
-        self.inputs = _Ratings(None if num_classes is None else check_int("num_classes", num_classes, 2))
+        if num_classes is not None:
+            instead = "Leave it out, and the labels are kept in place of a table"
+            num_classes = check_size("num_classes", num_classes, 2, cells_that_fit(128), instead)
+        self.inputs = _Ratings(num_classes, takes_extras=True)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: _RatingBatch) -> Terms:
@@ -169,6 +175,7 @@ class MatthewsCorrCoef(Metric):
     """
 
     inputs = _Ratings(takes_scores=True)
+    compute_fn = COMPUTE_FN
 
     def __init__(
         self,

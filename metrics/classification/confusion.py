@@ -1,15 +1,31 @@
 """Confusion matrices."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ...common.arguments import check_choice, check_int, identity
+from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
+from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import Setting, one_of, own_total
 from ..statistics import Count, Histogram, Invalid, NaNs
 from .inputs import LabelBatch, Labels
+
+
+def _check_classes(name: str, value: Any) -> int:
+    instead = "Precision, Recall and Fbeta keep only three counts for each class"
+    return check_size(name, value, 2, math.isqrt(cells_that_fit(8)), instead)
+
+
+def _check_labels(name: str, value: Any) -> int:
+    return check_size(name, value, 2, cells_that_fit(32), "Give the number of columns that y has")
+
+
+def _zeros(*shape: int) -> torch.Tensor:
+    return torch.zeros(shape, dtype=torch.int64, device="cpu")
 
 
 class ConfusionMatrix(Metric):
@@ -26,9 +42,17 @@ class ConfusionMatrix(Metric):
     Args:
         average: Divides the counts by N ("samples"), by their row's sum ("recall") or by their column's
             ("precision").
+
+    Attributes:
+        confusion_matrix: The counts of this rank alone.
     """
 
-    inputs = Labels()
+    inputs = Labels(takes_extras=True)
+    num_classes = Setting(_check_classes, needs_reset=True)
+    average = Setting(one_of(None, "samples", "recall", "precision"))
+    confusion_matrix = own_total(
+        lambda self, own: own["matrix"] if "matrix" in own else _zeros(self.num_classes, self.num_classes)
+    )
 
     # The batch is shared with metrics for which a target out of range is an error. Here it is not.
     _takes_common_terms = False
@@ -43,9 +67,7 @@ class ConfusionMatrix(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        check_choice("average", average, (None, "samples", "recall", "precision"))
-        self.num_classes, self.average = check_int("num_classes", num_classes, 2), average
-        self._leaves_out_nan = average is None
+        self.average, self.num_classes = average, num_classes
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
@@ -71,6 +93,10 @@ class ConfusionMatrix(Metric):
         sums = matrix.sum(1 if average == "recall" else 0, keepdim=True)
         return matrix.double() / sums.where(sums != 0, 1)
 
+    @property
+    def _leaves_out_nan(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.average is None
+
     def _check_layout(self, layout: str) -> None:
         if layout != f"{self.num_classes} classes":
             raise ValueError(
@@ -90,7 +116,19 @@ class MultiLabelConfusionMatrix(Metric):
     Args:
         normalized: Divides each label's four counts by their sum.
         ignore_index: Targets with this value are left out.
+
+    Attributes:
+        confusion_matrix: The counts of this rank alone.
     """
+
+    num_classes = Setting(_check_labels, needs_reset=True)
+    confusion_matrix = own_total(
+        lambda self, own: (
+            _by_label(own["outcomes"], own["counted"])
+            if "outcomes" in own
+            else _zeros(self.num_classes, 2, 2)
+        )
+    )
 
     def __init__(
         self,
@@ -103,22 +141,28 @@ class MultiLabelConfusionMatrix(Metric):
         ignore_index: int | None = None,
         group: GroupLike = None,
     ) -> None:
-        self.num_classes, self.normalized = check_int("num_classes", num_classes, 2), normalized
-        self._leaves_out_nan = not normalized
-        self.inputs = Labels(True, ignore_index)
+        self.num_classes, self.normalized = num_classes, normalized
+        self.inputs = Labels(True, ignore_index, takes_extras=True)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
         return {"outcomes": batch.outcomes, "counted": Count(batch.counts)}
 
     def formula(self, total: Totals) -> Any:
-        hits, misses, alarms = total.outcomes
-        rejections = total.counted - hits - misses - alarms
-        matrices = torch.stack([rejections, alarms, misses, hits], dim=1).view(-1, 2, 2)
+        matrices = _by_label(total.outcomes, total.counted)
         return matrices.double() / total.counted.clamp(min=1).view(-1, 1, 1) if self.normalized else matrices
+
+    @property
+    def _leaves_out_nan(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return not self.normalized
 
     def _check_layout(self, layout: str) -> None:
         if layout != f"{self.num_classes} labels":
             raise ValueError(
                 f"MultiLabelConfusionMatrix has num_classes={self.num_classes}, but this batch has {layout}"
             )
+
+
+def _by_label(outcomes: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
+    hits, misses, alarms = outcomes
+    return torch.stack([counted - hits - misses - alarms, alarms, misses, hits], dim=1).view(-1, 2, 2)

@@ -11,6 +11,7 @@ import torch
 from ...common.arguments import identity
 from ...distributed.discovery import GroupLike
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import COMPUTE_FN
 from .curve_inputs import ScoreBatch, Scores
 from .ratios import Ratios
 from .sweep import Bins, EveryScore, Sweep
@@ -29,6 +30,7 @@ class PrecisionRecallPoints(NamedTuple):
 
 
 class _OverThresholds(Metric):
+    compute_fn = COMPUTE_FN
     _needs_negatives = False
 
     def __init__(
@@ -44,7 +46,7 @@ class _OverThresholds(Metric):
         self._store = EveryScore() if thresholds is None else Bins(thresholds)
         if isinstance(self._store, Bins) and not isinstance(thresholds, int):
             # Ranks and saved states must agree on the values, even if they came as a tensor.
-            self._identity.arguments["thresholds"] = repr(self._store.edges)
+            self._identity.arguments["thresholds"] = repr(self._store.edges.tolist())
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: ScoreBatch) -> Terms:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...common.arguments import check_choice, check_int
+from ..core.errors import also_value_error
 from ..core.metric import Totals
 from .confusion import ConfusionMatrix
 from .outcomes import FromCounts, Outcomes
@@ -20,16 +21,19 @@ class _FromConfusion(FromCounts):
     def __init__(self, cm: ConfusionMatrix, ignore_index: int | None = None) -> None:
         if not isinstance(cm, ConfusionMatrix):
             raise TypeError(f"cm must be instep's ConfusionMatrix, got {type(cm)}")
-        if ignore_index is not None and check_int("ignore_index", ignore_index, 0) >= cm.num_classes:
-            raise ValueError(
-                f"ignore_index must be a class from 0 to {cm.num_classes - 1}, got {ignore_index}"
-            )
+        with also_value_error():
+            if ignore_index is not None and check_int("ignore_index", ignore_index, 0) >= cm.num_classes:
+                raise ValueError(
+                    f"ignore_index must be a class from 0 to {cm.num_classes - 1}, got {ignore_index}"
+                )
         self._ignore_index = ignore_index
         super().__init__(cm)
 
     def formula(self, total: Totals) -> Any:
         scores = self._scores(Outcomes.of_confusion(total.matrix).without(self._ignore_index))
-        return torch.tensor(scores.mean(), dtype=torch.float64) if self._takes_mean else scores.tensor()
+        if self._takes_mean:
+            return torch.tensor(scores.mean(), dtype=torch.float64, device="cpu")
+        return scores.tensor()
 
     def _scores(self, outcomes: Outcomes) -> Ratios:
         raise NotImplementedError

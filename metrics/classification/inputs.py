@@ -114,7 +114,7 @@ class Labels(Inputs):
 
         An empty tensor then stands in for the scores, to carry the number of classes.
         """
-        y_pred, y = unpack_pair(output)
+        y_pred, y = unpack_pair(output, self.takes_extras, takes_single=True)
         if y_pred.numel() < _MANY_SCORES or self.is_multilabel or not _are_plain_scores(y_pred, y):
             return y_pred, y
         return y_pred.new_empty((*y_pred.shape, 0)), y, *best_of(comparable(y_pred.detach()))

@@ -7,17 +7,19 @@ import torch
 
 from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
-from ..core.metric import Device, Metric, Terms, Totals
+from ..core.metric import Device, Terms, Totals
+from ..core.settings import ReadOnly
 from ..statistics import Sum
-from .inputs import LabelBatch, Labels, get_sequence_transform
+from .accuracy import OfLabels
+from .inputs import LabelBatch, Labels
 from .outcomes import Outcomes
 from .ratios import Ratios
 
 AVERAGES = (False, None, True, "macro", "micro", "weighted")
 
 
-class _ShareOfHits(Metric):
-    get_sequence_transform = staticmethod(get_sequence_transform)
+class _ShareOfHits(OfLabels):
+    eps = ReadOnly(lambda _: 1e-20, "Nothing is added to a denominator, and 0 / 0 is 0")
     _scores: Callable[[Outcomes], Ratios]
     _errors: int
     """Which row of the outcomes counts against the score."""

@@ -10,10 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...common.arguments import check_int, check_number
+from ...common.arguments import check_number
+from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Terms, Totals
 from ..statistics import Histogram, Samples, Suspect
 from .curve_inputs import ScoreBatch
+
+# Its value, its two counts, and what compute makes of them.
+_BYTES_PER_THRESHOLD = 64
 
 
 @dataclass(frozen=True)
@@ -53,15 +57,14 @@ class Bins:
     def __init__(self, thresholds: Any) -> None:
         self._expects_probabilities = isinstance(thresholds, Integral)
         if self._expects_probabilities:
-            steps = check_int("thresholds", thresholds, 2) - 1
-            self.edges = [step / steps for step in range(steps + 1)]
+            count = _check_count("thresholds", thresholds, 2)
+            self.edges = np.arange(count) / (count - 1)
         else:
-            self.edges = _rising(thresholds)
-        self._edges = torch.tensor(self.edges, dtype=torch.float64, device="cpu")
+            self.edges = np.array(_rising(thresholds))
 
     def terms(self, batch: ScoreBatch) -> Terms:
         scores, bins = batch.scores.double().contiguous(), len(self.edges) + 1
-        edges = self._edges.to(scores.device, non_blocking=True)
+        edges = torch.from_numpy(self.edges).to(scores.device, non_blocking=True)
         rows = 2 * torch.arange(scores.shape[1], device=scores.device) + batch.is_positive
         cells = torch.bucketize(scores, edges, right=True).add_(rows, alpha=bins)
         terms = {"bins": Histogram(cells, (scores.shape[1], 2, bins))}
@@ -71,7 +74,7 @@ class Bins:
         return terms | {"outside": Suspect((scores < 0) | (scores > 1), what, scores)}
 
     def sweeps(self, total: Totals) -> Iterable[Sweep]:
-        thresholds = np.array([*reversed(self.edges), -math.inf])
+        thresholds = np.append(self.edges[::-1], -math.inf)
         for bins in total.bins.numpy():
             # Scores below the lowest threshold need one more, or the curve would stop short.
             length = len(thresholds) if bins[:, 0].any() else len(self.edges)
@@ -79,10 +82,16 @@ class Bins:
             yield Sweep(thresholds[:length], positives, negatives)
 
 
+def _check_count(name: str, count: Any, minimum: int) -> int:
+    instead = "Give fewer, or None, which keeps the samples and is exact"
+    return check_size(name, count, minimum, cells_that_fit(_BYTES_PER_THRESHOLD), instead)
+
+
 def _rising(thresholds: Any) -> list[float]:
     values = thresholds.tolist() if isinstance(thresholds, torch.Tensor | np.ndarray) else thresholds
     if not isinstance(values, list | tuple | range):
         raise TypeError(f"thresholds must be an integer or a list of numbers, got {thresholds!r}")
+    _check_count("The number of thresholds", len(values), 0)
     edges = [check_number("Each threshold", value, -math.inf, inclusive=False) for value in values]
     if not edges or any(low >= high for low, high in pairwise(edges)):
         raise ValueError(f"thresholds must be one or more numbers in rising order, got {thresholds!r}")

@@ -1,6 +1,6 @@
 """What a metric accepts, and how its ``terms`` sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from ..exact import product_parts, sum_over_elements
 from ..statistics import Count, NaNs, Statistic, Sum
+from .errors import BatchError
 from .tensors import rows_with_nan, unpack_pair
 
 
@@ -28,11 +29,18 @@ class Batch:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The three steps from an output to a `Batch`. Metrics whose inputs are equal share all three."""
+    """The three steps from an output to a `Batch`. Metrics whose inputs are equal share all three.
+
+    Attributes:
+        takes_extras: Entries after ``(y_pred, y)`` are passed over, and not refused. Batches are the same
+            either way, so it does not count for equality.
+    """
+
+    takes_extras: bool = field(default=False, kw_only=True, compare=False)
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         """Runs at every update. Gives tensors that may be concatenated along their first dimension."""
-        return unpack_pair(output)
+        return unpack_pair(output, self.takes_extras)
 
     def check(self, *tensors: torch.Tensor) -> str:
         """Raises if shapes or dtypes are wrong. Runs whenever they change, and never looks at values.
@@ -94,6 +102,13 @@ class PairBatch(Batch):
 class Pairs(Inputs):
     """``(y_pred, y)`` with equally many rows, and equally many numbers in each. The default."""
 
+    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        y_pred, y = unpack_pair(output, self.takes_extras)
+        # Only y still shows that a squeezed prediction is one sample.
+        if y_pred.ndim < y.ndim and y.shape[0] == 1 != y_pred.shape[0] and _sizes(y_pred[None]) == _sizes(y):
+            return y_pred.reshape(y.shape), y
+        return y_pred, y
+
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y = tensors
         # One side may be the other flattened. The same sizes in another order are a mistake.
@@ -103,7 +118,7 @@ class Pairs(Inputs):
             or y_pred.numel() != y.numel()
             or not (is_flat or _sizes(y_pred) == _sizes(y))
         ):
-            raise ValueError(f"y_pred and y must have the same shape, got {shapes_of(*tensors)}")
+            raise BatchError(f"y_pred and y must have the same shape, got {shapes_of(*tensors)}")
         if 0 in y.shape[1:]:
             raise ValueError(f"Each sample must have at least one element, got {shapes_of(*tensors)}")
         return ""

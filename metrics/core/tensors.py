@@ -8,26 +8,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
+PICK_IT_OUT = "Pick it out before update, or by output_transform if the metric is attached to an engine."
 
-def unpack_pair(output: Any) -> tuple[Tensor, Tensor]:
-    y_pred, y = split_pair(output)
+
+def unpack_pair(output: Any, takes_extras: bool = False, takes_single: bool = False) -> tuple[Tensor, Tensor]:
+    """With ``takes_single``, a ``y`` without dimensions is a batch of one."""
+    y_pred, y = split_pair(output, takes_extras)
     if type(y_pred) is Tensor and type(y) is Tensor and y_pred.ndim and y.ndim:
         return y_pred, y
+    # squeeze() also takes the batch dimension from a last batch of one.
+    if takes_single and isinstance(y, Tensor) and y.ndim == 0:
+        y = y[None]
     if isinstance(y_pred, Tensor) and y_pred.ndim == 0 and isinstance(y, Tensor) and y.shape[:1] == (1,):
-        # squeeze() also takes the batch dimension from a last batch of one.
         y_pred = y_pred[None]
     y_pred, y = as_batch(y_pred, "y_pred"), as_batch(y, "y")
     return y_pred, y if y.device.type != "cpu" else y.to(y_pred.device, non_blocking=True)
 
 
-def split_pair(output: Any) -> Sequence[Any]:
+def split_pair(output: Any, takes_extras: bool = False) -> Sequence[Any]:
     if isinstance(output, tuple | list) and len(output) == 2:
         return output
     if isinstance(output, Mapping) and "y_pred" in output and "y" in output:
         return output["y_pred"], output["y"]
-    raise ValueError(
-        f"Expected the pair (y_pred, y), got {describe(output)}. output_transform can pick it out."
-    )
+    if takes_extras and isinstance(output, tuple | list) and len(output) > 2:
+        return output[:2]
+    raise ValueError(f"Expected the pair (y_pred, y), got {describe(output)}. {PICK_IT_OUT}")
 
 
 def as_batch(value: Any, name: str) -> Tensor:

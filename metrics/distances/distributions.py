@@ -58,7 +58,7 @@ class KLDivergence(Metric):
     True
     """
 
-    inputs = LogitPairs()
+    inputs = LogitPairs(takes_extras=True)
 
     def terms(self, batch: LogitBatch) -> Terms:
         predicted, target = batch.distributions

@@ -1,6 +1,6 @@
 """The inputs of metrics that read logits as probability distributions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -72,13 +72,21 @@ class Logits(LogitPairs):
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         if isinstance(output, Mapping) and "y_pred" in output:
             output = output["y_pred"]
+        elif isinstance(output, tuple | list) and output and _starts_with_batch(output):
+            output = output[0]
         elif not isinstance(output, torch.Tensor):
-            output = output[0] if isinstance(output, tuple) and output else split_pair(output)[0]
+            output = split_pair(output)[0]
         return (as_batch(output, "y_pred"),)
 
     def check(self, *tensors: torch.Tensor) -> str:
         super().check(*tensors)
         return f"{tensors[0].shape[1]} classes" if self.fixed_classes else ""
+
+
+def _starts_with_batch(output: Sequence[Any]) -> bool:
+    """A list may also hold the logits of single samples, of which the first must not pass for all."""
+    first, *others = (getattr(each, "shape", ()) for each in output)
+    return isinstance(output, tuple) or (len(first) > 1 and (len(others) < 2 or set(others) != {first}))
 
 
 def _softmax(logits: torch.Tensor) -> Distributions:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ...common.arguments import check_number, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch, Vectors
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import Setting
 from ..exact import sum_each_sample, sum_over_elements
 from ..statistics import Sum
 
@@ -25,7 +27,7 @@ class MeanPairwiseDistance(Metric):
     3.0
     """
 
-    inputs = Vectors()
+    inputs = Vectors(takes_extras=True)
 
     def __init__(
         self,
@@ -56,7 +58,8 @@ class CosineSimilarity(Metric):
     0.5
     """
 
-    inputs = Vectors()
+    inputs = Vectors(takes_extras=True)
+    eps = Setting(partial(check_number, minimum=0))
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class CosineSimilarity(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        self.eps = check_number("eps", eps, 0)
+        self.eps = eps
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:

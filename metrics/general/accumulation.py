@@ -13,6 +13,7 @@ from ..core.feed import WITHOUT_FLOAT64
 from ..core.inputs import Batch, Inputs
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.saving import is_ignites, is_one_ranks
+from ..core.settings import own_total
 from ..core.state import State
 from ..core.tensors import rows_with_nan
 from ..statistics import Count, Sum, Suspect
@@ -33,7 +34,13 @@ class _Values(Inputs):
         return shape_in_words(tensors[0].shape[1:])
 
 
-class Average(Metric):
+class _MeanOfValues(Metric):
+    inputs = _Values()
+    required_output_keys = None
+    num_examples = own_total(lambda _, own: own.get("count", 0))
+
+
+class Average(_MeanOfValues):
     """sum(x) / n for each element, as a float64 tensor.
 
     A number or a 1-D tensor is one sample. A tensor of more dimensions has a sample in each row, so
@@ -44,10 +51,12 @@ class Average(Metric):
     >>> metric.update(torch.tensor([6.0, 60.0]))
     >>> metric.compute().tolist()
     [3.0, 30.0]
+
+    Attributes:
+        accumulator, num_examples: sum(x) and n, of this rank alone.
     """
 
-    inputs = _Values()
-    required_output_keys = None
+    accumulator = own_total(lambda _, own: quotients(own.get("values", 0), 1))
 
     def terms(self, batch: Batch) -> Terms:
         (values,) = batch.tensors
@@ -57,7 +66,7 @@ class Average(Metric):
         return quotients(total.values, total.count)
 
 
-class GeometricAverage(Metric):
+class GeometricAverage(_MeanOfValues):
     """exp(sum(log x) / n) for each element: a float, or a float64 tensor if there are several.
 
     It takes what `Average` takes. A negative value gives NaN and a warning.
@@ -66,10 +75,12 @@ class GeometricAverage(Metric):
     >>> metric.update(torch.tensor([[2.0], [8.0]]))
     >>> round(metric.compute(), 12)
     4.0
+
+    Attributes:
+        accumulator, num_examples: sum(log x) and n, of this rank alone.
     """
 
-    inputs = _Values()
-    required_output_keys = None
+    accumulator = own_total(lambda _, own: quotients(own.get("logs", 0), 1))
 
     def terms(self, batch: Batch) -> Terms:
         logs = batch.tensors[0].double().log()
@@ -119,8 +130,9 @@ class VariableAccumulation(Metric):
         if not isinstance(output, int | float):
             device = "cpu" if value.device.type in WITHOUT_FLOAT64 else value.device
             output = value.to(device).to(torch.float64, copy=True)
-            self.accumulator = self.accumulator.to(device)
-        self.accumulator = as_value(self._op(self.accumulator, output), "The result of op")
+            if isinstance(self.accumulator, torch.Tensor):
+                self.accumulator = self.accumulator.to(device)
+        self.accumulator = as_value(self._op(self.accumulator, output), "The result of op", advice="")
         self.num_examples += len(value) if value.ndim > 1 else 1
         self._rank_state.awaits_compute = True
 
@@ -152,6 +164,7 @@ class VariableAccumulation(Metric):
         """The accumulator, as it stands, is this rank's only term."""
         state = State()
         if self.num_examples:
-            state.layout = shape_in_words(self.accumulator.shape)
-            state.add(self.terms(Batch(self.accumulator.detach().cpu()[None])))
+            accumulator = as_value(self.accumulator, "accumulator", advice="")
+            state.layout = shape_in_words(accumulator.shape)
+            state.add(self.terms(Batch(accumulator.detach().cpu()[None])))
         return state

@@ -5,17 +5,15 @@ from typing import Any
 
 import torch
 
-from ..core.tensors import as_tensor, describe
+from ..core.tensors import PICK_IT_OUT, as_tensor, describe
 from ..exact import Exact, divide, product_parts, to_float
 from ..statistics import Count, Invalid, Statistic, Sum
 
 
-def as_value(output: Any, name: str) -> torch.Tensor:
+def as_value(output: Any, name: str, advice: str = PICK_IT_OUT) -> torch.Tensor:
     """A number or a tensor. A tuple is more likely a model's whole output than a vector."""
     if isinstance(output, list | tuple):
-        raise TypeError(
-            f"{name} must be a number or a tensor, got {describe(output)}. output_transform can pick one out."
-        )
+        raise TypeError(f"{name} must be a number or a tensor, got {describe(output)}. {advice}".rstrip())
     return as_tensor(output, name)
 
 

@@ -5,14 +5,17 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
-from ...common.arguments import check_choice, check_int, identity
+from ...common.arguments import check_choice, check_number, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import Batch
+from ..core.limits import check_size
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import ReadOnly, Setting, one_of, own_total
 from ..general.means import quotients
 from ..statistics import Count, Sum
 from .inputs import Texts
@@ -25,6 +28,11 @@ _PRECISIONS: dict[str, Callable[[int, int, int], float]] = {
     "nltk_smooth2": lambda n, matched, proposed: (matched + (n > 1)) / (max(proposed, 1) + (n > 1)),
     "smooth2": lambda n, matched, proposed: (matched + (n > 1)) / (proposed + (n > 1)),
 }
+_MOST_ORDERS = 1 << 16
+
+
+class _Smoother(NamedTuple):
+    smooth: str
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,21 @@ class Bleu(Metric):
             below from order 2 on; or "nltk_smooth2", which first takes no n-grams for one, as NLTK does.
         average: "macro" is the mean of the sentences' scores, as a float64 tensor. "micro" is the
             score of the whole corpus, from its summed counts, as a float.
+
+    Attributes:
+        weights: Those of the orders in the mean of log p_n. They are equal unless they are set.
+        p_numerators, p_denominators, hyp_length_sum, ref_length_sum: This rank's summed counts, with
+            "micro". The first two have order n at index n.
     """
+
+    average = Setting(one_of("macro", "micro"), needs_reset=True)
+    weights = Setting(lambda name, values: [check_number(name, value, 0) for value in values])
+    ngrams_order = ReadOnly(lambda self: self._orders)
+    smoother = ReadOnly(lambda self: _Smoother(self._smooth))
+    p_numerators = own_total(lambda self, own: self._by_order(own)[:, 0])
+    p_denominators = own_total(lambda self, own: self._by_order(own)[:, 1])
+    ref_length_sum = own_total(lambda self, own: int(self._summed(own)[0, 0]))
+    hyp_length_sum = own_total(lambda self, own: int(self._summed(own)[0, 1]))
 
     def __init__(
         self,
@@ -72,9 +94,9 @@ class Bleu(Metric):
         group: GroupLike = None,
     ) -> None:
         check_choice("smooth", smooth, _PRECISIONS)
-        check_choice("average", average, ("macro", "micro"))
-        self.inputs = _Matches(check_int("ngram", ngram, minimum=1))
-        self._smooth, self.average = smooth, average
+        self._orders = check_size("ngram", ngram, 1, _MOST_ORDERS, "4 is usual")
+        self.inputs = _Matches(self._orders)
+        self._smooth, self.average, self.weights = smooth, average, [1 / self._orders] * self._orders
         super().__init__(output_transform, device, skip_unrolling=True, group=group)
 
     def terms(self, batch: Batch) -> Terms:
@@ -99,4 +121,22 @@ class Bleu(Metric):
         if 0 in precisions:
             return 0.0
         brevity = min(1 - reference_length / length, 0)
-        return math.exp(brevity + math.fsum(map(math.log, precisions)) / len(precisions))
+        return math.exp(brevity + self._weighted_mean(list(map(math.log, precisions))))
+
+    def _weighted_mean(self, logs: list[float]) -> float:
+        if len(self.weights) != len(logs):
+            raise ValueError(
+                f"Bleu needs one of its weights for each of {len(logs)} orders, got {self.weights}"
+            )
+        # 1 / 3 is rounded, where a division by 3 need not be.
+        if set(self.weights) == {1 / len(logs)}:
+            return math.fsum(logs) / len(logs)
+        return math.fsum(map(operator.mul, self.weights, logs))
+
+    def _summed(self, own: dict[str, Any]) -> torch.Tensor:
+        if self.average != "micro":
+            raise AttributeError("Only a micro Bleu sums its counts")
+        return own.get("counts", torch.zeros(self._orders + 1, 2, device="cpu"))
+
+    def _by_order(self, own: dict[str, Any]) -> torch.Tensor:
+        return pad(self._summed(own)[1:].double(), (0, 0, 1, 0))

@@ -19,7 +19,8 @@ class _Strings(Inputs):
     """Two strings, or two lists of them. Gives each sample's edits and the length of its reference."""
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
-        pairs = paired(*([side] if isinstance(side, str) else side for side in split_pair(output)))
+        sides = split_pair(output, self.takes_extras)
+        pairs = paired(*([side] if isinstance(side, str) else side for side in sides))
         for text in (text for pair in pairs for text in pair):
             if not isinstance(text, str):
                 raise TypeError(f"Each sample must be a string, got {describe(text)}")
@@ -38,7 +39,7 @@ class CharacterErrorRate(Metric):
     0.375
     """
 
-    inputs = _Strings()
+    inputs = _Strings(takes_extras=True)
 
     def terms(self, batch: Batch) -> Terms:
         edits, lengths = batch.tensors[0].unbind(1)

@@ -76,11 +76,9 @@ class Rouge(Metric):
         super().__init__(output_transform, device, skip_unrolling=True, group=group)
 
     def terms(self, batch: Batch) -> Terms:
-        common, candidate, reference = batch.tensors[0].double().unbind(2)
-        sizes = torch.stack(
-            [candidate, reference, self._alpha * candidate + (1 - self._alpha) * reference], 2
-        )
-        return {"scores": Sum(torch.where(common[..., None] > 0, common[..., None] / sizes, 0.0))}
+        (counts,) = batch.tensors
+        scores = [[self._scores(*overlap) for overlap in sample] for sample in counts.tolist()]
+        return {"scores": Sum(counts.new_tensor(scores, dtype=torch.float64))}
 
     def formula(self, total: Totals) -> Any:
         return {
@@ -88,6 +86,14 @@ class Rouge(Metric):
             for variant, scores in zip(self._variants, total.scores, strict=True)
             for letter, score in zip("PRF", scores, strict=True)
         }
+
+    def _scores(self, common: int, candidate: int, reference: int) -> tuple[float, float, float]:
+        """P, R and F. Each is one division of integers, and so is rounded once."""
+        if not common:
+            return 0.0, 0.0, 0.0
+        share, whole = self._alpha.as_integer_ratio()
+        weighted = share * candidate + (whole - share) * reference
+        return common / candidate, common / reference, whole * common / weighted
 
 
 class RougeN(Rouge):

@@ -7,6 +7,8 @@ Tokens = Sequence[Hashable]
 
 
 def ngrams(tokens: Tokens, n: int) -> Counter[tuple[Hashable, ...]]:
+    if n > len(tokens):
+        return Counter()
     return Counter(zip(*(tokens[start:] for start in range(n)), strict=False))
 
 

@@ -4,22 +4,32 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import torch
 
-from ...common.arguments import check_choice, check_int, check_number, identity
+from ...common.arguments import check_int, check_number, identity
 from ...distributed.discovery import GroupLike
 from ..classification.scores import best_of, comparable, place_of
+from ..core.errors import also_value_error
 from ..core.inputs import Inputs, PairBatch, shapes_of
+from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import Setting, one_of
+from ..core.tensors import unpack_pair
 from ..exact import sum_each_sample
 from ..statistics import Count, Invalid, Sum
 
 
 @dataclass(frozen=True)
 class _Rankings(Inputs):
-    """Scores and relevances, both of shape (users, items)."""
+    """Scores and relevances, both of shape (users, items), or (items,) for one user."""
+
+    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        y_pred, y = unpack_pair(output)
+        is_one_user = y.ndim == 1 and y_pred.ndim == 1 and len(y) > 0
+        return (y_pred[None], y[None]) if is_one_user else (y_pred, y)
 
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y = tensors
@@ -33,14 +43,22 @@ class _Rankings(Inputs):
         return PairBatch(*map(comparable, tensors))
 
 
-def _sorted_cutoffs(top_k: Sequence[int] | int) -> list[int]:
+def _sorted_cutoffs(name: str, top_k: Sequence[int] | int) -> list[int]:
     cutoffs = top_k if isinstance(top_k, list | tuple | range) else [top_k]
     if not cutoffs:
-        raise ValueError(f"top_k must have at least one value, got {top_k!r}")
-    return sorted(check_int("top_k", k, 1) for k in cutoffs)
+        raise ValueError(f"{name} must have at least one value, got {top_k!r}")
+    check_size(f"The length of {name}", len(cutoffs), 1, cells_that_fit(512), "List only the k that you need")
+    with also_value_error():
+        return sorted(check_int(name, k, 1) for k in cutoffs)
 
 
-class HitRate(Metric):
+class _AtCutoffs(Metric):
+    inputs = _Rankings()
+    top_k: Setting[list[int]] = Setting(_sorted_cutoffs, needs_reset=True)
+    ignore_zero_hits = Setting(lambda _, value: bool(value))
+
+
+class HitRate(_AtCutoffs):
     """users with a relevant item among their k best scores / users, as a list by rising k
 
     Takes scores and relevances of shape (users, items). An item is relevant if its relevance is above 0.
@@ -54,8 +72,6 @@ class HitRate(Metric):
         ignore_zero_hits: Leaves out users who have no relevant item.
     """
 
-    inputs = _Rankings()
-
     def __init__(
         self,
         top_k: Sequence[int] | int = 1,
@@ -66,7 +82,7 @@ class HitRate(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        self.top_k, self.ignore_zero_hits = _sorted_cutoffs(top_k), ignore_zero_hits
+        self.top_k, self.ignore_zero_hits = top_k, ignore_zero_hits
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
@@ -84,7 +100,7 @@ class HitRate(Metric):
         return [Fraction(hits, total.count) for hits in total.hits.tolist()]
 
 
-class NDCG(Metric):
+class NDCG(_AtCutoffs):
     """The mean over users of DCG / ideal DCG, as a list by rising k. DCG = Σᵢ₌₁ᵏ gainᵢ / log₂(i + 1)
 
     Takes scores and relevances of shape (users, items).
@@ -100,7 +116,8 @@ class NDCG(Metric):
         gain_function: The gain of a relevance r is 2ʳ - 1 ("exp_rank") or r ("linear_rank").
     """
 
-    inputs = _Rankings()
+    relevance_threshold = Setting(partial(check_number, minimum=-math.inf))
+    gain_function = Setting(one_of("exp_rank", "linear_rank"))
 
     def __init__(
         self,
@@ -114,10 +131,8 @@ class NDCG(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        check_choice("gain_function", gain_function, ("exp_rank", "linear_rank"))
-        self.top_k, self.ignore_zero_hits = _sorted_cutoffs(top_k), ignore_zero_hits
-        self.relevance_threshold = check_number("relevance_threshold", relevance_threshold, -math.inf)
-        self.gain_function = gain_function
+        self.top_k, self.ignore_zero_hits = top_k, ignore_zero_hits
+        self.relevance_threshold, self.gain_function = relevance_threshold, gain_function
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:

@@ -7,6 +7,7 @@ import torch
 
 from ..core.inputs import PairBatch
 from ..core.metric import Metric, Terms, Totals
+from ..core.settings import COMPUTE_FN
 from ..exact import exponential
 from ..statistics import Samples, Sum
 from .inputs import Elements, Scalars
@@ -40,6 +41,7 @@ class MedianRelativeAbsoluteError(_AgainstTheMean):
     """
 
     inputs = Elements()
+    compute_fn = COMPUTE_FN
 
     def formula(self, total: Totals) -> Any:
         return median(self._ratios(total))

@@ -7,13 +7,14 @@ import torch
 
 from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
-from ..core.inputs import PairBatch
+from ..core.inputs import PairBatch, Pairs
 from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import square_root, sum_over_elements
 from ..statistics import Count, NaNs, Sum
 
 
 class _MeanOfErrors(Metric):
+    inputs = Pairs(takes_extras=True)
     # A NaN shows in its sample's error, which saves a pass over large inputs.
     _takes_common_terms = False
 

@@ -7,6 +7,7 @@ import torch
 
 from ..core.inputs import PairBatch
 from ..core.metric import Metric, Terms, Totals
+from ..core.settings import COMPUTE_FN
 from ..statistics import Samples
 from .inputs import Elements
 from .relative import relative
@@ -28,6 +29,7 @@ class MedianAbsoluteError(Metric):
     """
 
     inputs = Elements()
+    compute_fn = COMPUTE_FN
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"errors": Samples(batch.error.abs())}
@@ -46,6 +48,7 @@ class MedianAbsolutePercentageError(Metric):
     """
 
     inputs = Elements()
+    compute_fn = COMPUTE_FN
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"ratios": Samples(relative(batch.error, batch.y).abs())}

@@ -9,6 +9,7 @@ from ...common.arguments import check_number, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import Setting
 from ..exact import Exact, divide, square_root
 from ..statistics import Sum
 from .inputs import Scalars
@@ -24,6 +25,12 @@ def _covariance(count: int, sum_of_products: Exact, sum_a: Exact, sum_b: Exact) 
     if any(isinstance(total, float) for total in (sum_of_products, sum_a, sum_b)):
         return math.nan
     return (sum_of_products - sum_a * sum_b / count) / count
+
+
+def _check_eps(name: str, value: Any) -> float:
+    if (eps := check_number(name, value, 0)) == math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return eps
 
 
 class R2Score(Metric):
@@ -61,6 +68,7 @@ class PearsonCorrelation(Metric):
     """
 
     inputs = Scalars()
+    eps = Setting(_check_eps)
 
     def __init__(
         self,
@@ -70,9 +78,7 @@ class PearsonCorrelation(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        self.eps = check_number("eps", eps, 0)
-        if self.eps == math.inf:
-            raise ValueError(f"eps must be finite, got {eps}")
+        self.eps = eps
         super().__init__(output_transform, device, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:

@@ -10,6 +10,7 @@ from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import COMPUTE_FN
 from ..exact import divide
 from ..statistics import Samples, Sum
 from .inputs import Scalars
@@ -18,6 +19,7 @@ from .moments import correlation
 
 class _RankCorrelation(Metric):
     inputs = Scalars()
+    compute_fn = COMPUTE_FN
 
     def __init__(
         self,

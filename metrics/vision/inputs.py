@@ -36,9 +36,7 @@ class Images(Pairs):
         return PairBatch(*tensors)
 
 
-def check_data_range(data_range: Any) -> float:
-    # It often comes as images.max() - images.min().
-    is_scalar_tensor = isinstance(data_range, torch.Tensor) and data_range.numel() == 1
-    return check_number(
-        "data_range", data_range.item() if is_scalar_tensor else data_range, 0, inclusive=False
-    )
+def check_scale(name: str, value: Any, *, inclusive: bool = False) -> float:
+    """A number above 0. It may be a tensor, since a range often comes as images.max() - images.min()."""
+    is_scalar_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
+    return check_number(name, value.item() if is_scalar_tensor else value, 0, inclusive=inclusive)

@@ -8,8 +8,9 @@ from ...common.arguments import identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import Setting
 from ..statistics import Sum
-from .inputs import Images, check_data_range
+from .inputs import Images, check_scale
 
 _LEAST_MSE = 1e-10
 
@@ -27,6 +28,7 @@ class PSNR(Metric):
     """
 
     inputs = Images()
+    data_range = Setting(check_scale)
 
     def __init__(
         self,
@@ -37,12 +39,16 @@ class PSNR(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        self.data_range = check_data_range(data_range)
+        self.data_range = data_range
+        self._first_range = self.data_range
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
         mse = batch.squared_errors / batch.tensors[0][0].numel()
-        return {"logs": Sum((mse + _LEAST_MSE).log_())}
+        logs = (mse + _LEAST_MSE).log_()
+        if self.data_range != self._first_range:
+            logs -= 2 * math.log(self.data_range / self._first_range)
+        return {"logs": Sum(logs)}
 
     def formula(self, total: Totals) -> Any:
-        return 20 * math.log10(self.data_range) - 10 * total.logs / total.count / math.log(10)
+        return 20 * math.log10(self._first_range) - 10 * total.logs / total.count / math.log(10)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +10,17 @@ from torch.nn.functional import pad
 
 from ...common.arguments import check_choice, check_int, check_number, identity
 from ...distributed.discovery import GroupLike
+from ..core.errors import also_value_error
 from ..core.inputs import PairBatch
+from ..core.limits import check_size
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import ReadOnly, Setting
 from ..exact import in_pieces, sum_each_sample
 from ..statistics import Sum
-from .inputs import Images, check_data_range
+from .inputs import Images, check_scale
 
 _WIDEST_UNIFORM_WINDOW = 5
+_WIDEST_WINDOW = (1 << 17) - 1
 
 
 class SSIM(Metric):
@@ -40,6 +45,17 @@ class SSIM(Metric):
         ndims: 2 for images (N, C, H, W), or 3 for volumes (N, C, D, H, W).
     """
 
+    c1 = Setting(partial(check_scale, inclusive=True))
+    c2 = Setting(partial(check_scale, inclusive=True))
+    data_range = ReadOnly(lambda self: self._data_range, "Set c1 and c2, or build a new metric")
+    kernel_size = ReadOnly(lambda self: list(self._sizes))
+    sigma = ReadOnly(lambda self: list(self._sigmas))
+    gaussian = ReadOnly(lambda self: self._is_gaussian)
+    ndims = ReadOnly(lambda self: len(self._sizes))
+    pad_h = ReadOnly(lambda self: self._sizes[0] // 2)
+    pad_w = ReadOnly(lambda self: self._sizes[1] // 2)
+    pad_d = ReadOnly(lambda self: self._sizes[2] // 2 if len(self._sizes) == 3 else None)
+
     def __init__(
         self,
         data_range: float,
@@ -55,16 +71,21 @@ class SSIM(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        check_choice("ndims", check_int("ndims", ndims), (2, 3))
-        sizes = [check_int("kernel_size", size, 1) for size in _for_each("kernel_size", kernel_size, ndims)]
-        if any(size % 2 == 0 for size in sizes):
-            raise ValueError(f"kernel_size must be odd, got {kernel_size}")
-        sigmas = [check_number("sigma", s, 0, inclusive=False) for s in _for_each("sigma", sigma, ndims)]
-        self.data_range = check_data_range(data_range)
-        self._c1 = (check_number("k1", k1, 0) * self.data_range) ** 2
-        self._c2 = (check_number("k2", k2, 0) * self.data_range) ** 2
-        self._windows = list(map(_gaussian, sizes, sigmas) if gaussian else map(_uniform, sizes))
-        self.inputs = Images(tuple(map(len, self._windows)))
+        with also_value_error():
+            check_choice("ndims", check_int("ndims", ndims), (2, 3))
+            self._sizes = [
+                _check_size(size, gaussian) for size in _for_each("kernel_size", kernel_size, ndims)
+            ]
+            self._sigmas = [
+                check_number("sigma", s, 0, inclusive=False) for s in _for_each("sigma", sigma, ndims)
+            ]
+        self._data_range, self._is_gaussian = check_scale("data_range", data_range), gaussian
+        self.c1 = (check_number("k1", k1, 0) * self._data_range) ** 2
+        self.c2 = (check_number("k2", k2, 0) * self._data_range) ** 2
+        self._windows = list(
+            map(_gaussian, self._sizes, self._sigmas) if gaussian else map(_uniform, self._sizes)
+        )
+        self.inputs = Images(tuple(map(len, self._windows)), takes_extras=True)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
@@ -80,8 +101,8 @@ class SSIM(Metric):
         x, y = x.double(), y.double()
         mean_x, mean_y, squares, product = _blur(torch.stack([x, y, x * x + y * y, x * y]), self._windows)
         squared_means, product_of_means = mean_x * mean_x + mean_y * mean_y, mean_x * mean_y
-        above = (2 * product_of_means + self._c1) * (2 * (product - product_of_means) + self._c2)
-        below = (squared_means + self._c1) * (squares - squared_means + self._c2)
+        above = (2 * product_of_means + self.c1) * (2 * (product - product_of_means) + self.c2)
+        below = (squared_means + self.c1) * (squares - squared_means + self.c2)
         return sum_each_sample(above / below)
 
 
@@ -102,12 +123,21 @@ def _blur(planes: torch.Tensor, windows: Sequence[Sequence[float]]) -> torch.Ten
 
 def _gaussian(size: int, sigma: float) -> list[float]:
     weights = [math.exp(-0.5 * ((place - size // 2) / sigma) ** 2) for place in range(size)]
-    return [weight / math.fsum(weights) for weight in weights]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
 
 
 def _uniform(size: int) -> list[float]:
     size = min(size, _WIDEST_UNIFORM_WINDOW)
     return [1 / size] * size
+
+
+def _check_size(size: Any, is_gaussian: bool) -> int:
+    if check_int("kernel_size", size, 1) % 2 == 0:
+        raise ValueError(f"kernel_size must be odd, got {size}")
+    if is_gaussian:
+        check_size("kernel_size", size, 1, _WIDEST_WINDOW, "About 7 times sigma is enough")
+    return int(size)
 
 
 def _for_each(name: str, value: Any, ndims: int) -> Sequence[Any]:

@@ -7,6 +7,7 @@ import pkgutil
 import ignite.metrics
 import pytest
 import torch
+from ignite.engine import Engine
 from torch.utils._pytree import tree_map
 
 import instep.metrics
@@ -41,6 +42,62 @@ def test_agrees_with_ignite(row):
     assert_close(
         computed(row.build(), row.data()), computed(row.build(ignite.metrics), row.data()), 1e-5, typed=True
     )
+
+
+# That row's own function makes tensors.
+@rows_where(lambda row: str(row) != "EpochMetric-scores")
+def test_the_default_device_makes_no_difference(row):
+    output = row.data()
+    with torch.device("meta"):
+        metric, resumed = row.build(), row.build()
+        result = computed(metric, output)
+        resumed.load_state_dict(metric.state_dict())
+        results = [result, resumed.compute()]
+    assert_close(results, [computed(row.build(), output)] * 2, 0, typed=True)
+
+
+@rows_where(lambda row: row.like_ignite and isinstance(row.data(), tuple))
+def test_takes_further_entries_where_ignite_does(row):
+    output = row.data()
+    longer = (*output, torch.arange(len(output[0])), "more")
+
+    def in_a_group(metric, output):
+        return computed(instep.metrics.MetricGroup({"it": metric}), list(output))["it"]
+
+    def attached(metric, output):
+        engine = Engine(lambda _, batch: batch)
+        metric.attach(engine, "it")
+        engine.run([output])
+        return metric.compute()
+
+    try:
+        computed(row.build(ignite.metrics), longer)
+    except ValueError:
+        for run in (computed, in_a_group, attached):
+            with pytest.raises(ValueError, match=r"Expected .*\(y_pred, y\)"):
+                run(row.build(), longer)
+    else:
+        for run in (computed, in_a_group, attached):
+            assert_close(run(row.build(), longer), computed(row.build(), output), 0)
+
+
+@rows_where(lambda row: row.like_ignite and row.name not in ("EpochMetric", "MetricGroup"))
+def test_has_ignites_public_attributes(row):
+    ours, theirs = row.build(), row.build(ignite.metrics)
+    for metric in (ours, theirs):
+        metric.update(row.data())
+    names = {name for name in vars(theirs) if not name.startswith("_")} - {"internal_metrics"}
+    # Those of a MetricsLambda hold its operands, which are not the same ones.
+    for name in () if isinstance(theirs, ignite.metrics.MetricsLambda) else names:
+        own, wanted = getattr(ours, name), getattr(theirs, name)
+        if name == "compute_fn":
+            assert_close(own(*row.data()), ours.compute(), 0)
+        elif name == "smoother":
+            assert own.smooth == wanted.smooth
+        elif wanted is None:
+            assert own is None
+        else:
+            assert_close(own, wanted, 1e-5)
 
 
 @rows_where(lambda row: row.splits)

@@ -9,6 +9,8 @@ import pytest
 
 import instep.metrics
 
+from helpers import run_python
+
 OURS = {
     name: getattr(package, name)
     for package in (instep.metrics, instep.metrics.regression)
@@ -37,3 +39,23 @@ def test_has_ignites_module_path_and_arguments(name):
         assert own.kind == original.kind
         if isinstance(original.default, bool | int | float | str | None):
             assert own.default == original.default
+
+
+MODULES = [found.name for found in pkgutil.walk_packages(ignite.metrics.__path__, "ignite.metrics.")]
+
+
+@pytest.mark.parametrize("path", ["ignite.metrics", *MODULES])
+def test_every_name_imports_and_is_ignites_own_unless_it_is_rewritten(path):
+    theirs, ours = (importlib.import_module(each) for each in (path, path.replace("ignite", "instep")))
+    for name, value in vars(theirs).items():
+        if name in getattr(theirs, "__all__", ()) or getattr(value, "__module__", None) == path:
+            own = getattr(ours, name)
+            assert own is value or inspect.getmodule(own).__name__.startswith("instep."), name
+            assert own is OURS.get(name, own)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["accuracy", "regression.r2_score", "gan.fid"])
+def test_find_spec_finds_each_path_before_anything_is_imported(first):
+    paths = [f"instep.metrics.{first}", *(path.replace("ignite", "instep") for path in MODULES)]
+    run_python("-c", f"from importlib.util import find_spec; assert all(map(find_spec, {paths}))")
