@@ -13,7 +13,7 @@ PICK_IT_OUT = "Pick it out before update, or by output_transform if the metric i
 
 def unpack_pair(output: Any, takes_extras: bool = False, takes_single: bool = False) -> tuple[Tensor, Tensor]:
     """With ``takes_single``, a ``y`` without dimensions is a batch of one."""
-    y_pred, y = split_pair(output, takes_extras)
+    y_pred, y = output if type(output) is tuple and len(output) == 2 else split_pair(output, takes_extras)
     if type(y_pred) is Tensor and type(y) is Tensor and y_pred.ndim and y.ndim:
         return y_pred, y
     # squeeze() also takes the batch dimension from a last batch of one.

@@ -28,8 +28,9 @@ class _Rankings(Inputs):
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         y_pred, y = unpack_pair(output)
-        is_one_user = y.ndim == 1 and y_pred.ndim == 1 and len(y) > 0
-        return (y_pred[None], y[None]) if is_one_user else (y_pred, y)
+        if y.ndim == 1 and y_pred.ndim == 1 and len(y):
+            return y_pred[None], y[None]
+        return y_pred, y
 
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y = tensors
