@@ -1,8 +1,8 @@
-"""The quality of images."""
+"""The structural similarity."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,74 +10,17 @@ from torch.nn.functional import pad
 
 from ...common.arguments import check_choice, check_int, check_number, identity
 from ...distributed.discovery import GroupLike
-from ..core.inputs import PairBatch, Pairs, shapes_of
+from ..core.errors import also_value_error
+from ..core.inputs import PairBatch
+from ..core.limits import check_size
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.settings import ReadOnly, Setting
 from ..exact import in_pieces, sum_each_sample
 from ..statistics import Sum
+from .inputs import Images, check_scale
 
-_LEAST_MSE = 1e-10
 _WIDEST_UNIFORM_WINDOW = 5
-
-
-@dataclass(frozen=True)
-class _Images(Pairs):
-    """``(y_pred, y)`` of one shape. With a ``kernel_size``, it is (N, channels, one size for each entry)."""
-
-    kernel_size: tuple[int, ...] = ()
-
-    def check(self, *tensors: torch.Tensor) -> str:
-        y_pred, y = tensors
-        # Integers and floats are rarely on one scale.
-        if y_pred.is_floating_point() != y.is_floating_point():
-            raise TypeError(f"y_pred and y must both be floats or integers, got {y_pred.dtype} and {y.dtype}")
-        if y_pred.shape != y.shape:
-            raise ValueError(f"y_pred and y must have the same shape, got {shapes_of(*tensors)}")
-        if self.kernel_size:
-            if y.ndim != 2 + len(self.kernel_size):
-                sizes = "H, W" if len(self.kernel_size) == 2 else "D, H, W"
-                raise ValueError(f"y_pred and y must have the shape (N, C, {sizes}), got {shapes_of(y)}")
-            if any(size <= kernel // 2 for size, kernel in zip(y.shape[2:], self.kernel_size, strict=True)):
-                raise ValueError(
-                    f"Images must be larger than half of kernel_size {self.kernel_size}, got {shapes_of(y)}"
-                )
-        return super().check(*tensors)
-
-    def read(self, *tensors: torch.Tensor) -> PairBatch:
-        return PairBatch(*tensors)
-
-
-class PSNR(Metric):
-    """mean(10 log10(data_range² / (MSE + 1e-10))), where MSE is the mean squared error of one image.
-
-    >>> metric = PSNR(data_range=10)
-    >>> metric.update(([[2.0, 4.0]], [[3.0, 3.0]]))
-    >>> round(metric.compute(), 6)
-    20.0
-
-    Args:
-        data_range: The largest value that a pixel can have, less the smallest.
-    """
-
-    inputs = _Images()
-
-    def __init__(
-        self,
-        data_range: float,
-        output_transform: Callable[..., Any] = identity,
-        device: Device = "cpu",
-        skip_unrolling: bool = False,
-        *,
-        group: GroupLike = None,
-    ) -> None:
-        self.data_range = _check_data_range(data_range)
-        super().__init__(output_transform, device, skip_unrolling, group=group)
-
-    def terms(self, batch: PairBatch) -> Terms:
-        mse = batch.squared_errors / batch.tensors[0][0].numel()
-        return {"logs": Sum((mse + _LEAST_MSE).log_())}
-
-    def formula(self, total: Totals) -> Any:
-        return 20 * math.log10(self.data_range) - 10 * total.logs / total.count / math.log(10)
+_WIDEST_WINDOW = (1 << 17) - 1
 
 
 class SSIM(Metric):
@@ -102,6 +45,17 @@ class SSIM(Metric):
         ndims: 2 for images (N, C, H, W), or 3 for volumes (N, C, D, H, W).
     """
 
+    c1 = Setting(partial(check_scale, inclusive=True))
+    c2 = Setting(partial(check_scale, inclusive=True))
+    data_range = ReadOnly(lambda self: self._data_range, "Set c1 and c2, or build a new metric")
+    kernel_size = ReadOnly(lambda self: list(self._sizes))
+    sigma = ReadOnly(lambda self: list(self._sigmas))
+    gaussian = ReadOnly(lambda self: self._is_gaussian)
+    ndims = ReadOnly(lambda self: len(self._sizes))
+    pad_h = ReadOnly(lambda self: self._sizes[0] // 2)
+    pad_w = ReadOnly(lambda self: self._sizes[1] // 2)
+    pad_d = ReadOnly(lambda self: self._sizes[2] // 2 if len(self._sizes) == 3 else None)
+
     def __init__(
         self,
         data_range: float,
@@ -117,16 +71,21 @@ class SSIM(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
-        check_choice("ndims", check_int("ndims", ndims), (2, 3))
-        sizes = [check_int("kernel_size", size, 1) for size in _for_each("kernel_size", kernel_size, ndims)]
-        if any(size % 2 == 0 for size in sizes):
-            raise ValueError(f"kernel_size must be odd, got {kernel_size}")
-        sigmas = [check_number("sigma", s, 0, inclusive=False) for s in _for_each("sigma", sigma, ndims)]
-        self.data_range = _check_data_range(data_range)
-        self._c1 = (check_number("k1", k1, 0) * self.data_range) ** 2
-        self._c2 = (check_number("k2", k2, 0) * self.data_range) ** 2
-        self._windows = list(map(_gaussian, sizes, sigmas) if gaussian else map(_uniform, sizes))
-        self.inputs = _Images(tuple(map(len, self._windows)))
+        with also_value_error():
+            check_choice("ndims", check_int("ndims", ndims), (2, 3))
+            self._sizes = [
+                _check_size(size, gaussian) for size in _for_each("kernel_size", kernel_size, ndims)
+            ]
+            self._sigmas = [
+                check_number("sigma", s, 0, inclusive=False) for s in _for_each("sigma", sigma, ndims)
+            ]
+        self._data_range, self._is_gaussian = check_scale("data_range", data_range), gaussian
+        self.c1 = (check_number("k1", k1, 0) * self._data_range) ** 2
+        self.c2 = (check_number("k2", k2, 0) * self._data_range) ** 2
+        self._windows = list(
+            map(_gaussian, self._sizes, self._sigmas) if gaussian else map(_uniform, self._sizes)
+        )
+        self.inputs = Images(tuple(map(len, self._windows)), takes_extras=True)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
@@ -142,8 +101,8 @@ class SSIM(Metric):
         x, y = x.double(), y.double()
         mean_x, mean_y, squares, product = _blur(torch.stack([x, y, x * x + y * y, x * y]), self._windows)
         squared_means, product_of_means = mean_x * mean_x + mean_y * mean_y, mean_x * mean_y
-        above = (2 * product_of_means + self._c1) * (2 * (product - product_of_means) + self._c2)
-        below = (squared_means + self._c1) * (squares - squared_means + self._c2)
+        above = (2 * product_of_means + self.c1) * (2 * (product - product_of_means) + self.c2)
+        below = (squared_means + self.c1) * (squares - squared_means + self.c2)
         return sum_each_sample(above / below)
 
 
@@ -164,7 +123,8 @@ def _blur(planes: torch.Tensor, windows: Sequence[Sequence[float]]) -> torch.Ten
 
 def _gaussian(size: int, sigma: float) -> list[float]:
     weights = [math.exp(-0.5 * ((place - size // 2) / sigma) ** 2) for place in range(size)]
-    return [weight / math.fsum(weights) for weight in weights]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
 
 
 def _uniform(size: int) -> list[float]:
@@ -172,16 +132,16 @@ def _uniform(size: int) -> list[float]:
     return [1 / size] * size
 
 
+def _check_size(size: Any, is_gaussian: bool) -> int:
+    if check_int("kernel_size", size, 1) % 2 == 0:
+        raise ValueError(f"kernel_size must be odd, got {size}")
+    if is_gaussian:
+        check_size("kernel_size", size, 1, _WIDEST_WINDOW, "About 7 times sigma is enough")
+    return int(size)
+
+
 def _for_each(name: str, value: Any, ndims: int) -> Sequence[Any]:
     values = value if isinstance(value, Sequence) else [value] * ndims
     if len(values) != ndims:
         raise ValueError(f"{name} must be one number, or one for each of {ndims} dimensions, got {value!r}")
     return values
-
-
-def _check_data_range(data_range: Any) -> float:
-    # It often comes as images.max() - images.min().
-    is_scalar_tensor = isinstance(data_range, torch.Tensor) and data_range.numel() == 1
-    return check_number(
-        "data_range", data_range.item() if is_scalar_tensor else data_range, 0, inclusive=False
-    )
