@@ -10,7 +10,9 @@ from ignite.metrics.metric import (
     SingleEpochRunningBatchWise,
 )
 
-from . import exact, inputs, nlp, rec_sys, regression, statistics
+from . import exact as exact
+from . import inputs as inputs
+from . import nlp, rec_sys, regression, statistics
 from .classification.accuracy import Accuracy, TopKCategoricalAccuracy
 from .classification.agreement import CohenKappa, MatthewsCorrCoef
 from .classification.confusion import ConfusionMatrix, MultiLabelConfusionMatrix

@@ -17,20 +17,13 @@ from ..core.inputs import Inputs, PairBatch, shapes_of
 from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting, one_of
-from ..core.tensors import unpack_pair
 from ..exact import sum_each_sample
 from ..statistics import Count, Invalid, Sum
 
 
 @dataclass(frozen=True)
 class _Rankings(Inputs):
-    """Scores and relevances, both of shape (users, items), or (items,) for one user."""
-
-    def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
-        y_pred, y = unpack_pair(output)
-        if y.ndim == 1 and y_pred.ndim == 1 and len(y):
-            return y_pred[None], y[None]
-        return y_pred, y
+    """Scores and relevances, both of shape (users, items)."""
 
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y = tensors

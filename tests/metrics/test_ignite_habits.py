@@ -90,8 +90,6 @@ SQUEEZABLE = {
         (True, False),
     ),
     "MeanPairwiseDistance": (lambda m: m.MeanPairwiseDistance(), (SCORES, VECTORS), (True, False)),
-    "HitRate": (lambda m: m.HitRate([1, 2]), (SCORES, torch.eye(4)[CLASSES]), (True, True)),
-    "NDCG": (lambda m: m.NDCG([3]), (SCORES, torch.eye(4)[CLASSES]), (True, True)),
 }
 
 

@@ -3,7 +3,6 @@
 import sys
 from functools import cache
 
-INSTALL = "pip install torch==2.9.0 torch-xla==2.9.0"
 from . import cpu
 from .backend import XlaBackend, xla
 

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from functools import partial
 
 from ..base import Launcher
-
-INSTALL = "pip install torch==2.9.0 torch-xla==2.9.0"
 from . import cpu
 from .backend import INSTALL, xla
 from .discovery import current

@@ -73,7 +73,7 @@ def test_a_gain_that_overflows_raises():
 
 @both
 @pytest.mark.parametrize(
-    ("y_pred", "y"), [((4,), (3,)), ((4, 3), (4, 2)), ((4, 0), (4, 0)), ((4, 3, 1),) * 2]
+    ("y_pred", "y"), [((4,), (4,)), ((4, 3), (4, 2)), ((4, 0), (4, 0)), ((4, 3, 1),) * 2]
 )
 def test_a_wrong_shape_raises_at_update(kind, y_pred, y):
     with pytest.raises(ValueError, match=r"\(users, items\)"):
