@@ -49,8 +49,7 @@ def map_leaves(
     if plain:
         return mapped if isinstance(tree, Mapping) else list(mapped.values())
     if isinstance(tree, MutableMapping | MutableSequence):
-        # A copy keeps attributes too, such as the versions in a model's state.
-        rebuilt = copy.copy(tree)
+        rebuilt = _own_copy(tree)
         for key, child in inside:
             if mapped[key] is not child:
                 rebuilt[key] = mapped[key]
@@ -67,3 +66,14 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
 def spell(keys: Keys) -> str:
     """As in Python: ``['model'][0]``."""
     return "".join(f"[{key!r}]" for key in keys)
+
+
+def _own_copy(container: Any) -> Any:
+    """Keeps attributes too, such as the versions in a model's state."""
+    twin = copy.copy(container)
+    # Any other mapping has its items in an attribute, which a plain copy shares with the original.
+    if not isinstance(container, dict | list | deque):
+        for name, value in list(getattr(twin, "__dict__", {}).items()):
+            if isinstance(value, MutableMapping | list):
+                vars(twin)[name] = _own_copy(value)
+    return twin

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, default_collate
@@ -75,7 +75,7 @@ class _Pass:
     def __init__(self, loader: EvalLoader, counted_batches: Iterator[tuple[int, Any]]) -> None:
         channel, batch_size = channel_of(loader._group), loader.batch_size or 1
         self._loader, self._counted_batches = loader, counted_batches
-        self._start, self._stride = channel.rank * batch_size, channel.size * batch_size
+        self._starts = count(channel.rank * batch_size, channel.size * batch_size)
         self.positions: range | None = None
 
     def __iter__(self) -> "_Pass":
@@ -85,10 +85,10 @@ class _Pass:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        self.positions = None
+        # A batch that fails to load has had its turn too.
+        self.positions, start = None, next(self._starts)
         samples, batch = next(self._counted_batches)
-        self.positions = self._loader.positions = range(self._start, self._start + samples)
-        self._start += self._stride
+        self.positions = self._loader.positions = range(start, start + samples)
         note_reading(self)
         return batch
 

@@ -1,17 +1,22 @@
 """The base of metrics that are made of other metrics. All the parts are merged in one exchange."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeGuard
 
 from ignite.metrics import Metric as IgniteMetric
 
+from ...common.nested import Keys, spell
 from ...distributed.discovery import is_local
-from . import attributes, saving
-from .metric import Metric, merge_over_ranks
+from . import saving
+from .metric import Metric
+from .saved_attributes import Change, ignites_state_at, metrics_in
+from .stateful import merge_over_ranks, prepare_merges
 
-_HOLD_PARTS = {"metrics", "args", "kwargs"}
+# The attributes that hold the parts, here and in ignite.
+_HOLD_PARTS = ("metrics", "args", "kwargs")
 
 
 class Composite(Metric):
@@ -38,7 +43,7 @@ class Composite(Metric):
     def compute(self) -> Any:
         with self._merged_together("compute"):
             result = self._combine()
-        counts = [leaf.num_samples for leaf in self._leaves() if isinstance(leaf, Metric)]
+        counts = [leaf.num_samples for leaf in self._leaves() if _counts_samples(leaf)]
         self.num_samples = max(filter(None, counts), default=None)
         return result
 
@@ -46,69 +51,90 @@ class Composite(Metric):
         with self._merged_together("state_dict"):
             return self._pack([leaf.state_dict() for leaf in self._leaves()])
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if saving.is_ignites(state_dict):
-            saving.warn_of_ignites(self._identity)
-            return
-        states = saving.unpack(self._identity, state_dict)
-        pairs = self._paired(states, "saved")
-        load_attributes = attributes.prepare_load(
-            self, self._saved_attributes(), state_dict.get("attributes")
-        )
-        for leaf, state in pairs:
+    def _load_content(self, state_dict: Mapping[str, Any]) -> None:
+        states, leaves = state_dict["content"], self._leaves()
+        if len(states) != len(leaves):
+            raise ValueError(
+                f"The saved {type(self).__name__} had {len(states)} metrics, but this has {len(leaves)}"
+            )
+        for leaf, state in zip(leaves, states, strict=True):
             # Inside ignite's containers, release 0.1.0 saved only this rank's state of ignite's metrics.
             if type(leaf).load_state_dict is IgniteMetric.load_state_dict and not saving.is_ignites(state):
                 leaf._load_state_dict_per_rank(state)
             else:
                 leaf.load_state_dict(state)
-        load_attributes()
 
-    def _saved_attributes(self) -> list[str]:
+    def _load_ignites(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
+        if not saving.has_samples(by_rank):
+            self.reset()
+            return
+        try:
+            states = {part: ignites_state_at(keys, by_rank) for keys, part in self._parts_by_place()}
+        except ValueError:
+            # ignite builds some metrics, such as Fbeta, of other parts.
+            saving.warn_of_ignites(self._identity)
+            return
+        for part, state in states.items():
+            part.load_state_dict(state)
+
+    def _listed_attributes(self) -> Sequence[str]:
         # The parts save themselves, also where a subclass lists them as ignite's classes do.
-        return [name for name in super()._saved_attributes() if name in vars(self).keys() - _HOLD_PARTS]
+        return [name for name in super()._listed_attributes() if name not in _HOLD_PARTS]
 
-    def _prepare_merge(self, other: Any) -> Callable[[], None]:
-        self._check_mergeable(other)
-        merges = []
-        for leaf, theirs in self._paired(other._leaves(), "other"):
-            if not isinstance(leaf, Metric):
-                raise TypeError(f"{type(self).__name__} cannot merge ignite's {type(leaf).__name__}")
-            merges.append(leaf._prepare_merge(theirs))
+    def _parts_by_place(self) -> list[tuple[Keys, Any]]:
+        return metrics_in({name: vars(self).get(name) for name in _HOLD_PARTS})
 
-        def merge() -> None:
-            for each in merges:
-                each()
+    def _leaves_by_place(self) -> dict[str, Any]:
+        by_place = {}
+        for keys, part in self._parts_by_place():
+            below = part._leaves_by_place() if isinstance(part, Composite) else {"": part}
+            by_place |= {spell(keys) + place: leaf for place, leaf in below.items()}
+        return by_place
 
-        return merge
-
-    def _paired(self, others: Sequence[Any], whose: str) -> list[tuple[Any, Any]]:
-        if len(others) != len(leaves := self._leaves()):
+    def _prepare_merge(self, other: Any) -> list[Change]:
+        changes, kind = super()._prepare_merge(other), type(self).__name__
+        own, theirs = self._leaves_by_place(), other._leaves_by_place()
+        if own.keys() != theirs.keys():
             raise ValueError(
-                f"The {whose} {type(self).__name__} had {len(others)} metrics, but this has {len(leaves)}"
+                f"The other {kind} has metrics at {list(theirs)}, but this has them at {list(own)}"
             )
-        return list(zip(leaves, others, strict=True))
+        pairs = dict.fromkeys((own[place], theirs[place]) for place in own)
+        if not len(pairs) == len(set(own.values())) == len(set(theirs.values())):
+            raise ValueError(f"The other {kind} does not share its operands as this one does")
+        return [*changes, *prepare_merges(pairs, kind)]
 
     @contextmanager
     def _merged_together(self, doing: str) -> Iterator[None]:
-        """Hands each leaf its merged state, so that its own ``compute`` needs no exchange."""
-        waiting = [leaf for leaf in self._leaves() if _has_terms(leaf) and leaf._rank_state.merged is None]
+        """Hands each leaf its merged state, so that its own ``compute`` needs no exchange.
+
+        What a leaf still exchanges itself, it does in this one's name. The outermost composite does both.
+        """
+        leaves = [leaf for leaf in self._leaves() if isinstance(leaf, Metric) and not leaf._identity.part_of]
         by_group: dict[Any, list[Metric]] = {}
-        for leaf in waiting:
-            by_group.setdefault("local" if is_local(leaf._group) else leaf._group, []).append(leaf)
+        for index, leaf in enumerate(leaves):
+            leaf._identity.part_of = partial(self._tag, f"part {index + 1}")
+            if leaf._has_terms():
+                by_group.setdefault("local" if is_local(leaf._group) else leaf._group, []).append(leaf)
         try:
-            for leaves in by_group.values():
-                for leaf, merged in zip(leaves, merge_over_ranks(leaves, self, doing), strict=True):
+            for members in by_group.values():
+                for leaf, merged in zip(members, merge_over_ranks(members, self._tag(doing)), strict=True):
                     leaf._rank_state.merged = merged
             yield
         finally:
-            for leaf in waiting:
-                leaf._rank_state.merged = None
+            for leaf in leaves:
+                leaf._identity.part_of = leaf._rank_state.merged = None
 
-    def _awaits_compute(self) -> bool:
-        by_hand = (
-            part for part in self._parts() if isinstance(part, Metric) and not part._identity.was_attached
-        )
-        return any(part._awaits_compute() for part in by_hand)
+    def _stop_matching_by_line(self) -> None:
+        super()._stop_matching_by_line()
+        for leaf in self._leaves():
+            if isinstance(leaf, Metric) and not leaf._exchanges_in_update:
+                leaf._stop_matching_by_line()
+
+    def _tag(self, doing: str) -> str:
+        # Only the leaves' states cross ranks, so their names, which the description has, are enough.
+        if all(isinstance(leaf, Metric) and leaf._identity.name is not None for leaf in self._leaves()):
+            return f"{doing} of {self._describe()}"
+        return super()._tag(doing)
 
     def _describe(self) -> str:
         parts = (
@@ -123,8 +149,9 @@ def common_group(parts: Sequence[IgniteMetric]) -> Any:
     return groups[0] if groups and all(map(is_local, groups)) else None
 
 
-def _has_terms(metric: IgniteMetric) -> bool:
-    return isinstance(metric, Metric) and metric._has_terms()
+def _counts_samples(metric: IgniteMetric) -> bool:
+    """One in ignite's style may have an attribute of that name for its own rank's count."""
+    return isinstance(metric, Metric) and not metric._keeps_state_itself()
 
 
 def takes_a_feed(metric: IgniteMetric) -> TypeGuard[Metric]:

@@ -41,6 +41,7 @@ class Feed:
         self._held: list[Sequence[torch.Tensor]] = []
         self._form: list[Any] | None = None
         self._capacity = 0
+        self._can_wait = True
         self._layout = ""
 
     def add(self, output: Any) -> None:
@@ -105,13 +106,14 @@ class Feed:
             reader.inputs.check(*tensors)
             reader._check_layout(layout)
 
+        if self._form is None:
+            self._can_wait = all(map(terms_can_wait, self._readers))
         if self._form is None or _without_rows(form) != _without_rows(self._form):
             self.fold_held()
         on_host = tensors[0].device.type in WITHOUT_FLOAT64
         room = _MOST_BYTES_WITHOUT_FLOAT64 if on_host else _MOST_BYTES
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        most = _MOST_BATCHES if all(map(terms_can_wait, self._readers)) else 1
-        capacity = min(max(room // max(size, 1), 1), most)
+        capacity = min(max(room // max(size, 1), 1), _MOST_BATCHES if self._can_wait else 1)
         # Batches of several sizes may be held together, so the largest of them sets the limit.
         self._capacity = min(capacity, self._capacity) if self._held else capacity
         self._form, self._layout = form, layout

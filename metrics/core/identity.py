@@ -1,32 +1,26 @@
 """What tells one metric from another, in an exchange and in a saved state."""
 
 import copy
-import inspect
+import itertools
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from enum import Enum
-from numbers import Real
+from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
-import torch
 
 from ...distributed.discovery import GroupLike, channel_of, is_local
 from ...distributed.errors import MismatchError
+from .arguments import as_text, given_arguments, is_collection
+from .overrides import is_ours
 
-_NEVER_IDENTIFY = {"self", "device", "group", "skip_unrolling", "metrics_result_mode", "check_compute_fn"}
-# A larger array is data, and not a setting.
-_MOST_ELEMENTS = 4096
-_PACKAGE = __name__.removesuffix("core.identity")
 _CURE = (
     "\nIf these are meant to be one metric, and its line or number differs, call .named(...) on it. "
     "If an argument may differ between ranks, list it in its class's ignored_arguments."
 )
+_serials = itertools.count()
 
 
 class Identity:
@@ -35,6 +29,10 @@ class Identity:
     Attributes:
         arguments: The numbers and strings given to its constructor, as text. Ranks must agree on them.
         collections: The arrays, sets and dicts. Those may be a rank's own, so only saved states compare them.
+        attached_as: Its key in an engine's metrics, while that engine asks for its result.
+        part_of: Gives the tag of a composite, while that asks for its result or its state.
+        is_matched_by_line: Neither it nor a composite that holds it has been named or attached.
+        serial: Rises with each constructor that starts.
     """
 
     def __init__(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -43,11 +41,13 @@ class Identity:
         self.collections: dict[str, str] = {}
         self.name: str | None = None
         self.attached_as: str | None = None
-        self.was_attached = False
-        self._origin = ""
-        for name, value in _given(cls, args, kwargs):
-            if (text := _text(value)) is not None:
-                (self.collections if _is_collection(value) else self.arguments)[name] = text
+        self.part_of: Callable[[], str] | None = None
+        self.is_matched_by_line = True
+        self.serial = next(_serials)
+        self._origin = self._line = _calling_line()
+        for name, value in given_arguments(cls, args, kwargs).items():
+            if (text := as_text(value)) is not None:
+                (self.collections if is_collection(value) else self.arguments)[name] = text
 
     @property
     def configuration(self) -> dict[str, str]:
@@ -59,21 +59,33 @@ class Identity:
 
     def tag(self, doing: str) -> str:
         """What an exchange in this metric's name is called. It is the same on every rank and machine."""
+        if self.part_of is not None:
+            return f"{doing}, for {self.part_of()}"
         if self.attached_as is not None:
             return f"{doing}, attached as {self.attached_as!r}"
         return doing if self.name is not None else f"{doing}, built in {self._origin}"
 
     def note_origin(self, metric: Any, place: str | None = None) -> None:
-        """Gives it the place where it is being built, and a number among the metrics built there."""
-        place = place or _calling_line()
+        """Gives it the place where it is being built, and a number among the metrics built there.
+
+        For a subclass with a constructor that place is in the constructor, and ``_line`` is its caller.
+        """
+        self._origin = place = place or _calling_line()
         # A metric on one rank alone must not shift the numbers of those that all ranks build.
-        self._origin = place if is_local(metric._group) else _number(place, metric)
+        if not is_local(metric._group):
+            line = _line_at(place, metric._group)
+            line.count += 1
+            self._origin = f"{place}, number {line.count}"
+            # A composite has no samples of its own to mix up.
+            if not metric._has_parts:
+                _warn_of_mix_up(self._line, metric)
 
     def for_copy(self, metric: Any) -> "Identity":
         """A copy is a metric of its own, and must not be taken for its original."""
         twin = copy.copy(self)
-        twin.name, twin.attached_as, twin.was_attached = None, None, False
-        twin.note_origin(metric, f"a copy from {self._origin if self.name is None else repr(self.name)}")
+        twin.name, twin.attached_as, twin.part_of, twin.is_matched_by_line = None, None, None, True
+        twin._line = f"a copy from {self._origin if self.name is None else repr(self.name)}"
+        twin.note_origin(metric, twin._line)
         return twin
 
     def check_like(self, kind: str, configuration: Mapping[str, str], whose: str, verb: str) -> None:
@@ -106,7 +118,7 @@ class _Line:
     """What one line has built so far, for one group."""
 
     count: int = 0
-    last: "weakref.ref[Any] | None" = None
+    last_of_class: "dict[str, weakref.ref[Any]]" = field(default_factory=dict)
     has_warned: bool = False
 
 
@@ -114,12 +126,21 @@ class _Line:
 _lines: ContextVar["weakref.WeakKeyDictionary[Any, dict[str, _Line]]"] = ContextVar("lines")
 
 
-def _number(place: str, metric: Any) -> str:
-    line = _lines_of(metric._group).setdefault(place, _Line())
-    last = line.last and line.last()
-    line.count, line.last = line.count + 1, weakref.ref(metric)
-    # Arithmetic builds several metrics on one line, but they have no samples of their own to mix up.
-    if last is not None and not (line.has_warned or metric._has_parts) and _could_be_mixed_up(last):
+def _line_at(place: str, group: GroupLike) -> _Line:
+    if (by_group := _lines.get(None)) is None:
+        _lines.set(by_group := weakref.WeakKeyDictionary())
+    # None, the default group, takes no weak reference. Nor does a bad group, which compute reports.
+    lines = by_group.setdefault(group if type(group).__weakrefoffset__ else type(group), {})
+    return lines.setdefault(place, _Line())
+
+
+def _warn_of_mix_up(place: str, metric: Any) -> None:
+    line, kind = _line_at(place, metric._group), type(metric).__name__
+    last = line.last_of_class[kind]() if kind in line.last_of_class else None
+    line.last_of_class[kind] = weakref.ref(metric)
+    if last is None or line.has_warned or not last._identity.is_matched_by_line:
+        return
+    if last._awaits_compute() and channel_of(last._group).size > 1:
         line.has_warned = True
         warnings.warn(
             f"A metric is built in {place}, while the last one built there has samples and no result yet. "
@@ -127,72 +148,11 @@ def _number(place: str, metric: Any) -> str:
             "different orders, the results are silently mixed up. Call .named(key) on each.",
             stacklevel=1,
         )
-    return f"{place}, number {line.count}"
-
-
-def _lines_of(group: GroupLike) -> dict[str, _Line]:
-    if (by_group := _lines.get(None)) is None:
-        _lines.set(by_group := weakref.WeakKeyDictionary())
-    # None, the default group, takes no weak reference. Nor does a bad group, which compute reports.
-    return by_group.setdefault(group if type(group).__weakrefoffset__ else type(group), {})
-
-
-def _could_be_mixed_up(metric: Any) -> bool:
-    is_known_by_line = metric._identity.name is None and not metric._identity.was_attached
-    return is_known_by_line and metric._awaits_compute() and channel_of(metric._group).size > 1
 
 
 def _calling_line() -> str:
     """The module and line, outside this package, that is building a metric."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+    while frame.f_back is not None and is_ours(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return f"{frame.f_globals.get('__name__')}, line {frame.f_lineno}"
-
-
-def _given(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The constructor's arguments that may identify a metric, by name."""
-    try:
-        bound = inspect.signature(cls.__init__).bind(None, *args, **kwargs)
-    except TypeError:
-        return []
-    bound.apply_defaults()
-    ignored = _ignored_by(cls)
-    named = {name: value for name, value in bound.arguments.items() if name not in ignored}
-    named |= named.pop("kwargs", {})
-    named |= {f"args[{index}]": value for index, value in enumerate(named.pop("args", ()))}
-    return [(name, value) for name, value in named.items() if name not in ignored]
-
-
-def _ignored_by(cls: type) -> set[str]:
-    lists = [vars(base).get("ignored_arguments", ()) for base in cls.__mro__]
-    return _NEVER_IDENTIFY.union(*([names] if isinstance(names, str) else names for names in lists))
-
-
-def _is_collection(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_is_collection, value))
-    return isinstance(value, Mapping | Set | range) or bool(getattr(value, "ndim", 0))
-
-
-def _text(value: Any) -> str | None:
-    """None for functions and objects, which have no text that all ranks and runs share."""
-    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and not isinstance(value, str):
-        return _text(value.tolist()) if _is_setting(value) else None
-    if value is None or isinstance(value, bool | int | str | Enum | torch.dtype):
-        return repr(value)
-    if isinstance(value, Real):
-        return repr(float(value)).removesuffix(".0")
-    if isinstance(value, list | tuple | range | Set | Mapping):
-        texts = [_text(item) for item in (value.items() if isinstance(value, Mapping) else value)]
-        known = [text for text in texts if text is not None]
-        if len(known) == len(texts):
-            return f"[{', '.join(sorted(known) if isinstance(value, Set | Mapping) else known)}]"
-    return None
-
-
-def _is_setting(array: Any) -> bool:
-    if not isinstance(array, torch.Tensor):
-        return array.size <= _MOST_ELEMENTS
-    is_fixed = not (array.requires_grad or array.is_meta or isinstance(array, torch.nn.Parameter))
-    return is_fixed and array.layout == torch.strided and array.numel() <= _MOST_ELEMENTS

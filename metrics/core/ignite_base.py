@@ -1,15 +1,12 @@
 """Where instep's metrics meet ignite's. None of it reaches ignite.distributed, which torch-xla breaks."""
 
-import copy
 import operator
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import MethodType
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric as IgniteMetric
@@ -17,13 +14,12 @@ from ignite.metrics import MetricUsage
 from ignite.metrics.metric import EpochWise
 
 from ...common.arguments import check_callable, identity
-from ...common.nested import map_leaves
 from ...common.protocols import is_training
 from ...distributed.data.padding import warn_if_padded
-from ...distributed.discovery import GroupLike, channel_of, is_local
-from .feed import Feed
+from ...distributed.discovery import GroupLike, channel_of
+from .attributes import is_decorated
 from .identity import Identity
-from .overrides import is_overridden
+from .overrides import overrides
 from .saving import IGNITE_KEY, VERSION_KEY
 from .state import State
 
@@ -47,8 +43,12 @@ class EngineMetric(IgniteMetric):
 
     _identity: Identity
     _rank_state: State
-    _feed: Feed | None
-    _group: GroupLike
+    _group: GroupLike = None
+    _device = torch.device("cpu")
+    _has_parts = False
+    """It is made of other metrics, which hold its samples."""
+    _exchanges_in_update = False
+    """So it does that in its own name, also inside a composite."""
     _function_of_metrics: ClassVar[Any]
     """`MetricsLambda`, which arithmetic builds. It is a subclass of this one, so it enters itself."""
 
@@ -60,15 +60,17 @@ class EngineMetric(IgniteMetric):
         metrics_result_mode: Any,
     ) -> None:
         check_callable("output_transform", output_transform)
-        # ignite refuses an XLA device. Its constructor also resets, which may use any other.
         device = torch.device(device)
-        accepted = "cpu" if device.type == "xla" else device
-        super().__init__(output_transform, accepted, skip_unrolling, metrics_result_mode)
-        self._device = device
+        is_xla = device.type == "xla"
+        super().__init__(output_transform, "cpu" if is_xla else device, skip_unrolling, metrics_result_mode)
+        if is_xla:
+            # ignite refuses that device, so its reset has made any tensors on the host.
+            self._device = device
+            self.reset()
 
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = EpochWise()) -> None:  # noqa: B008
         """Writes the result to ``engine.state.metrics[name]``, by default at the end of each epoch."""
-        self._identity.was_attached = True
+        self._stop_matching_by_line()
         super().attach(engine, name, usage)
 
     def started(self, engine: Engine) -> None:
@@ -78,13 +80,13 @@ class EngineMetric(IgniteMetric):
         self.reset()
 
     def iteration_completed(self, engine: Engine) -> None:
-        if not is_overridden(self, "update"):
+        if not overrides(type(self), "update"):
             self._take(engine.state.output)
-        elif self._has_terms():
+        elif self._is_in_ignites_style():
+            super().iteration_completed(engine)
+        else:
             with torch.no_grad():
                 self._take(engine.state.output)
-        else:
-            super().iteration_completed(engine)
 
     def completed(self, engine: Engine, name: str) -> None:
         self._identity.attached_as = name
@@ -94,8 +96,19 @@ class EngineMetric(IgniteMetric):
             self._identity.attached_as = None
 
     @abstractmethod
-    def _has_terms(self) -> bool:
-        """If not, its state is in its attributes, or in other metrics."""
+    def _has_terms(self) -> bool: ...
+
+    def _keeps_state_itself(self) -> bool:
+        """All of it is in attributes that a user's class has set."""
+        return not (self._has_terms() or self._has_parts or self._exchanges_in_update)
+
+    def _is_in_ignites_style(self) -> bool:
+        """Its ``update`` expects a list of samples to arrive one by one."""
+        update = type(self).update
+        return overrides(type(self), "update") and (self._keeps_state_itself() or is_decorated(update))
+
+    def _stop_matching_by_line(self) -> None:
+        self._identity.is_matched_by_line = False
 
     def _take(self, output: Any) -> None:
         if self._output_transform is not identity:
@@ -133,34 +146,17 @@ class EngineMetric(IgniteMetric):
             )
         return tuple(output[key] for key in keys)
 
-    def _saved_attributes(self) -> list[str]:
-        """A subclass of one of ours may list the attributes of ignite's class too, which ours lacks."""
-        names = self._state_dict_all_req_keys
-        return [name for name in names if name in vars(self) or not self._has_terms()]
+    def _listed_attributes(self) -> Sequence[str]:
+        return self._state_dict_all_req_keys
 
     def _state_dict_per_rank(self) -> "OrderedDict[str, Any]":
         """ignite's containers keep a state for each rank. Each gets that of all, which counts once."""
         return self.state_dict()
 
     def _load_state_dict_per_rank(self, state_dict: Mapping[str, Any]) -> None:
-        if VERSION_KEY not in state_dict and not is_overridden(self, "load_state_dict"):
+        if VERSION_KEY not in state_dict and not overrides(type(self), "load_state_dict"):
             state_dict = {IGNITE_KEY: [state_dict] * channel_of(self._group).size}
         self.load_state_dict(state_dict)
-
-    def _is_saved_with_run(self) -> bool:
-        return not is_local(self._group)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._rank_state.release_feeds()
-        return {**vars(self), "_feed": None}
-
-    def __setstate__(self, d: dict[str, Any]) -> None:
-        vars(self).update(d)
-        self._identity = self._identity.for_copy(self)
-
-    def __copy__(self) -> Any:
-        """An independent metric with the same samples. Functions and models are shared."""
-        return _copy(self, {})
 
     __add__, __radd__ = _operator_pair(operator.add)
     __sub__, __rsub__ = _operator_pair(operator.sub)
@@ -187,22 +183,6 @@ class EngineMetric(IgniteMetric):
         if attr.startswith("_") or not callable(getattr(torch.Tensor, attr, None)):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {attr!r}")
         return partial(_derived, partial(_call_method, attr), self)
-
-
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
-    if isinstance(value, MethodType) and id(value.__self__) in copies:
-        return MethodType(value.__func__, copies[id(value.__self__)])
-    if isinstance(value, State | np.ndarray | set):
-        return copy.deepcopy(value)
-    if isinstance(value, torch.Tensor):
-        return value if isinstance(value, torch.nn.Parameter) else value.clone()
-    if not isinstance(value, IgniteMetric):
-        return value
-    # An operand that is used twice stays one metric.
-    if id(value) not in copies:
-        copies[id(value)] = twin = object.__new__(type(value))
-        twin.__setstate__(map_leaves(partial(_copy, copies=copies), value.__getstate__()))
-    return copies[id(value)]
 
 
 def _is_list_of_tensors(value: Any) -> bool:

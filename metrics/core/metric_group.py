@@ -1,6 +1,7 @@
 """Several metrics as one."""
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from ignite.metrics import Metric as IgniteMetric
 from ...common.arguments import identity
 from .composite import Composite, common_group, takes_a_feed
 from .feed import Feed, add_to_all
+from .metric import Metric
 from .metrics_lambda import MetricsLambda
+from .tensors import as_tensor
 
 
 class MetricGroup(Composite):
@@ -78,6 +81,15 @@ class MetricGroup(Composite):
             (members[0]._output_transform, Feed(inputs, members)) for (_, inputs), members in readers.items()
         ]
 
+    def _parts_of(self, output: Any) -> list[Any]:
+        parts = super()._parts_of(output)
+        if self._skip_unrolling or not _are_lists_of_samples(parts[0]):
+            return parts
+        if not any(_expects_single_samples(leaf, parts[0]) for leaf in self._leaves()):
+            return parts
+        y_pred, y = ([as_tensor(sample, "A sample")[None] for sample in side] for side in parts[0])
+        return list(zip(y_pred, y, strict=True))
+
     def _from_mapping(self, output: Mapping[str, Any]) -> Any:
         # As in ignite, members get the pair if the output has one, unless that would cost Loss its arguments.
         is_pair = {"y_pred", "y"} <= output.keys() and not output.get("criterion_kwargs")
@@ -91,6 +103,21 @@ class MetricGroup(Composite):
 
     def _describe(self) -> str:
         return f"{super()._describe()} for {', '.join(map(str, self.metrics))}"
+
+
+def _are_lists_of_samples(output: Any) -> bool:
+    if not (isinstance(output, tuple | list) and len(output) == 2):
+        return False
+    are_lists = all(isinstance(side, tuple | list) for side in output) and len(output[0]) == len(output[1])
+    return are_lists and all(isinstance(each, torch.Tensor | Number) for side in output for each in side)
+
+
+def _expects_single_samples(metric: IgniteMetric, lists: Any) -> bool:
+    """ignite's group would hand them over one by one."""
+    if isinstance(metric, Metric):
+        return metric._is_in_ignites_style() and not metric._skip_unrolling
+    # Its transform may be there to stack the lists.
+    return not metric._skip_unrolling and _transformed(metric._output_transform, lists) is lists
 
 
 def _transformed(transform: Callable[..., Any], output: Any) -> Any:

@@ -68,7 +68,8 @@ class MetricsLambda(Composite):
             operand.iteration_completed(engine)
 
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = EpochWise()) -> None:  # noqa: B008
-        usage, self._identity.was_attached = self._check_usage(usage), True
+        usage = self._check_usage(usage)
+        self._stop_matching_by_line()
         for operand in self._operands():
             for event, handler in _updating_handlers(operand, usage):
                 if not engine.has_event_handler(handler, event):

@@ -1,31 +1,55 @@
 """What a user's subclass has taken over, and so what the base may no longer assume."""
 
+import inspect
+from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
+from functools import lru_cache
 from numbers import Number
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 
 _PACKAGE = __name__.removesuffix("core.overrides")
+_NOT_READ_BY_TERMS = ("_group", "_output_transform", "inputs")
+_MAY_HOLD_WEIGHTS = MutableMapping | np.ndarray | torch.Tensor
 
 
-def is_overridden(metric: object, method: str) -> bool:
-    """Whether that method comes from outside instep."""
-    return not getattr(getattr(type(metric), method), "__module__", "").startswith(_PACKAGE)
+def is_ours(module: str | None) -> bool:
+    return module is not None and module.startswith(_PACKAGE)
+
+
+@lru_cache(maxsize=1024)
+def overrides(cls: type, method: str) -> bool:
+    """Whether that method of the class comes from outside instep."""
+    return not is_ours(getattr(getattr(cls, method), "__module__", None))
 
 
 def terms_can_wait(metric: object) -> bool:
     """Whether ``terms`` will give later what it would give now.
 
-    A user's may read what their ``update`` has just stored, or an attribute that changes in place.
+    A user's may read what their ``update`` has just stored, or something that changes in place.
     Setting an attribute is no danger, since `Metric` folds its held batches first.
     """
-    if not is_overridden(metric, "terms"):
+    cls = type(metric)
+    if not overrides(cls, "terms"):
         return True
-    if is_overridden(metric, "update") or is_overridden(metric, "iteration_completed"):
+    if overrides(cls, "update") or overrides(cls, "iteration_completed"):
         return False
-    ours = ("_group", "_output_transform", "inputs")
-    return all(_is_constant(value) for name, value in vars(metric).items() if name not in ours)
+    attributes = (value for name, value in vars(metric).items() if name not in _NOT_READ_BY_TERMS)
+    is_shared_state = (isinstance(value, _MAY_HOLD_WEIGHTS) for value in _named_in_terms(cls))
+    return all(map(_is_constant, attributes)) and not any(is_shared_state)
+
+
+def _named_in_terms(cls: Any) -> Iterator[Any]:
+    """The class attributes, globals and enclosed variables that ``terms`` mentions."""
+    if isinstance(terms := inspect.unwrap(cls.terms), FunctionType):
+        for name in terms.__code__.co_names:
+            yield getattr(cls, name, terms.__globals__.get(name))
+        for cell in terms.__closure__ or ():
+            with suppress(ValueError):  # It has no value yet.
+                yield cell.cell_contents
 
 
 def _is_constant(value: Any) -> bool:
@@ -33,5 +57,5 @@ def _is_constant(value: Any) -> bool:
         return all(map(_is_constant, value))
     if isinstance(value, FunctionType):
         return not value.__closure__
-    is_ours = type(value).__module__.startswith(_PACKAGE)
-    return is_ours or value is None or isinstance(value, Number | str | bytes | torch.dtype | torch.device)
+    is_plain = value is None or isinstance(value, Number | str | bytes | torch.dtype | torch.device)
+    return is_plain or is_ours(type(value).__module__)

@@ -2,9 +2,12 @@
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
+from ...common.nested import leaves
 from .identity import Identity
 from .state import Snapshot, State
 
@@ -19,8 +22,8 @@ def pack(identity: Identity, content: Any) -> "OrderedDict[str, Any]":
     return OrderedDict(heading, content=content)
 
 
-def unpack(identity: Identity, state_dict: Any) -> Any:
-    """Returns the content, if it was saved by a metric like this one."""
+def check(identity: Identity, state_dict: Any) -> None:
+    """Raises unless a metric like this one saved it."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a mapping, got {type(state_dict).__name__}")
     if VERSION_KEY not in state_dict:
@@ -31,7 +34,6 @@ def unpack(identity: Identity, state_dict: Any) -> Any:
     if state_dict[VERSION_KEY] != _VERSION:
         raise ValueError(f"This state has version {state_dict[VERSION_KEY]}. Upgrade instep to load it.")
     identity.check_like(state_dict["metric"], state_dict["configuration"], "saved", "load")
-    return state_dict["content"]
 
 
 def state_in(state_dict: Mapping[str, Any]) -> State:
@@ -48,6 +50,19 @@ def is_one_ranks(state_dict: Mapping[str, Any]) -> bool:
 
 def is_ignites(state_dict: Any) -> bool:
     return isinstance(state_dict, Mapping) and IGNITE_KEY in state_dict
+
+
+def ranks_in_ignites(state_dict: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+    by_rank = state_dict[IGNITE_KEY]
+    if not (isinstance(by_rank, Sequence) and by_rank and all(isinstance(each, Mapping) for each in by_rank)):
+        raise ValueError(f"A state that ignite saved has a dict for each rank, got {by_rank!r:.80}")
+    return by_rank
+
+
+def has_samples(ignites_state: Any) -> bool:
+    """ignite resets to zeros, or to -1 for a maximum. The constants of its arithmetic are no samples."""
+    totals = [leaf for keys, leaf in leaves(ignites_state) if keys[-2:-1] not in (("args",), ("kwargs",))]
+    return any(each.any() if isinstance(each, torch.Tensor) else each not in (None, 0, -1) for each in totals)
 
 
 def warn_of_ignites(identity: Identity) -> None:

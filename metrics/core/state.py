@@ -26,6 +26,16 @@ class Snapshot:
     reports: dict[str, dict[int, Report]] = field(default_factory=dict)
     """For each flag that was raised, what each rank saw."""
 
+    def add(self, name: str, kind: type[Statistic], part: Any) -> None:
+        """A statistic and its subclass have one key, so the key may be there already."""
+        key = key_of(name, kind)
+        if issubclass(kind, Additive):
+            self.tables[key] = self.tables[key] + part if key in self.tables else part
+        else:
+            self.gathered[key] = (
+                kind_of(key).merge([self.gathered[key], part]) if key in self.gathered else part
+            )
+
     def plus(self, other: "Snapshot") -> "Snapshot":
         """Shares no table with either, since an exported table may be the running one."""
         tables = {key: table.copy() for key, table in (self.tables | other.tables).items()}
@@ -38,7 +48,11 @@ class Snapshot:
 
     def values(self) -> dict[str, Any]:
         """What the formula gets, by name."""
-        return {name_of(key): kind_of(key).value(part) for key, part in (self.tables | self.gathered).items()}
+        parts = self.tables | self.gathered
+        values = {name_of(key): kind_of(key).value(part) for key, part in parts.items()}
+        if len(values) < len(parts):
+            raise TypeError(f"terms must always give one kind of statistic for a name, got {sorted(parts)}")
+        return values
 
     def to_plain(self) -> dict[str, Any]:
         """Only what torch.load(weights_only=True) opens."""
@@ -69,6 +83,7 @@ class State:
         loss: Why some samples are missing, if a fold has failed.
         feeds: Those that may be holding batches for it.
         merged: The state of all ranks, while a composite that has fetched it computes.
+        awaits_compute: Whether it has had an update since its last result. None if nothing has told.
     """
 
     def __init__(self, restored: Snapshot | None = None, carried: Snapshot | None = None) -> None:
@@ -77,7 +92,8 @@ class State:
         self.loss: str | None = None
         self.feeds: dict[Holder, None] = {}
         self.merged: Snapshot | None = None
-        self.saw_nan = self.awaits_compute = False
+        self.saw_nan = False
+        self.awaits_compute: bool | None = None
         self._running: dict[tuple[str, type[Statistic]], Any] = {}
 
     def check_layout(self, layout: str | None, metric: str, source: str = "this batch") -> None:
@@ -111,8 +127,7 @@ class State:
         snapshot = Snapshot(self.layout)
         for (name, kind), running in self._running.items():
             if (part := kind.export(running)) is not None:
-                parts = snapshot.tables if issubclass(kind, Additive) else snapshot.gathered
-                parts[key_of(name, kind)] = part
+                snapshot.add(name, kind, part)
         return _sum_of(self.restored if with_restored else None, self.carried, snapshot) or snapshot
 
     def plus(self, other: "State", shares_restored: bool) -> "State":

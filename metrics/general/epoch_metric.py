@@ -89,7 +89,9 @@ class EpochMetric(Metric):
         self.compute_fn, self._check_compute_fn = compute_fn, check_compute_fn
         self._keeps_order = order == "dataset"
         self._doubts_order = check_compute_fn and order is None
-        self._identity.arguments["order"] = repr(order or "value")
+        # Left out, it gives the state that "value" gives. A subclass may have an "order" of its own.
+        if self._identity.arguments.get("order", "None") == "None":
+            self._identity.arguments["order"] = repr(order or "value")
         if self._keeps_order:
             self.inputs = _PlacedPairs()
         super().__init__(output_transform, device, skip_unrolling, group=group)
@@ -101,8 +103,9 @@ class EpochMetric(Metric):
     def update(self, output: Any) -> None:
         y_pred, y = unpack_pair(output)
         if self._keeps_order:
-            places, self._places = self._places.of_next(len(y), self._group)
+            places, following = self._places.of_next(len(y), self._group)
             super().update((y_pred, y, places))
+            self._places = following
         else:
             super().update((y_pred, y))
         if self._wants_trial and len(y):

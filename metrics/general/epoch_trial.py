@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +81,7 @@ def _alike(first: Any, second: Any, columns: tuple[torch.Tensor, ...]) -> bool:
 
     def is_close(a: Any, b: Any) -> bool:
         a, b = (each.tolist() if isinstance(each, torch.Tensor) else each for each in (a, b))
+        a, b = (float(each) if isinstance(each, Fraction) else each for each in (a, b))
         if isinstance(a, str) or isinstance(b, str):
             return isinstance(a, str) and isinstance(b, str) and a == b
         # Objects such as figures cannot be compared.

@@ -3,7 +3,7 @@
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from ignite.engine import Engine, Events
@@ -13,10 +13,12 @@ from ignite.metrics import MetricUsage
 from ignite.metrics.metric import RunningBatchWise, SingleEpochRunningBatchWise
 
 from ...common.arguments import check_int, check_number
-from ...common.nested import leaves, map_leaves, map_tensors
+from ...common.nested import map_leaves, map_tensors
 from ...distributed.discovery import GroupLike
-from ..core import attributes, results, saving
+from ..core import results, saving
 from ..core.metric import Device, Metric
+from ..core.overrides import overrides
+from ..core.saved_attributes import ignites_state_at
 from .running_sources import OutputMean, Window
 
 _EVERY_STEP = RunningBatchWise()
@@ -49,7 +51,7 @@ class RunningAverage(Metric):
     """
 
     required_output_keys = None
-    _has_parts = True
+    _exchanges_in_update = True
 
     def __init__(
         self,
@@ -100,18 +102,19 @@ class RunningAverage(Metric):
         self._rank_state.awaits_compute = False
         return self._value
 
-    def named(self, name: str) -> "RunningAverage":
-        self._window.named(name)
-        return super().named(name)
-
     def started(self, engine: Engine) -> None:
         if not (self._was_just_loaded and _is_resuming(engine)):
             self.reset()
 
     def iteration_completed(self, engine: Engine) -> None:
-        if not self._feeds_source(engine):
+        has_own_update = overrides(type(self), "update")
+        if not (self._feeds_source(engine) or (has_own_update and self.src is None)):
             self._window.source.iteration_completed(engine)
-        self._step(f" in epoch {engine.state.epoch}")
+        if has_own_update:
+            with torch.no_grad():
+                self.update(self._output_transform(engine.state.output) if self.src is None else None)
+        else:
+            self._step(f" in epoch {engine.state.epoch}")
 
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = _EVERY_STEP) -> None:
         """Writes the average to ``engine.state.metrics[name]``, by default after every iteration."""
@@ -121,6 +124,7 @@ class RunningAverage(Metric):
             engine.add_event_handler(Events.ITERATION_COMPLETED, self.src.iteration_completed)
         super().attach(engine, name, usage)
         self._window._identity.attached_as = name
+        self._window._stop_matching_by_line()
 
     def detach(self, engine: Engine, usage: str | MetricUsage = _EVERY_STEP) -> None:
         if self._feeds_source(engine):
@@ -135,36 +139,32 @@ class RunningAverage(Metric):
         steps = [self._steps, self._steps_in_window]
         return self._pack({"value": self._value, "steps": steps, "window": self._window.state_dict()})
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes the state of ignite's RunningAverage too."""
-        if saving.is_ignites(state_dict):
-            content = self._take_over(state_dict[saving.IGNITE_KEY])
-        else:
-            content = saving.unpack(self._identity, state_dict)
-            load_attributes = attributes.prepare_load(
-                self, self._saved_attributes(), state_dict.get("attributes")
-            )
-            self._window.load_state_dict(content["window"])
-            load_attributes()
-        self._value = results.finish(content["value"], self._device)
-        self._steps, self._steps_in_window = content["steps"]
-        self._was_just_loaded = True
+    def _load_content(self, state_dict: Mapping[str, Any]) -> None:
+        content = state_dict["content"]
+        self._window.load_state_dict(content["window"])
+        self._go_on_from(content["value"], *content["steps"])
 
-    def _take_over(self, by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def _load_ignites(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
         """The value is alike on all ranks. ``src`` has samples only if a step was under way."""
         if "_value" not in by_rank[0]:
             raise ValueError(f"No RunningAverage saved this state. Its keys are {list(by_rank[0])}.")
-        sources = [each.get("src") for each in by_rank]
+        if (by_rank[0].get("src") is None) != (self.src is None):
+            raise ValueError("Of this RunningAverage and the saved one, only one has a src")
         self._window.reset()
-        if self.src is not None and any(_is_not_zero(value) for _, value in leaves(sources)):
-            self.src.load_state_dict({saving.IGNITE_KEY: sources})
+        if self.src is not None and saving.has_samples([each["src"] for each in by_rank]):
+            self.src.load_state_dict(ignites_state_at(("src",), by_rank))
         value = map_tensors(torch.Tensor.double, by_rank[0]["_value"])
-        return {"value": value, "steps": [int(value is not None), 0]}
+        self._go_on_from(value, steps=int(value is not None), steps_in_window=0)
 
-    def _saved_attributes(self) -> list[str]:
-        return [name for name in super()._saved_attributes() if name not in ("_value", "src")]
+    def _go_on_from(self, value: Any, steps: int, steps_in_window: int) -> None:
+        self._value = results.finish(value, self._device)
+        self._steps, self._steps_in_window = steps, steps_in_window
+        self._was_just_loaded = True
 
-    def _prepare_merge(self, other: Any) -> Callable[[], None]:
+    def _listed_attributes(self) -> Sequence[str]:
+        return [name for name in super()._listed_attributes() if name not in ("_value", "src")]
+
+    def _prepare_merge(self, other: Any) -> NoReturn:
         raise TypeError("RunningAverage depends on the order of its steps, so it cannot merge")
 
     def _step(self, when: str) -> None:
@@ -196,10 +196,6 @@ class RunningAverage(Metric):
         if self.epoch_bound is None:
             return super()._check_usage(usage)
         return SingleEpochRunningBatchWise() if self.epoch_bound else _EVERY_STEP
-
-
-def _is_not_zero(value: Any) -> bool:
-    return bool(value.any() if isinstance(value, torch.Tensor) else value)
 
 
 def _is_resuming(engine: Engine) -> bool:

@@ -1,7 +1,7 @@
 """The keys "name:Kind" under which statistics cross ranks and are saved."""
 
+import inspect
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 from .base import Statistic
@@ -12,10 +12,16 @@ from .samples import Samples
 from .sums import Sum
 
 _OURS = {kind.__name__: kind for kind in (Count, Histogram, Invalid, Max, Min, NaNs, Samples, Sum, Suspect)}
+_READ_A_STATE = ("merge", "value")
+# Of two classes with one name, the one last in use has replaced the other, as in a notebook.
+_in_use: dict[str, type[Statistic]] = dict(_OURS)
 
 
 def key_of(name: str, kind: type[Statistic]) -> str:
-    return f"{name}:{_stored_name(kind)}"
+    stored = kind.__name__ if _OURS.get(kind.__name__) is kind else _stored_name(kind)
+    if stored not in _OURS:
+        _in_use[stored] = kind
+    return f"{name}:{stored}"
 
 
 def name_of(key: str) -> str:
@@ -23,32 +29,33 @@ def name_of(key: str) -> str:
 
 
 def kind_of(key: str) -> Any:
-    stored = key.rpartition(":")[2]
-    if stored in _OURS:
-        return _OURS[stored]
-    # Of two classes with one name, the later has replaced the earlier, as in a notebook.
-    if found := [kind for kind in _subclasses(Statistic) if _full_name(kind) == stored]:
+    if (stored := key.rpartition(":")[2]) in _in_use:
+        return _in_use[stored]
+    # A rank without samples has never called terms.
+    defined = [kind for kind in _subclasses(Statistic) if not inspect.isabstract(kind)]
+    if found := [kind for kind in defined if _stored_name(kind) == stored]:
         return found[-1]
-    raise ValueError(f"The state holds the statistic {stored}, which this process has not defined")
+    raise ValueError(
+        f"The state holds the statistic {stored}, which this process has not defined. "
+        "Define its class at the top level of a module."
+    )
 
 
-@cache
 def _stored_name(kind: type[Statistic]) -> str:
     """A subclass that changes only how terms go in is stored as its base."""
+    methods = [getattr(kind, method, None) for method in _READ_A_STATE]
     for name, base in _OURS.items():
-        if issubclass(kind, base) and all(
-            getattr(kind, method, None) == getattr(base, method, None) for method in ("merge", "value")
-        ):
+        if issubclass(kind, base) and methods == [getattr(base, method, None) for method in _READ_A_STATE]:
             return name
-    return _full_name(kind)
-
-
-def _full_name(kind: type) -> str:
     # A spawned process has another name for the main module.
-    return f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__name__}"
+    name = f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
+    # The classes that one function makes differ only in what they enclose.
+    enclosed = [cell.cell_contents for each in methods for cell in getattr(each, "__closure__", None) or ()]
+    settings = [f"[{value!r}]" for value in enclosed if isinstance(value, int | float | str)]
+    return "".join([name, *settings]).replace(":", ";")
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type) -> Iterator[Any]:
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -21,6 +21,7 @@ def both_as_lists(y_pred, y):
     return y_pred.tolist(), y.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:compute_fn gives another result")
 def test_the_function_sees_the_same_rows_in_the_same_order_everywhere(ranks):
     def job():
         rows = [(3.0, 0), (1.0, 7), (2.0, 5), (1.0, 4)][world().rank :: world().size]
