@@ -13,10 +13,12 @@ Keys = tuple[Any, ...]
 IsLeaf = Callable[[Any], bool] | None
 """Picks containers that are to be taken whole."""
 
+_CONTAINERS = (list, tuple, deque, Mapping)
+
 
 def children(value: Any, is_leaf: IsLeaf = None) -> list[tuple[Any, Any]] | None:
     """The keys and values in a container. None for a leaf."""
-    if not isinstance(value, list | tuple | deque | Mapping) or (is_leaf is not None and is_leaf(value)):
+    if not isinstance(value, _CONTAINERS) or (is_leaf is not None and is_leaf(value)):
         return None
     return list(value.items() if isinstance(value, Mapping) else enumerate(value))
 

@@ -13,7 +13,7 @@ from ...common.nested import map_tensors
 from ...distributed.discovery import channel_of
 from ...distributed.errors import MismatchError
 from ...distributed.exchange.reduce import combine
-from .identity import Identity, naming_the_cure
+from .identity import Identity, gather_under_tag
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Operations = dict[str, str]
@@ -166,8 +166,7 @@ def _totals_over_ranks(
             if not isinstance(value, Number | torch.Tensor):
                 raise TypeError(f"sync_all_reduce takes numbers and tensors, but {name} is a {type(value)}")
         on_host = map_tensors(torch.Tensor.cpu, own)
-    with naming_the_cure():
-        by_rank = channel.gather(tag, on_host)
+    by_rank = gather_under_tag(channel, tag, on_host)
     return {
         name: placed_like(own[name], total_of(name, [each[name] for each in by_rank], how), metric)
         for name, how in operations.items()

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeGuard
 
 from ignite.metrics import Metric as IgniteMetric
@@ -33,22 +32,29 @@ class Composite(Metric):
 
     def _leaves(self) -> list[Any]:
         """The metrics below this one that hold state, each once however often it is used."""
-        nested = (part._leaves() if isinstance(part, Composite) else [part] for part in self._parts())
-        return list(dict.fromkeys(leaf for leaves in nested for leaf in leaves))
+        leaves = []
+        for part in self._parts():
+            leaves += part._leaves() if isinstance(part, Composite) else [part]
+        return list(dict.fromkeys(leaves))
+
+    def _our_leaves(self) -> list[Metric]:
+        return [leaf for leaf in self._leaves() if isinstance(leaf, Metric)]
 
     def reset(self) -> None:
         for part in self._parts():
             part.reset()
 
     def compute(self) -> Any:
-        with self._merged_together("compute"):
+        leaves = self._our_leaves()
+        with self._merged_together(leaves, "compute"):
             result = self._combine()
-        counts = [leaf.num_samples for leaf in self._leaves() if _counts_samples(leaf)]
+        # One in ignite's style may have an attribute of that name for its own rank's count.
+        counts = [leaf.num_samples for leaf in leaves if not leaf._keeps_state_itself()]
         self.num_samples = max(filter(None, counts), default=None)
         return result
 
     def state_dict(self) -> "OrderedDict[str, Any]":
-        with self._merged_together("state_dict"):
+        with self._merged_together(self._our_leaves(), "state_dict"):
             return self._pack([leaf.state_dict() for leaf in self._leaves()])
 
     def _load_content(self, state_dict: Mapping[str, Any]) -> None:
@@ -104,20 +110,23 @@ class Composite(Metric):
         return [*changes, *prepare_merges(pairs, kind)]
 
     @contextmanager
-    def _merged_together(self, doing: str) -> Iterator[None]:
+    def _merged_together(self, leaves: list[Metric], doing: str) -> Iterator[None]:
         """Hands each leaf its merged state, so that its own ``compute`` needs no exchange.
 
         What a leaf still exchanges itself, it does in this one's name. The outermost composite does both.
         """
-        leaves = [leaf for leaf in self._leaves() if isinstance(leaf, Metric) and not leaf._identity.part_of]
+        if not (leaves := [leaf for leaf in leaves if leaf._identity.part_of is None]):
+            yield
+            return
+        tag = self._tag(doing)
         by_group: dict[Any, list[Metric]] = {}
         for index, leaf in enumerate(leaves):
-            leaf._identity.part_of = partial(self._tag, f"part {index + 1}")
+            leaf._identity.part_of = f"part {index + 1} in {tag}"
             if leaf._has_terms():
                 by_group.setdefault("local" if is_local(leaf._group) else leaf._group, []).append(leaf)
         try:
             for members in by_group.values():
-                for leaf, merged in zip(members, merge_over_ranks(members, self._tag(doing)), strict=True):
+                for leaf, merged in zip(members, merge_over_ranks(members, tag), strict=True):
                     leaf._rank_state.merged = merged
             yield
         finally:
@@ -126,15 +135,15 @@ class Composite(Metric):
 
     def _stop_matching_by_line(self) -> None:
         super()._stop_matching_by_line()
-        for leaf in self._leaves():
-            if isinstance(leaf, Metric) and not leaf._exchanges_in_update:
+        for leaf in self._our_leaves():
+            if not leaf._exchanges_in_update:
                 leaf._stop_matching_by_line()
 
     def _tag(self, doing: str) -> str:
         # Only the leaves' states cross ranks, so their names, which the description has, are enough.
-        if all(isinstance(leaf, Metric) and leaf._identity.name is not None for leaf in self._leaves()):
-            return f"{doing} of {self._describe()}"
-        return super()._tag(doing)
+        doing = f"{doing} of {self._describe()}"
+        is_named = all(leaf._identity.name is not None for leaf in self._our_leaves())
+        return doing if is_named else self._identity.tag(doing)
 
     def _describe(self) -> str:
         parts = (
@@ -147,11 +156,6 @@ def common_group(parts: Sequence[IgniteMetric]) -> Any:
     """The group to give a composite of these parts, so that one on `local()` is not counted as built."""
     groups = [part._group for part in parts if isinstance(part, Metric)]
     return groups[0] if groups and all(map(is_local, groups)) else None
-
-
-def _counts_samples(metric: IgniteMetric) -> bool:
-    """One in ignite's style may have an attribute of that name for its own rank's count."""
-    return isinstance(metric, Metric) and not metric._keeps_state_itself()
 
 
 def takes_a_feed(metric: IgniteMetric) -> TypeGuard[Metric]:

@@ -132,6 +132,16 @@ class Feed:
                 reader._rank_state.add({**common, **reader.terms(batch)})
 
 
+def folding_first(set_attribute: Callable[[Any, str, Any], None]) -> Any:
+    """A ``__setattr__`` by which held batches meet ``terms`` with the attributes that their update saw."""
+
+    def fold_and_set(reader: Reader, name: str, value: Any) -> None:
+        reader._rank_state.release_feeds()
+        set_attribute(reader, name, value)
+
+    return fold_and_set
+
+
 def add_to_all(outputs: Iterable[tuple[Feed, Any]], update_others: Callable[[], None]) -> None:
     """No feed takes its output until all have checked theirs, and the metrics without one are updated."""
     accepted = [(feed, feed.accept(output)) for feed, output in outputs]

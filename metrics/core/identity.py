@@ -5,14 +5,14 @@ import itertools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...distributed.discovery import GroupLike, channel_of, is_local
 from ...distributed.errors import MismatchError
+from ...distributed.exchange.channel import Channel
 from .arguments import as_text, given_arguments, is_collection
 from .overrides import is_ours
 
@@ -30,7 +30,7 @@ class Identity:
         arguments: The numbers and strings given to its constructor, as text. Ranks must agree on them.
         collections: The arrays, sets and dicts. Those may be a rank's own, so only saved states compare them.
         attached_as: Its key in an engine's metrics, while that engine asks for its result.
-        part_of: Gives the tag of a composite, while that asks for its result or its state.
+        part_of: Its place in a composite, while that asks for its result or its state.
         is_matched_by_line: Neither it nor a composite that holds it has been named or attached.
         serial: Rises with each constructor that starts.
     """
@@ -41,7 +41,7 @@ class Identity:
         self.collections: dict[str, str] = {}
         self.name: str | None = None
         self.attached_as: str | None = None
-        self.part_of: Callable[[], str] | None = None
+        self.part_of: str | None = None
         self.is_matched_by_line = True
         self.serial = next(_serials)
         self._origin = self._line = _calling_line()
@@ -60,7 +60,7 @@ class Identity:
     def tag(self, doing: str) -> str:
         """What an exchange in this metric's name is called. It is the same on every rank and machine."""
         if self.part_of is not None:
-            return f"{doing}, for {self.part_of()}"
+            return f"{doing}, for {self.part_of}"
         if self.attached_as is not None:
             return f"{doing}, attached as {self.attached_as!r}"
         return doing if self.name is not None else f"{doing}, built in {self._origin}"
@@ -102,14 +102,17 @@ class Identity:
                 )
 
 
-@contextmanager
-def naming_the_cure() -> Iterator[None]:
-    """For an exchange under a metric's tag."""
+def name_the_cure(error: MismatchError) -> None:
+    """For the error of an exchange under a metric's tag."""
+    if "different operations" in str(error):
+        error.args = (f"{error}{_CURE}",)
+
+
+def gather_under_tag(channel: Channel, tag: str, value: Any) -> list[Any]:
     try:
-        yield
+        return channel.gather(tag, value)
     except MismatchError as error:
-        if "different operations" in str(error):
-            error.args = (f"{error}{_CURE}",)
+        name_the_cure(error)
         raise
 
 

@@ -11,7 +11,7 @@ from ...common.arguments import identity
 from ...distributed.discovery import GroupLike
 from ..statistics import Statistic
 from . import results
-from .feed import Feed
+from .feed import Feed, folding_first
 from .inputs import Inputs, Pairs
 from .overrides import overrides
 from .state import State
@@ -99,11 +99,10 @@ class Metric(StatefulMetric):
             result = results.spoil(result)
         return results.finish(result, self._device)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Batches that are held must meet `terms` with the attributes as they were at their update.
-        if overrides(type(self), "terms"):
-            self._rank_state.release_feeds()
-        super().__setattr__(name, value)
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if overrides(cls, "terms"):
+            cls.__setattr__ = folding_first(cls.__setattr__)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_feed": None}

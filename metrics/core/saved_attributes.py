@@ -15,7 +15,7 @@ from ...common.nested import Keys, leaves, map_leaves, map_tensors, spell
 from ...distributed.discovery import channel_of
 from ...distributed.exchange.wire import digest
 from .attributes import declared_operations, forget_result, placed_like, total_of, value_of
-from .identity import naming_the_cure
+from .identity import gather_under_tag
 from .saving import IGNITE_KEY
 
 _VERSION = 1
@@ -32,8 +32,7 @@ def save(metric: Any) -> dict[str, Any]:
         metrics = {place: each.state_dict() for place, each in _metrics_by_place(own).items()}
         plain = map_leaves(_as_saved, {name: _unboxed(value) for name, value in own.items()})
         off_host = [keys[0] for keys, each in leaves(own) if torch.is_tensor(each) and not each.is_cpu]
-    with naming_the_cure():
-        by_rank, names_by_rank = zip(*channel.gather(tag, (plain, sorted(set(off_host)))), strict=True)
+    by_rank, names_by_rank = zip(*gather_under_tag(channel, tag, (plain, sorted(set(off_host)))), strict=True)
     on_accelerator = sorted(set().union(*names_by_rank))
     return {"version": _VERSION, "ranks": list(by_rank), "metrics": metrics, "on_accelerator": on_accelerator}
 

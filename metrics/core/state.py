@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any, Protocol
 
 import numpy as np
@@ -88,7 +87,7 @@ class State:
 
     def __init__(self, restored: Snapshot | None = None, carried: Snapshot | None = None) -> None:
         self.restored, self.carried = restored, carried
-        self.layout = next((each.layout for each in (restored, carried) if each and each.layout), None)
+        self.layout = (restored and restored.layout) or (carried and carried.layout) or None
         self.loss: str | None = None
         self.feeds: dict[Holder, None] = {}
         self.merged: Snapshot | None = None
@@ -128,12 +127,17 @@ class State:
         for (name, kind), running in self._running.items():
             if (part := kind.export(running)) is not None:
                 snapshot.add(name, kind, part)
-        return _sum_of(self.restored if with_restored else None, self.carried, snapshot) or snapshot
+        for earlier in (self.carried, self.restored if with_restored else None):
+            snapshot = earlier.plus(snapshot) if earlier else snapshot
+        return snapshot
 
     def plus(self, other: "State", shares_restored: bool) -> "State":
         """A new state with the samples of both. What the other loaded may be this rank's alone."""
         own, theirs = self.snapshot(with_restored=False), other.snapshot(with_restored=not shares_restored)
-        both = State(_sum_of(self.restored, other.restored if shares_restored else None), own.plus(theirs))
+        restored = self.restored
+        if shares_restored and other.restored:
+            restored = restored.plus(other.restored) if restored else other.restored
+        both = State(restored, own.plus(theirs))
         both.awaits_compute = True
         return both
 
@@ -170,11 +174,6 @@ def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channe
             for key in (key for key in snapshot.gathered if issubclass(kind_of(key), Flag)):
                 snapshot.reports[key] = {rank: part[key] for rank, part in enumerate(parts) if key in part}
     return merged
-
-
-def _sum_of(*snapshots: Snapshot | None) -> Snapshot | None:
-    present = [each for each in snapshots if each is not None]
-    return reduce(Snapshot.plus, present) if present else None
 
 
 def _merge_gathered(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

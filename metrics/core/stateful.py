@@ -13,8 +13,9 @@ from ignite.metrics import Metric as IgniteMetric
 
 from ...common.nested import map_leaves, spell
 from ...distributed.discovery import channel_of, is_local
+from ...distributed.errors import MismatchError
 from . import attributes, saved_attributes, saving
-from .identity import Identity, naming_the_cure
+from .identity import Identity, name_the_cure
 from .ignite_base import EngineMetric
 from .overrides import overrides
 from .saved_attributes import Change
@@ -163,8 +164,11 @@ class StatefulMetric(EngineMetric):
 def merge_over_ranks(metrics: Sequence[StatefulMetric], tag: str) -> list[Snapshot]:
     """One exchange, for metrics that have one group."""
     states, names = [each._own_state() for each in metrics], [type(each).__name__ for each in metrics]
-    with naming_the_cure():
+    try:
         return merge_states(states, names, tag, channel_of(metrics[0]._group))
+    except MismatchError as error:
+        name_the_cure(error)
+        raise
 
 
 def prepare_merges(pairs: Iterable[tuple[Any, Any]], owner: str) -> list[Change]:

@@ -18,8 +18,7 @@ _in_use: dict[str, type[Statistic]] = dict(_OURS)
 
 
 def key_of(name: str, kind: type[Statistic]) -> str:
-    stored = kind.__name__ if _OURS.get(kind.__name__) is kind else _stored_name(kind)
-    if stored not in _OURS:
+    if _OURS.get(stored := kind.__name__) is not kind and (stored := _stored_name(kind)) not in _OURS:
         _in_use[stored] = kind
     return f"{name}:{stored}"
 
@@ -48,11 +47,18 @@ def _stored_name(kind: type[Statistic]) -> str:
         if issubclass(kind, base) and methods == [getattr(base, method, None) for method in _READ_A_STATE]:
             return name
     # A spawned process has another name for the main module.
-    name = f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
-    # The classes that one function makes differ only in what they enclose.
-    enclosed = [cell.cell_contents for each in methods for cell in getattr(each, "__closure__", None) or ()]
-    settings = [f"[{value!r}]" for value in enclosed if isinstance(value, int | float | str)]
-    return "".join([name, *settings]).replace(":", ";")
+    name = f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__name__}"
+    return "".join([name, *dict.fromkeys(_marks(kind, methods))]).replace(":", ";")
+
+
+def _marks(kind: type, methods: list[Any]) -> Iterator[str]:
+    """Local classes of one name differ in where their methods were written, or in what those enclose."""
+    for method in methods:
+        if getattr(method, "__module__", None) == kind.__module__:
+            if (scope := method.__qualname__.rpartition(".")[0]) != kind.__name__:
+                yield f"[{scope}]"
+            enclosed = (cell.cell_contents for cell in getattr(method, "__closure__", None) or ())
+            yield from (f"[{value!r}]" for value in enclosed if isinstance(value, int | float | str))
 
 
 def _subclasses(kind: type) -> Iterator[Any]:
