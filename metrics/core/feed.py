@@ -4,6 +4,7 @@ This is also the one place that guards against autograd, autocast, inference mod
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -132,14 +133,15 @@ class Feed:
                 reader._rank_state.add({**common, **reader.terms(batch)})
 
 
-def folding_first(set_attribute: Callable[[Any, str, Any], None]) -> Any:
-    """A ``__setattr__`` by which held batches meet ``terms`` with the attributes that their update saw."""
+def fold_before_setattr(cls: Any) -> None:
+    """So that held batches meet that class's ``terms`` with the attributes that their update saw."""
+    own = vars(cls).get("__setattr__")
 
-    def fold_and_set(reader: Reader, name: str, value: Any) -> None:
+    def fold_and_set(reader: Any, name: str, value: Any) -> None:
         reader._rank_state.release_feeds()
-        set_attribute(reader, name, value)
+        (super(cls, reader).__setattr__ if own is None else partial(own, reader))(name, value)
 
-    return fold_and_set
+    cls.__setattr__ = fold_and_set
 
 
 def add_to_all(outputs: Iterable[tuple[Feed, Any]], update_others: Callable[[], None]) -> None:

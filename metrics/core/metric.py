@@ -11,7 +11,7 @@ from ...common.arguments import identity
 from ...distributed.discovery import GroupLike
 from ..statistics import Statistic
 from . import results
-from .feed import Feed, folding_first
+from .feed import Feed, fold_before_setattr
 from .inputs import Inputs, Pairs
 from .overrides import overrides
 from .state import State
@@ -102,7 +102,7 @@ class Metric(StatefulMetric):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if overrides(cls, "terms"):
-            cls.__setattr__ = folding_first(cls.__setattr__)
+            fold_before_setattr(cls)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_feed": None}

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
-from functools import lru_cache
 from numbers import Number
 from types import FunctionType
 from typing import Any
@@ -20,7 +19,6 @@ def is_ours(module: str | None) -> bool:
     return module is not None and module.startswith(_PACKAGE)
 
 
-@lru_cache(maxsize=1024)
 def overrides(cls: type, method: str) -> bool:
     """Whether that method of the class comes from outside instep."""
     return not is_ours(getattr(getattr(cls, method), "__module__", None))
@@ -35,7 +33,8 @@ def terms_can_wait(metric: object) -> bool:
     cls = type(metric)
     if not overrides(cls, "terms"):
         return True
-    if overrides(cls, "update") or overrides(cls, "iteration_completed"):
+    # A class that was given its terms after it was made lacks our __setattr__.
+    if any(overrides(cls, method) for method in ("update", "iteration_completed", "__setattr__")):
         return False
     attributes = (value for name, value in vars(metric).items() if name not in _NOT_READ_BY_TERMS)
     is_shared_state = (isinstance(value, _MAY_HOLD_WEIGHTS) for value in _named_in_terms(cls))

@@ -300,3 +300,11 @@ def test_an_argument_that_differs_between_ranks_is_an_error_that_names_the_cure(
     for *errors, results in ranks.run(job):
         assert all("verbose=True" in error and "ignored_arguments" in error for error in errors)
         assert results == [(ranks.size - 1) / 2] * 2
+
+
+@pytest.mark.ranks(min_size=2)
+@pytest.mark.parametrize("number", [np.int64, torch.tensor])
+def test_ranks_must_agree_on_a_number_of_any_type(ranks, number):
+    for error in ranks.run(lambda: error_of(Configured(number(world().rank)).compute)):
+        assert "setting=0" in error
+        assert "setting=1" in error

@@ -76,7 +76,7 @@ class Summary(Metric):
         self.total += output.sum(0)
         self.count += len(output)
         self.low = min(self.low, output.min().item())
-        self.high = output.amax(0).clamp(min=self.high)
+        self.high = output.amax(0).maximum(torch.as_tensor(self.high, device=output.device))
         self.product *= output.prod(0)
 
     @sync_all_reduce("total", "count:SUM", "low:MIN", "high:MAX", "product:PRODUCT")

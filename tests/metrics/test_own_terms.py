@@ -238,3 +238,31 @@ def test_terms_that_read_only_constants_take_many_batches_at_once():
     for _ in range(5):
         metric.update(OUTPUT)
     assert (metric.compute(), len(calls)) == (1, 1)
+
+
+def test_terms_that_a_class_is_given_later_see_each_attribute_too():
+    class Late(Metric):
+        weight_now, formula = Weighted.weight_now, Weighted.formula
+
+    Late.terms = Weighted.terms
+    metric = Late()
+    for metric.weight, error in ((3, 1.0), (1, 5.0)):
+        metric.update(([0.0], [error]))
+    assert metric.compute() == 2
+
+
+def test_the_setattr_of_a_subclass_and_of_a_mixin_still_run():
+    names = []
+
+    class Mixin:
+        def __setattr__(self, name, value):
+            names.append(f"mixin {name}")
+            super().__setattr__(name, value)
+
+    class Both(Weighted, Mixin):
+        def __setattr__(self, name, value):
+            names.append(f"own {name}")
+            super().__setattr__(name, value)
+
+    Both().weight = 1
+    assert names[-2:] == ["own weight", "mixin weight"]
