@@ -19,7 +19,7 @@ from ...distributed.data.padding import warn_if_padded
 from ...distributed.discovery import GroupLike, channel_of
 from .attributes import is_decorated
 from .identity import Identity
-from .overrides import overrides
+from .overrides import is_users, overrides
 from .saving import IGNITE_KEY, VERSION_KEY
 from .state import State
 
@@ -80,7 +80,7 @@ class EngineMetric(IgniteMetric):
         self.reset()
 
     def iteration_completed(self, engine: Engine) -> None:
-        if not overrides(type(self), "update"):
+        if not is_users(type(self).update):
             self._take(engine.state.output)
         elif self._is_in_ignites_style():
             super().iteration_completed(engine)
@@ -105,7 +105,7 @@ class EngineMetric(IgniteMetric):
     def _is_in_ignites_style(self) -> bool:
         """Its ``update`` expects a list of samples to arrive one by one."""
         update = type(self).update
-        return overrides(type(self), "update") and (self._keeps_state_itself() or is_decorated(update))
+        return is_users(update) and (self._keeps_state_itself() or is_decorated(update))
 
     def _stop_matching_by_line(self) -> None:
         self._identity.is_matched_by_line = False

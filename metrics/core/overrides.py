@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
+from functools import lru_cache
 from numbers import Number
 from types import FunctionType
 from typing import Any
@@ -21,7 +22,13 @@ def is_ours(module: str | None) -> bool:
 
 def overrides(cls: type, method: str) -> bool:
     """Whether that method of the class comes from outside instep."""
-    return not is_ours(getattr(getattr(cls, method), "__module__", None))
+    return is_users(getattr(cls, method))
+
+
+@lru_cache(maxsize=256)
+def is_users(function: Any) -> bool:
+    """Cached, since it is asked at every iteration."""
+    return not is_ours(getattr(function, "__module__", None))
 
 
 def terms_can_wait(metric: object) -> bool:
