@@ -4,6 +4,7 @@ This is also the one place that guards against autograd, autocast, inference mod
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -41,6 +42,7 @@ class Feed:
         self._held: list[Sequence[torch.Tensor]] = []
         self._form: list[Any] | None = None
         self._capacity = 0
+        self._can_wait = True
         self._layout = ""
 
     def add(self, output: Any) -> None:
@@ -105,13 +107,14 @@ class Feed:
             reader.inputs.check(*tensors)
             reader._check_layout(layout)
 
+        if self._form is None:
+            self._can_wait = all(map(terms_can_wait, self._readers))
         if self._form is None or _without_rows(form) != _without_rows(self._form):
             self.fold_held()
         on_host = tensors[0].device.type in WITHOUT_FLOAT64
         room = _MOST_BYTES_WITHOUT_FLOAT64 if on_host else _MOST_BYTES
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        most = _MOST_BATCHES if all(map(terms_can_wait, self._readers)) else 1
-        capacity = min(max(room // max(size, 1), 1), most)
+        capacity = min(max(room // max(size, 1), 1), _MOST_BATCHES if self._can_wait else 1)
         # Batches of several sizes may be held together, so the largest of them sets the limit.
         self._capacity = min(capacity, self._capacity) if self._held else capacity
         self._form, self._layout = form, layout
@@ -128,6 +131,17 @@ class Feed:
             for reader in self._readers:
                 common = batch.common_terms if reader._takes_common_terms else {}
                 reader._rank_state.add({**common, **reader.terms(batch)})
+
+
+def fold_before_setattr(cls: Any) -> None:
+    """So that held batches meet that class's ``terms`` with the attributes that their update saw."""
+    own = vars(cls).get("__setattr__")
+
+    def fold_and_set(reader: Any, name: str, value: Any) -> None:
+        reader._rank_state.release_feeds()
+        (super(cls, reader).__setattr__ if own is None else partial(own, reader))(name, value)
+
+    cls.__setattr__ = fold_and_set
 
 
 def add_to_all(outputs: Iterable[tuple[Feed, Any]], update_others: Callable[[], None]) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,6 +25,16 @@ class Snapshot:
     reports: dict[str, dict[int, Report]] = field(default_factory=dict)
     """For each flag that was raised, what each rank saw."""
 
+    def add(self, name: str, kind: type[Statistic], part: Any) -> None:
+        """A statistic and its subclass have one key, so the key may be there already."""
+        key = key_of(name, kind)
+        if issubclass(kind, Additive):
+            self.tables[key] = self.tables[key] + part if key in self.tables else part
+        else:
+            self.gathered[key] = (
+                kind_of(key).merge([self.gathered[key], part]) if key in self.gathered else part
+            )
+
     def plus(self, other: "Snapshot") -> "Snapshot":
         """Shares no table with either, since an exported table may be the running one."""
         tables = {key: table.copy() for key, table in (self.tables | other.tables).items()}
@@ -38,7 +47,11 @@ class Snapshot:
 
     def values(self) -> dict[str, Any]:
         """What the formula gets, by name."""
-        return {name_of(key): kind_of(key).value(part) for key, part in (self.tables | self.gathered).items()}
+        parts = self.tables | self.gathered
+        values = {name_of(key): kind_of(key).value(part) for key, part in parts.items()}
+        if len(values) < len(parts):
+            raise TypeError(f"terms must always give one kind of statistic for a name, got {sorted(parts)}")
+        return values
 
     def to_plain(self) -> dict[str, Any]:
         """Only what torch.load(weights_only=True) opens."""
@@ -69,15 +82,17 @@ class State:
         loss: Why some samples are missing, if a fold has failed.
         feeds: Those that may be holding batches for it.
         merged: The state of all ranks, while a composite that has fetched it computes.
+        awaits_compute: Whether it has had an update since its last result. None if nothing has told.
     """
 
     def __init__(self, restored: Snapshot | None = None, carried: Snapshot | None = None) -> None:
         self.restored, self.carried = restored, carried
-        self.layout = next((each.layout for each in (restored, carried) if each and each.layout), None)
+        self.layout = (restored and restored.layout) or (carried and carried.layout) or None
         self.loss: str | None = None
         self.feeds: dict[Holder, None] = {}
         self.merged: Snapshot | None = None
-        self.saw_nan = self.awaits_compute = False
+        self.saw_nan = False
+        self.awaits_compute: bool | None = None
         self._running: dict[tuple[str, type[Statistic]], Any] = {}
 
     def check_layout(self, layout: str | None, metric: str, source: str = "this batch") -> None:
@@ -111,14 +126,18 @@ class State:
         snapshot = Snapshot(self.layout)
         for (name, kind), running in self._running.items():
             if (part := kind.export(running)) is not None:
-                parts = snapshot.tables if issubclass(kind, Additive) else snapshot.gathered
-                parts[key_of(name, kind)] = part
-        return _sum_of(self.restored if with_restored else None, self.carried, snapshot) or snapshot
+                snapshot.add(name, kind, part)
+        for earlier in (self.carried, self.restored if with_restored else None):
+            snapshot = earlier.plus(snapshot) if earlier else snapshot
+        return snapshot
 
     def plus(self, other: "State", shares_restored: bool) -> "State":
         """A new state with the samples of both. What the other loaded may be this rank's alone."""
         own, theirs = self.snapshot(with_restored=False), other.snapshot(with_restored=not shares_restored)
-        both = State(_sum_of(self.restored, other.restored if shares_restored else None), own.plus(theirs))
+        restored = self.restored
+        if shares_restored and other.restored:
+            restored = restored.plus(other.restored) if restored else other.restored
+        both = State(restored, own.plus(theirs))
         both.awaits_compute = True
         return both
 
@@ -155,11 +174,6 @@ def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channe
             for key in (key for key in snapshot.gathered if issubclass(kind_of(key), Flag)):
                 snapshot.reports[key] = {rank: part[key] for rank, part in enumerate(parts) if key in part}
     return merged
-
-
-def _sum_of(*snapshots: Snapshot | None) -> Snapshot | None:
-    present = [each for each in snapshots if each is not None]
-    return reduce(Snapshot.plus, present) if present else None
 
 
 def _merge_gathered(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
