@@ -9,6 +9,10 @@ RUN_ATTRIBUTE = "_instep_run"
 """Where the handlers keep an Engine's `Run`."""
 
 
+class NoStateError(TypeError):
+    """The metric has not said what its state is."""
+
+
 @runtime_checkable
 class SavedWithRun(Protocol):
     """What `Checkpoint` saves unasked, if it is attached to the trainer."""

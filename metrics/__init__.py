@@ -28,9 +28,9 @@ from .classification.from_confusion import (
     mIoU,
 )
 from .classification.precision_recall import Precision, Recall
-from .core.attributes import reinit__is_reduced as reinit__is_reduced
-from .core.attributes import sync_all_reduce as sync_all_reduce
 from .core.ignite_paths import offer_at_ignites_paths
+from .core.ignite_style import reinit__is_reduced as reinit__is_reduced
+from .core.ignite_style import sync_all_reduce as sync_all_reduce
 from .core.metric import Metric
 from .core.metric_group import MetricGroup
 from .core.metrics_lambda import MetricsLambda

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .overrides import is_ours
+
 _ALWAYS_IGNORED = {"self", "device", "group", "skip_unrolling", "metrics_result_mode", "check_compute_fn"}
 # Anything larger is data, and not a setting.
 _MOST_ELEMENTS = 4096
@@ -28,7 +30,9 @@ def given_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         if name in ignored:
             continue
         if kind is inspect.Parameter.VAR_KEYWORD:
-            given |= {key: each for key, each in value.items() if key not in ignored}
+            # Release 0.1.0 compared "kwargs" alone. Under another name, what is a user's own may differ.
+            counted = value.keys() if name == "kwargs" else value.keys() & _parameters_of_our_base(cls)
+            given |= {key: each for key, each in value.items() if key in counted - ignored}
         elif kind is inspect.Parameter.VAR_POSITIONAL:
             given |= {f"{name}[{index}]": each for index, each in enumerate(value)}
         else:
@@ -64,6 +68,11 @@ def is_collection(value: Any) -> bool:
 def _ignored_by(cls: type) -> set[str]:
     lists = [vars(base).get("ignored_arguments", ()) for base in cls.__mro__]
     return _ALWAYS_IGNORED.union(*([names] if isinstance(names, str) else names for names in lists))
+
+
+def _parameters_of_our_base(cls: type) -> set[str]:
+    base = next(each for each in cls.__mro__ if is_ours(each.__module__))
+    return set(inspect.signature(base.__init__).parameters)
 
 
 def _is_setting(value: Any) -> bool:

@@ -17,8 +17,8 @@ from ...common.arguments import check_callable, identity
 from ...common.protocols import is_training
 from ...distributed.data.padding import warn_if_padded
 from ...distributed.discovery import GroupLike, channel_of
-from .attributes import is_decorated
 from .identity import Identity
+from .ignite_style import is_decorated
 from .overrides import is_users, overrides
 from .saving import IGNITE_KEY, VERSION_KEY
 from .state import State

@@ -77,9 +77,11 @@ class MetricGroup(Composite):
                 readers.setdefault((id(member._output_transform), member.inputs.widened()), []).append(member)
             else:
                 self._unshared.append(member)
-        self._shared = [
-            (members[0]._output_transform, Feed(inputs, members)) for (_, inputs), members in readers.items()
-        ]
+        self._shared = []
+        for members in readers.values():
+            # Equal inputs may differ in whether they take extras, and the strictest decides.
+            inputs = min((member.inputs.widened() for member in members), key=lambda each: each.takes_extras)
+            self._shared.append((members[0]._output_transform, Feed(inputs, members)))
 
     def _parts_of(self, output: Any) -> list[Any]:
         parts = super()._parts_of(output)

@@ -14,8 +14,8 @@ from ignite.metrics import Metric as IgniteMetric
 from ...common.nested import Keys, leaves, map_leaves, map_tensors, spell
 from ...distributed.discovery import channel_of
 from ...distributed.exchange.wire import digest
-from .attributes import declared_operations, forget_result, placed_like, total_of, value_of
 from .identity import gather_under_tag
+from .ignite_style import declared_operations, forget_result, placed_like, total_of, value_of
 from .saving import IGNITE_KEY
 
 _VERSION = 1

@@ -11,7 +11,7 @@ from ...common.arguments import check_choice
 from ...common.nested import map_tensors
 from ...distributed.discovery import channel_of, local
 from .metric import Metric
-from .overrides import is_overridden
+from .overrides import overrides
 from .state import State
 
 Value = TypeVar("Value")
@@ -75,7 +75,7 @@ class ReadOnly(Generic[Value]):
         if type(metric).__module__.startswith("instep."):
             raise AttributeError(problem)
         is_first = self._name not in vars(metric) and "_device" in vars(metric)
-        is_read = any(is_overridden(metric, method) for method in ("terms", "formula", "compute"))
+        is_read = any(overrides(type(metric), method) for method in ("terms", "formula", "compute"))
         if is_first and not is_read and not _is_same(getattr(metric, self._name, value), value):
             warnings.warn(problem, stacklevel=3)
         vars(metric)[self._name] = value

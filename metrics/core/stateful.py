@@ -12,9 +12,10 @@ import torch
 from ignite.metrics import Metric as IgniteMetric
 
 from ...common.nested import map_leaves, spell
+from ...common.protocols import NoStateError
 from ...distributed.discovery import channel_of, is_local
 from ...distributed.errors import MismatchError
-from . import attributes, saved_attributes, saving
+from . import ignite_style, saved_attributes, saving
 from .identity import Identity, name_the_cure
 from .ignite_base import EngineMetric
 from .overrides import overrides
@@ -68,7 +69,7 @@ class StatefulMetric(EngineMetric):
     def state_dict(self) -> "OrderedDict[str, Any]":
         """The state of all ranks, which must all call it. It loads at any world size."""
         if not (self._has_terms() or self._listed_attributes()):
-            raise TypeError(
+            raise NoStateError(
                 f"{type(self).__name__} keeps its state outside terms(), so it needs its own state_dict, "
                 "or the names of its attributes in _state_dict_all_req_keys"
             )
@@ -95,7 +96,7 @@ class StatefulMetric(EngineMetric):
     def _awaits_compute(self) -> bool:
         """An ``update`` without a decorator does not tell, but what it has summed does."""
         told = self._rank_state.awaits_compute
-        return attributes.has_summed_anything(self) if told is None else told
+        return ignite_style.has_summed_anything(self) if told is None else told
 
     def _describe(self) -> str:
         return str(self._identity)

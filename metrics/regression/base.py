@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..core.attributes import reinit__is_reduced
+from ..core.ignite_style import reinit__is_reduced
 from ..core.metric import Metric
 from .inputs import Scalars
 

@@ -146,7 +146,7 @@ def test_a_list_of_single_samples_is_not_taken_for_logits_and_ids():
         metrics.Entropy().update([torch.ones(4, 2)] * 3)
 
 
-@pytest.mark.parametrize("names", [["Accuracy", "ConfusionMatrix"]])
+@pytest.mark.parametrize("names", [["Accuracy", "ConfusionMatrix"], ["ConfusionMatrix", "Accuracy"]])
 def test_a_group_refuses_ids_if_a_member_does(names):
     members = {"Accuracy": metrics.Accuracy(), "ConfusionMatrix": metrics.ConfusionMatrix(4)}
     with pytest.raises(ValueError, match="got a tuple of 3"):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ....common.nested import leaves
-from ....common.protocols import SavedWithRun
+from ....common.protocols import NoStateError, SavedWithRun
 from ....distributed.exchange.channel import Channel
 from ...early_stopping import EarlyStopping
 from ...engine.run import Run
@@ -73,14 +73,18 @@ def _collect_companions(
     by_rank = channel.gather(tag, list(companions))
     states = {}
     for name in (name for name in by_rank[0] if all(name in names for names in by_rank)):
-        # That is how a metric says that it has no state_dict.
-        with suppress(TypeError):
-            states[name] = companions[name].state_dict()
-    for name in list(states):
-        if place := payload.find_unloadable(states[name], (name,)):
-            del states[name]
-            warnings.warn(f"{name} will start afresh after a resume, because of {place}", stacklevel=1)
+        try:
+            with suppress(NoStateError):
+                states[name] = _loadable(companions[name].state_dict(), name)
+        except TypeError as error:
+            warnings.warn(f"{name} is not saved, and will start afresh after a resume. {error}", stacklevel=1)
     return states
+
+
+def _loadable(state: Any, name: str) -> Any:
+    if place := payload.find_unloadable(state, (name,)):
+        raise TypeError(f"It would not load because of {place}.")
+    return state
 
 
 def _companions(trainer: Run, objects: Mapping[str, Any]) -> dict[str, Any]:

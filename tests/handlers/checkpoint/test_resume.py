@@ -6,6 +6,7 @@ import zipfile
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from ignite.engine import Engine, Events
@@ -14,7 +15,7 @@ from torch import nn
 
 from instep.distributed import launch, train_loader, world
 from instep.handlers import Checkpoint, EarlyStopping, Validation, global_step_from_engine
-from instep.metrics import Average
+from instep.metrics import Average, Metric
 
 from checkpoints import counting_job, names_in, preempt, steps_in
 from helpers import error_of
@@ -272,3 +273,28 @@ def test_a_file_of_a_later_version_is_an_error(tmp_path):
         archive.writestr("checkpoint_2/instep/label.json", json.dumps({"version": 2}))
     with pytest.raises(ValueError, match=r"format version 2\. Upgrade instep"):
         run(tmp_path)
+
+
+@pytest.mark.parametrize("kept", [np.zeros(2), Path("log")], ids=["would not load", "cannot be sent"])
+def test_a_metric_whose_state_cannot_be_saved_warns_and_the_run_still_resumes(ranks, tmp_path, kept):
+    class Keeping(Metric):
+        _state_dict_all_req_keys = ("kept",)
+
+        def reset(self):
+            self.kept = kept
+
+        def update(self, output):
+            pass
+
+        def compute(self):
+            return 0
+
+    def train(max_epochs):
+        trainer, model = counting_job()
+        Keeping().attach(trainer, "zero")
+        Checkpoint({"trainer": trainer, "model": model}, tmp_path, resume=True).attach(trainer)
+        trainer.run(range(2), max_epochs=max_epochs)
+        return len(trainer.seen), model.steps.item()
+
+    with pytest.warns(UserWarning, match="Keeping 1 is not saved, and will start afresh"):
+        assert ranks.run(lambda: (train(1), train(2))) == [((2, 2), (2, 4))] * ranks.size
