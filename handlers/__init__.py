@@ -49,13 +49,12 @@ from .checkpoint import (
 )
 from .early_stopping import EarlyStopping
 from .engine.stopping import StopReason
-from .evaluation.evaluate import evaluate
-from .evaluation.validation import Validation
-from .gpu_stats.handler import GpuStats
-from .preemption.handler import Preemption
-from .progress_bar.handler import ProgressBar
+from .evaluation import Validation, evaluate
+from .gpu_stats import GpuStats
+from .preemption import Preemption
+from .progress_bar import ProgressBar
 from .rank_zero import RankZero
-from .tensorboard.handler import TensorBoard
+from .tensorboard import TensorBoard
 from .terminate_on_nan import TerminateOnNan
 from .time_limit import TimeLimit
 

@@ -131,6 +131,8 @@ class EarlyStopping(Serializable, ResettableHandler):
         else:
             engine.add_event_handler(event, self)
             keep_in_order(engine)
+            if not self._is_trainer_named:
+                run.mark_decided_at(event)
         if reset_engine is None and reset_event == Events.STARTED:
             self._resets_with_trainer = True
         else:
@@ -204,17 +206,14 @@ class EarlyStopping(Serializable, ResettableHandler):
         return engine is self._trainer if self._is_trainer_named else Run.of(engine).is_trainer
 
     def _trainer_for(self, engine: Engine) -> Engine | None:
-        run = Run.of(engine)
         if self._is_trainer_named:
-            self._warn_if_out_of_date(run.parent)
+            # As in ignite, the score function may be given anything.
+            self._warn_if_out_of_date(Run.of(engine).parent if isinstance(engine, Engine) else None)
             return self._trainer
+        run = Run.of(engine)
+        run.mark_decided_at(engine.last_event_name)
         if (trainer := run.trainer) is not None:
-            if trainer is not run and (engine.state.max_epochs or 1) > 1:
-                warnings.warn(
-                    "EarlyStopping takes this engine of several epochs for an evaluator, since a handler of "
-                    "a trainer runs it, and so stops that trainer. Pass trainer= to say which to stop.",
-                    stacklevel=1,
-                )
+            run.warn_if_in_doubt("EarlyStopping", "Pass trainer= to say which to stop.")
             return trainer.engine
         # Stopping an engine makes sense only while it has steps to come.
         has_ended = engine.last_event_name in (Events.EPOCH_COMPLETED, Events.COMPLETED, None)

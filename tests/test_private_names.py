@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 from functools import reduce
 from pathlib import Path
 
@@ -33,6 +34,7 @@ OF_THE_ENGINE = {
 OF_IGNITE_AND_TORCH = OF_THE_ENGINE | {
     "a Metric": """_check_usage _device _load_state_dict_per_rank _output_transform _skip_unrolling
         _state_dict_all_req_keys _state_dict_per_rank""",
+    "an EpochMetric": "_result",
     "torch": """_C._DisableAutocast _C._current_graph_task_id _C.PyTorchFileReader
         autograd.Variable._execution_engine.queue_callback""",
     "torch.distributed": "Reducer._rebuild_buckets",
@@ -67,6 +69,7 @@ def examples(folder):
         "a handler with a filter": engine._event_handlers[Events.STARTED][0][0],
         "a DiskSaver": ignite.handlers.DiskSaver(folder),
         "a Metric": ignite.metrics.Accuracy(),
+        "an EpochMetric": ignite.metrics.EpochMetric(max),
         "a Module": torch.nn.Identity(),
         "a compiled Module": torch.compile(torch.nn.Identity(), backend="eager"),
         "a Module's state": torch.nn.Identity().state_dict(),
@@ -127,6 +130,11 @@ def test_the_names_of_ignite_torch_and_pytest_exist(tmp_path):
 
 def test_the_key_of_ignites_metric_states():
     assert list(ignite.metrics.Accuracy().state_dict()) == ["__metric_state_per_rank"]
+
+
+def test_the_variable_of_ignites_decorator():
+    decorated = ignite.metrics.metric.sync_all_reduce("total")(lambda self: None)
+    assert inspect.getclosurevars(decorated).nonlocals["attrs"] == ("total",)
 
 
 @pytest.mark.ranks(backends=list(OF_BACKENDS), max_size=2)

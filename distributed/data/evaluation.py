@@ -39,7 +39,7 @@ def eval_loader(
         )
     # Without knowing whether the stream splits itself among workers, only one is safe.
     options["num_workers"] = min(options.get("num_workers", 0), 1)
-    options["collate_fn"] = partial(_with_count, options.get("collate_fn") or default_collate)
+    options["collate_fn"] = options.get("collate_fn") or default_collate
     return _StreamLoader(_DealtStream(dataset, batch_size), batch_size, group, batch_size=None, **options)
 
 
@@ -66,7 +66,12 @@ class _StreamLoader(EvalLoader):
         # A worker process cannot look up its rank.
         channel = channel_of(self._group)
         vars(self.dataset)["_share"] = channel.rank, channel.size
-        return RankLoader.__iter__(self)
+        # The iterator takes this function along, and the loader keeps the user's.
+        collate, self.collate_fn = self.collate_fn, partial(_with_count, self.collate_fn)
+        try:
+            return RankLoader.__iter__(self)
+        finally:
+            self.collate_fn = collate
 
 
 class _Pass:

@@ -112,11 +112,13 @@ class Checkpoint(Serializable):
         else:
             engine.add_event_handler(event, self)
             keep_in_order(engine)
+            run.mark_decided_at(event)
         counted = (each for each in State.event_to_attr if each == (event or Events.EPOCH_COMPLETED))
         self._usual_event = next(counted, self._usual_event)
 
     def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
         keep_in_order(engine)
+        Run.of(engine).mark_decided_at(engine.last_event_name)
         if (event := engine.last_event_name) is Events.TERMINATE:
             self._save_ending(engine)
             return
@@ -142,13 +144,17 @@ class Checkpoint(Serializable):
         trainer = self._trainer or Run.of(engine).trainer or Run.of(engine)
         if trainer.is_resuming or trainer.has_diverged:
             return None
-        source = self.score_function if is_usual else None
+        source, step = self.score_function if is_usual else None, None
         with channel.guard(tag):
             self._check_not_empty()
             if is_usual and self.global_step_transform is not None:
                 step = _as_step(self.global_step_transform(engine, event))
-            else:
-                step = trainer.engine.state.iteration if source is None else None
+            elif source is None:
+                step = trainer.engine.state.iteration
+                if self._trainer is None:
+                    Run.of(engine).warn_if_in_doubt(
+                        "Checkpoint", 'If it trains, put it in to_save as "trainer".'
+                    )
         step = channel.gather(tag, step)[series.writer]
         score = None if source is None else self._scorer.agree(source, engine, channel, tag)
         if series.kept.serial is None:
@@ -179,9 +185,15 @@ class Checkpoint(Serializable):
         if self.include_self and payload.SELF_KEY in objects:
             raise ValueError(f"With include_self, to_save cannot have the key {payload.SELF_KEY!r}")
         trainer = payload.find_trainer(objects)
+        if self._resumer is not None:
+            payload.check_objects("to_save", objects, "load_state_dict")
+            if self._trainer is None or trainer is not self._trainer.engine:
+                raise ValueError("With resume=True, to_save must keep the trainer that it had")
         self._to_save, self._trainer = objects, None if trainer is None else Run.of(trainer)
         if self._trainer is not None:
-            self._trainer.mark_trainer()
+            if objects.get("trainer") is trainer:
+                self._trainer.mark_trainer()
+            self._trainer.mark_saved()
             self._trainer.track_progress()
             _register_events(self._trainer.engine)
 
@@ -206,9 +218,8 @@ class Checkpoint(Serializable):
     @n_saved.setter
     def n_saved(self, n_saved: int | None) -> None:
         n_saved = None if n_saved is None else check_int("n_saved", n_saved, minimum=1)
-        if self._n_saved is None and n_saved is not None:
-            # Those were saved for good.
-            self._kept.items = []
+        if self._n_saved is None:
+            self._kept.permanent |= {item.filename for item in self._kept.items}
         self._n_saved = n_saved
 
     @property
@@ -264,7 +275,10 @@ class Checkpoint(Serializable):
         if not self._store.can_resume:
             raise TypeError(f"resume=True needs a folder or a DiskSaver, got {self.save_handler!r}")
         payload.check_objects("to_save", self.to_save, "load_state_dict")
-        self._resumer = Resumer(self._trainer, self.to_save, partial(self._fetch, self._trainer), self._group)
+        self._trainer.mark_trainer()
+        self._resumer = Resumer(
+            self._trainer, lambda: self.to_save, partial(self._fetch, self._trainer), self._group
+        )
         add_in_phase(self._trainer.engine, Events.TERMINATE | Events.COMPLETED, self._save_ending, Phase.SAVE)
 
     def _fetch(self, trainer: Run) -> tuple[Path | str, Contents] | None:

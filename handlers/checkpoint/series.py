@@ -22,11 +22,13 @@ class Kept:
 
     Attributes:
         serial: That of the newest file. None until the store has been looked at.
+        permanent: The names of those that were saved while there was no limit, and are never removed.
         ignores_store: What earlier runs left there is not taken over.
     """
 
     items: list[Item] = field(default_factory=list)
     serial: int | None = None
+    permanent: set[str] = field(default_factory=set)
     ignores_store: bool = False
 
 
@@ -94,7 +96,7 @@ class Series:
         )
         metadata = {"basename": naming.basename, "score_name": naming.score_name, "priority": item.priority}
         self.store.save(contents, label, metadata).result()
-        for old in going:
+        for old in (each for each in going if each.filename not in self.kept.permanent):
             try:
                 self.store.remove(old.filename)
             except OSError as error:

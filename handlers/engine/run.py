@@ -1,6 +1,7 @@
 """All that instep knows of one Engine. Handlers ask here, and never guess."""
 
 import logging
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,8 +34,9 @@ class RunsEvaluator:
 class Run:
     """An Engine's role, its parent, its progress, why it stopped, and its metrics and handlers.
 
-    `evaluate` and `Validation` state an evaluator, for that run. ``trainer=``, ``to_save`` and an attached
-    `Validation` state a trainer. For any other engine there is one fallback, in `_guess`.
+    `evaluate` and `Validation` state an evaluator, for that run. ``trainer=``, ``to_save``, an attached
+    `Validation` and being scored or saved at a step state a trainer. For any other engine there is one
+    fallback, in `_guess`.
 
     Attributes:
         starts: How many times the engine has started.
@@ -48,7 +50,8 @@ class Run:
         self.is_resuming = self.has_resumer = False
         self.pollers: list[Any] = []
         self._engine = weakref.ref(engine)
-        self._is_stated_trainer = self._is_evaluating = self._has_shown_training = False
+        self._is_stated_trainer = self._is_saved = self._is_evaluating = False
+        self._has_had_parent = self._has_been_parent = self._has_given_loss = False
         self._stated_parent: Run | None = None
         self._validated: Callable[[], Run | None] = lambda: None
         self._tracker: ProgressTracker | None = None
@@ -59,9 +62,11 @@ class Run:
     def of(engine: Engine, argument: str = "engine") -> "Run":
         if not isinstance(engine, Engine):
             raise TypeError(f"{argument} must be an ignite Engine, got {engine!r}")
-        if RUN_ATTRIBUTE not in vars(engine):
-            vars(engine)[RUN_ATTRIBUTE] = Run(engine)
-        return vars(engine)[RUN_ATTRIBUTE]
+        run = vars(engine).get(RUN_ATTRIBUTE)
+        # A copy of an engine is another engine.
+        if run is None or run._engine() is not engine:
+            run = vars(engine)[RUN_ATTRIBUTE] = Run(engine)
+        return run
 
     @property
     def engine(self) -> Engine:
@@ -71,6 +76,15 @@ class Run:
 
     def mark_trainer(self) -> None:
         self._is_stated_trainer = True
+
+    def mark_saved(self) -> None:
+        """It is in ``to_save``, and not as "trainer". That counts as much as several epochs."""
+        self._is_saved = True
+
+    def mark_decided_at(self, event: Any) -> None:
+        """Only a trainer is scored or saved in the middle of an epoch."""
+        if event in (Events.ITERATION_STARTED, Events.ITERATION_COMPLETED) and not self._is_evaluating:
+            self.mark_trainer()
 
     def mark_validated_by(self, evaluator: "Run") -> None:
         """States that this engine trains, and that the other validates it."""
@@ -110,29 +124,45 @@ class Run:
 
     def shows_training(self) -> bool:
         """For where the role is unstated: whether it has an optimizer, gives a loss or runs an evaluator."""
-        engine = self.engine
-        self._has_shown_training |= hasattr(engine, "optimizer") or "loss" in numbers_in(engine.state.output)
-        return self._has_shown_training
+        self._has_given_loss |= "loss" in numbers_in(self.engine.state.output)
+        return self._has_given_loss or self._has_been_parent or hasattr(self.engine, "optimizer")
+
+    def warn_if_in_doubt(self, handler: str, cure: str) -> None:
+        """For a handler that is about to act on the parent."""
+        if (self.engine.state.max_epochs or 1) > 1 and self.parent is not None and self.shows_training():
+            warnings.warn(
+                f"{handler} takes this engine of several epochs for an evaluator, since a trainer's handler "
+                f"runs it. {cure}",
+                stacklevel=1,
+            )
 
     def _guess(self) -> tuple[Role, "Run | None"]:
-        """The role and the parent of an engine that plain ``run`` has started.
-
-        It is an evaluator of the engine that it runs inside if two of three signs agree: it was started by
-        a handler and not by the step, that engine trains, and it runs for no more than one epoch itself.
-        """
-        epochs, running = self.engine.state.max_epochs, internals.running_engines()
-        inside = [engine for engine, _ in running]
-        around = running[inside.index(self.engine) + 1 :] if self.engine in inside else running
-        if around:
-            outer, is_from_handler = Run.of(around[0][0]), around[0][1]
-            if is_from_handler + (outer.trainer is not None) + (epochs in (None, 1)) >= 2:
-                outer._has_shown_training = True
-                return Role.EVALUATOR, outer.parent or outer
-        if epochs != 1 and (self._last_validated() is None or (epochs or 0) > 1):
+        """The role and the parent, as far as they are not stated."""
+        epochs, validated = self.engine.state.max_epochs, self._last_validated()
+        seems_to_train = ((epochs or 1) > 1 or self._is_saved) and not self._is_evaluating
+        if (around := self._outer()) is not None:
+            outer, is_from_handler = around
+            if is_from_handler:
+                is_its_evaluator = outer.is_trainer or not seems_to_train
+            else:
+                # The step may also be that of a sweep, which runs whole trainings and then their evaluators.
+                is_short = epochs == 1 or (epochs is None and outer.is_trainer)
+                runs_once = is_short and not (seems_to_train or self._has_been_parent)
+                is_its_evaluator = (runs_once or self._is_evaluating) and (not validated or outer.is_trainer)
+            if is_its_evaluator:
+                return Role.EVALUATOR, outer
+        if seems_to_train:
             return Role.TRAINER, None
-        if (validated := self._last_validated()) is not None:
-            return Role.EVALUATOR, None if validated.starts else validated
-        return Role.UNSTATED, None
+        if validated is not None or self._has_had_parent:
+            return Role.EVALUATOR, validated if validated is not None and not validated.starts else None
+        return Role.UNSTATED if epochs == 1 else Role.TRAINER, None
+
+    def _outer(self) -> tuple["Run", bool] | None:
+        """The engine that this one runs inside, and whether a handler of it started this one."""
+        running = internals.running_engines()
+        engines = [engine for engine, _ in running]
+        around = running[engines.index(self.engine) + 1 :] if self.engine in engines else running
+        return (Run.of(around[0][0]), around[0][1]) if around else None
 
     def _last_validated(self) -> "Run | None":
         run = self._validated()
@@ -207,3 +237,5 @@ class Run:
         self.starts += 1
         self.is_resuming = False
         vars(engine.state)["stop_reason"] = None
+        if (parent := self.parent) is not None:
+            self._has_had_parent = parent._has_been_parent = True

@@ -1,19 +1,21 @@
 """Finds the models that an evaluator's step refers to."""
 
 import inspect
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from enum import Enum
 from functools import partial
 from itertools import islice
 from numbers import Number
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from ignite.engine import Engine
 from torch.nn import Module
 
+from ...common.protocols import RUN_ATTRIBUTE
 from ..engine import internals
 
 # How many functions and objects may lie between the step and a model. Dicts and lists do not count.
@@ -22,6 +24,13 @@ _MOST_HOPS = 4
 _MOST_ITEMS = 256
 _MOST_VALUES = 50_000
 
+# Hooks and handlers, which the step does not use.
+_OF_THE_BASE = {
+    Module: vars(Module()).keys(),
+    Engine: {RUN_ATTRIBUTE, *(name for name in vars(Engine(lambda engine, batch: None)) if name[0] == "_")},
+}
+_LIBRARIES = ("builtins", "collections", "ignite", "instep", "numpy", "torch")
+
 _Named = Iterable[tuple[str, Any]]
 
 
@@ -29,7 +38,7 @@ def models_behind(evaluator: Engine) -> dict[str, Module]:
     """By how the step spells them, such as ``nets['generator']``, which is the same on all ranks."""
     roots = [("the step", internals.step_of(evaluator)), ("engine", evaluator)]
     queue = deque((name, value, _MOST_HOPS) for name, value in roots)
-    seen, models = set(), {}
+    seen, models, mentioned = set(), {}, {"__call__", "forward"}
     while queue and len(seen) < _MOST_VALUES:
         name, value, hops = queue.popleft()
         if id(value) in seen or isinstance(value, torch.Tensor | Number | str | bytes | None):
@@ -40,41 +49,63 @@ def models_behind(evaluator: Engine) -> dict[str, Module]:
         if isinstance(value, dict | list | tuple | deque):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             queue += ((f"{name}[{_label(key)}]", item, hops) for key, item in islice(items, _MOST_ITEMS))
-        elif hops:
-            queue += ((inner, referent, hops - 1) for inner, referent in _referents(name, value))
+        if hops and type(value) not in (dict, list, tuple):
+            queue += ((inner, each, hops - 1) for inner, each in _referents(name, value, mentioned))
     return models
 
 
 def _label(key: Any) -> str:
-    """The text of an object may hold its address, which differs between ranks."""
-    return repr(key) if type(key).__repr__ is not object.__repr__ else type(key).__name__
+    """The text of another object may differ between ranks, or be costly, as a parameter's is."""
+    return repr(key) if isinstance(key, str | int | Enum) else type(key).__name__
 
 
-def _referents(name: str, holder: Any) -> _Named:
+def _referents(name: str, holder: Any, mentioned: set[str]) -> _Named:
+    """``mentioned`` collects the names in the code so far. Of a class, only those members are followed."""
     if isinstance(holder, partial):
         arguments = {f"{name}.args[{index}]": value for index, value in enumerate(holder.args)}
         return {name: holder.func, **arguments, **holder.keywords}.items()
     if isinstance(holder, MethodType):
         return [(name, holder.__func__), ("self", holder.__self__)]
     if isinstance(holder, FunctionType):
-        return _used_by(holder)
+        return _used_by(holder, mentioned)
     if isinstance(holder, ModuleType | type):
         return []
     attributes = dict(vars(holder)) if type(holder).__dictoffset__ else {}
-    for slot in getattr(type(holder), "__slots__", ()):
+    for base in type(holder).__mro__:
+        for key in _OF_THE_BASE.get(base, ()):
+            attributes.pop(key, None)
+    return [(f"{name}.{key}", each) for key, each in (_members(holder, mentioned) | attributes).items()]
+
+
+def _members(instance: Any, mentioned: set[str]) -> dict[str, Any]:
+    """Its slots, and what its own classes have under the names that are mentioned, also by those."""
+    bases = (base for base in type(instance).__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
+    members = ChainMap(*(dict(vars(base)) for base in bases))
+    slots = {key for key, member in members.items() if isinstance(member, MemberDescriptorType)}
+    taken: dict[str, Any] = {}
+    while keys := sorted((slots | mentioned & members.keys()) - taken.keys()):
+        for key in keys:
+            taken[key] = member = _member(members[key], instance)
+            if isinstance(member, FunctionType):
+                mentioned.update(_names_in(member.__code__))
+    return taken
+
+
+def _member(member: Any, instance: Any) -> Any:
+    """What stands behind it, found without running any of the user's code."""
+    if isinstance(member, MemberDescriptorType):
         with suppress(AttributeError):
-            attributes[slot] = object.__getattribute__(holder, slot)
-    # The private side of these holds handlers and hooks, which the step does not use.
-    is_public_only = isinstance(holder, Engine | Module)
-    return [
-        (f"{name}.{key}", each) for key, each in attributes.items() if not (is_public_only and key[0] == "_")
-    ]
+            return member.__get__(instance)
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
 
 
-def _used_by(function: FunctionType) -> _Named:
+def _used_by(function: FunctionType, mentioned: set[str]) -> _Named:
     inner = inspect.unwrap(function)
     function = inner if isinstance(inner, FunctionType) else function
     code, names = function.__code__, sorted(set(_names_in(function.__code__)))
+    mentioned.update(names)
     used = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         # A variable may have no value yet.

@@ -1,1 +1,5 @@
 """One progress bar for the whole job."""
+
+from .handler import ProgressBar
+
+__all__ = ["ProgressBar"]

@@ -9,7 +9,6 @@ import torch
 
 from ...common.arguments import check_int, identity
 from ...distributed.discovery import GroupLike
-from ..core.errors import BatchError
 from ..core.inputs import shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.tensors import unpack_pair
@@ -22,13 +21,6 @@ class OfLabels(Metric):
     """What `Accuracy`, `Precision` and `Recall` have in common."""
 
     get_sequence_transform = staticmethod(get_sequence_transform)
-
-    def _check_layout(self, layout: str) -> None:
-        try:
-            super()._check_layout(layout)
-        except ValueError as error:
-            # For a change between binary and multiclass input, ignite raises RuntimeError.
-            raise BatchError(*error.args) from None
 
 
 class Accuracy(OfLabels):
@@ -85,7 +77,7 @@ class _EnoughScores(Labels):
 
     def _kind(self, y_pred: torch.Tensor, y: torch.Tensor) -> str:
         if (kind := super()._kind(y_pred, y)) != "multiclass" or y_pred.shape[1] < self.k:
-            raise BatchError(
+            raise ValueError(
                 f"y_pred and y must have the shapes (N, classes, ...) and (N, ...), with at least "
                 f"{max(self.k, 2)} classes for k={self.k}, got {shapes_of(y_pred, y)}"
             )

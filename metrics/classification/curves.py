@@ -46,7 +46,7 @@ class _OverThresholds(Metric):
         self._store = EveryScore() if thresholds is None else Bins(thresholds)
         if isinstance(self._store, Bins) and not isinstance(thresholds, int):
             # Ranks and saved states must agree on the values, even if they came as a tensor.
-            self._identity.arguments["thresholds"] = repr(self._store.edges.tolist())
+            self._metric_identity.arguments["thresholds"] = repr(self._store.edges.tolist())
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: ScoreBatch) -> Terms:

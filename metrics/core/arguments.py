@@ -31,10 +31,14 @@ def given_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             continue
         if kind is inspect.Parameter.VAR_KEYWORD:
             # Release 0.1.0 compared "kwargs" alone. Under another name, what is a user's own may differ.
-            counted = value.keys() if name == "kwargs" else value.keys() & _parameters_of_our_base(cls)
+            counted = value.keys() if name == "kwargs" else value.keys() & parameters_of_our_base(cls)
             given |= {key: each for key, each in value.items() if key in counted - ignored}
         elif kind is inspect.Parameter.VAR_POSITIONAL:
-            given |= {f"{name}[{index}]": each for index, each in enumerate(value)}
+            # They are taken to go to the base, whose names say which of them do not count.
+            pairs = zip(parameters_of_our_base(cls), value, strict=False)
+            given |= {
+                f"{name}[{index}]": each for index, (key, each) in enumerate(pairs) if key not in ignored
+            }
         else:
             given[name] = value
     return given
@@ -70,9 +74,9 @@ def _ignored_by(cls: type) -> set[str]:
     return _ALWAYS_IGNORED.union(*([names] if isinstance(names, str) else names for names in lists))
 
 
-def _parameters_of_our_base(cls: type) -> set[str]:
+def parameters_of_our_base(cls: type) -> list[str]:
     base = next(each for each in cls.__mro__ if is_ours(each.__module__))
-    return set(inspect.signature(base.__init__).parameters)
+    return list(inspect.signature(base.__init__).parameters)[1:]
 
 
 def _is_setting(value: Any) -> bool:

@@ -78,7 +78,7 @@ class Composite(Metric):
             states = {part: ignites_state_at(keys, by_rank) for keys, part in self._parts_by_place()}
         except ValueError:
             # ignite builds some metrics, such as Fbeta, of other parts.
-            saving.warn_of_ignites(self._identity)
+            saving.warn_of_ignites(self._metric_identity)
             return
         for part, state in states.items():
             part.load_state_dict(state)
@@ -115,13 +115,13 @@ class Composite(Metric):
 
         What a leaf still exchanges itself, it does in this one's name. The outermost composite does both.
         """
-        if not (leaves := [leaf for leaf in leaves if leaf._identity.part_of is None]):
+        if not (leaves := [leaf for leaf in leaves if leaf._metric_identity.part_of is None]):
             yield
             return
         tag = self._tag(doing)
         by_group: dict[Any, list[Metric]] = {}
         for index, leaf in enumerate(leaves):
-            leaf._identity.part_of = f"part {index + 1} in {tag}"
+            leaf._metric_identity.part_of = f"part {index + 1} in {tag}"
             if leaf._has_terms():
                 by_group.setdefault("local" if is_local(leaf._group) else leaf._group, []).append(leaf)
         try:
@@ -131,7 +131,7 @@ class Composite(Metric):
             yield
         finally:
             for leaf in leaves:
-                leaf._identity.part_of = leaf._rank_state.merged = None
+                leaf._metric_identity.part_of = leaf._rank_state.merged = None
 
     def _stop_matching_by_line(self) -> None:
         super()._stop_matching_by_line()
@@ -142,8 +142,8 @@ class Composite(Metric):
     def _tag(self, doing: str) -> str:
         # Only the leaves' states cross ranks, so their names, which the description has, are enough.
         doing = f"{doing} of {self._describe()}"
-        is_named = all(leaf._identity.name is not None for leaf in self._our_leaves())
-        return doing if is_named else self._identity.tag(doing)
+        is_named = all(leaf._metric_identity.name is not None for leaf in self._our_leaves())
+        return doing if is_named else self._metric_identity.tag(doing)
 
     def _describe(self) -> str:
         parts = (

@@ -1,4 +1,4 @@
-"""Errors of two types: the one that instep raises for such a mistake, and the one that ignite does."""
+"""An error of two types: the one that instep raises for such a mistake, and the one that ignite does."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,10 +6,6 @@ from contextlib import contextmanager
 
 class ArgumentError(TypeError, ValueError):
     """An argument has the wrong type."""
-
-
-class BatchError(ValueError, RuntimeError):
-    """A batch does not fit the metric, or the batches before it."""
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import itertools
 import sys
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,13 +14,16 @@ from typing import Any
 from ...distributed.discovery import GroupLike, channel_of, is_local
 from ...distributed.errors import MismatchError
 from ...distributed.exchange.channel import Channel
-from .arguments import as_text, given_arguments, is_collection
+from .arguments import as_text, given_arguments, is_collection, parameters_of_our_base
 from .overrides import is_ours
 
 _CURE = (
     "\nIf these are meant to be one metric, and its line or number differs, call .named(...) on it. "
+    "Compute several in one order on all ranks, such as sorted by their keys. "
     "If an argument may differ between ranks, list it in its class's ignored_arguments."
 )
+# A line may build several metrics for one key.
+_MOST_REMEMBERED = 32
 _serials = itertools.count()
 
 
@@ -46,8 +50,13 @@ class Identity:
         self.serial = next(_serials)
         self._origin = self._line = _calling_line()
         for name, value in given_arguments(cls, args, kwargs).items():
-            if (text := as_text(value)) is not None:
-                (self.collections if is_collection(value) else self.arguments)[name] = text
+            self.note_argument(name, value)
+        self._of_our_base = parameters_of_our_base(cls) if self.collections else []
+
+    def note_argument(self, name: str, value: Any) -> None:
+        if (text := as_text(value)) is not None:
+            is_own = is_collection(value) and name not in self.arguments
+            (self.collections if is_own else self.arguments)[name] = text
 
     @property
     def configuration(self) -> dict[str, str]:
@@ -83,6 +92,7 @@ class Identity:
     def for_copy(self, metric: Any) -> "Identity":
         """A copy is a metric of its own, and must not be taken for its original."""
         twin = copy.copy(self)
+        twin.arguments, twin.collections = dict(self.arguments), dict(self.collections)
         twin.name, twin.attached_as, twin.part_of, twin.is_matched_by_line = None, None, None, True
         twin._line = f"a copy from {self._origin if self.name is None else repr(self.name)}"
         twin.note_origin(metric, twin._line)
@@ -96,10 +106,14 @@ class Identity:
         own = self.configuration
         for name, text in configuration.items():
             if own.get(name, text) != text:
-                raise ValueError(
-                    f"The {whose} {kind} had {name}={text}, but this one has {own[name]}. "
+                problem = (
+                    f"The {whose} {kind} had {name}={text:.200}, but this one has {own[name]:.200}. "
                     "If that makes no difference to its state, list it in the class's ignored_arguments."
                 )
+                # A user's own dict or array may well hold a run's name, or random numbers.
+                if verb != "load" or name in self.arguments or name in self._of_our_base:
+                    raise ValueError(problem)
+                warnings.warn(problem, stacklevel=1)
 
 
 def name_the_cure(error: MismatchError) -> None:
@@ -121,7 +135,7 @@ class _Line:
     """What one line has built so far, for one group."""
 
     count: int = 0
-    last_of_class: "dict[str, weakref.ref[Any]]" = field(default_factory=dict)
+    latest: "deque[weakref.ref[Any]]" = field(default_factory=lambda: deque(maxlen=_MOST_REMEMBERED))
     has_warned: bool = False
 
 
@@ -138,19 +152,22 @@ def _line_at(place: str, group: GroupLike) -> _Line:
 
 
 def _warn_of_mix_up(place: str, metric: Any) -> None:
-    line, kind = _line_at(place, metric._group), type(metric).__name__
-    last = line.last_of_class[kind]() if kind in line.last_of_class else None
-    line.last_of_class[kind] = weakref.ref(metric)
-    if last is None or line.has_warned or not last._identity.is_matched_by_line:
-        return
-    if last._awaits_compute() and channel_of(last._group).size > 1:
+    line = _line_at(place, metric._group)
+    earlier = [each for reference in line.latest if type(each := reference()) is type(metric)]
+    line.latest.append(weakref.ref(metric))
+    if not line.has_warned and any(map(_could_be_mixed_up, earlier)):
         line.has_warned = True
         warnings.warn(
-            f"A metric is built in {place}, while the last one built there has samples and no result yet. "
+            f"A metric is built in {place}, while an earlier one from there has samples and no result yet. "
             "Ranks match such metrics by the order in which they were built, so if they meet their keys in "
             "different orders, the results are silently mixed up. Call .named(key) on each.",
             stacklevel=1,
         )
+
+
+def _could_be_mixed_up(metric: Any) -> bool:
+    is_waiting = metric._metric_identity.is_matched_by_line and metric._awaits_compute()
+    return is_waiting and channel_of(metric._group).size > 1
 
 
 def _calling_line() -> str:

@@ -41,7 +41,7 @@ def _call_method(name: str, result: Any, /, *args: Any, **kwargs: Any) -> Any:
 class EngineMetric(IgniteMetric):
     """A true subclass of ignite's, as its MetricsLambda, RunningAverage and MetricGroup demand."""
 
-    _identity: Identity
+    _metric_identity: Identity
     _rank_state: State
     _group: GroupLike = None
     _device = torch.device("cpu")
@@ -89,11 +89,11 @@ class EngineMetric(IgniteMetric):
                 self._take(engine.state.output)
 
     def completed(self, engine: Engine, name: str) -> None:
-        self._identity.attached_as = name
+        self._metric_identity.attached_as = name
         try:
             super().completed(engine, name)
         finally:
-            self._identity.attached_as = None
+            self._metric_identity.attached_as = None
 
     @abstractmethod
     def _has_terms(self) -> bool: ...
@@ -108,7 +108,7 @@ class EngineMetric(IgniteMetric):
         return is_users(update) and (self._keeps_state_itself() or is_decorated(update))
 
     def _stop_matching_by_line(self) -> None:
-        self._identity.is_matched_by_line = False
+        self._metric_identity.is_matched_by_line = False
 
     def _take(self, output: Any) -> None:
         if self._output_transform is not identity:

@@ -1,13 +1,16 @@
 """Metrics in ignite's style keep their state in attributes. Two decorators say how those cross ranks."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce, wraps
 from numbers import Number
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
 from ignite.metrics import Metric as IgniteMetric
+from ignite.metrics.metric import sync_all_reduce as ignites_sync_all_reduce
 
 from ...common.nested import map_tensors
 from ...distributed.discovery import channel_of
@@ -20,6 +23,7 @@ Operations = dict[str, str]
 """For each attribute's name, one of the operations of ``all_reduce``."""
 
 _OPERATIONS = {"SUM": "sum", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
+_IGNITES_WRAPPER = ignites_sync_all_reduce()(lambda: None).__code__
 _DECLARED = "_instep_reduces"
 _BEING_REDUCED = "_instep_being_reduced"
 
@@ -75,6 +79,14 @@ def reinit__is_reduced(func: Method) -> Method:
     return cast(Method, forgetting)
 
 
+def replace_ignites_decorator(cls: type) -> None:
+    """Its import is easily left as it was, and it would pass over the metric's group and our backends."""
+    for name, method in list(vars(cls).items()):
+        if isinstance(method, FunctionType) and method.__code__ is _IGNITES_WRAPPER:
+            attrs = inspect.getclosurevars(method).nonlocals["attrs"]
+            setattr(cls, name, sync_all_reduce(*attrs)(vars(method)["__wrapped__"]))
+
+
 def is_decorated(method: Any) -> bool:
     return hasattr(method, _DECLARED)
 
@@ -100,9 +112,12 @@ def has_summed_anything(metric: Any) -> bool:
 
 
 def value_of(metric: Any, name: str) -> Any:
-    if name not in vars(metric):
+    """This rank's own, also while a decorated method has the total in its place."""
+    if name in (unreduced := vars(metric).get(_BEING_REDUCED, ({}, {}))[1]):
+        return unreduced[name]
+    if name not in vars(metric) and not hasattr(type(metric), name):
         raise ValueError(f"{type(metric).__name__} has no attribute {name!r}. Set it in reset.")
-    return vars(metric)[name]
+    return getattr(metric, name)
 
 
 def total_of(name: str, values: Sequence[Any], how: str) -> Any:
@@ -143,25 +158,26 @@ def _reduced(metric: Any, operations: Operations, doing: str) -> Iterator[None]:
     # A decorated method may call another, which must not add the totals up again.
     outer_operations, unreduced = outer = vars(metric).get(_BEING_REDUCED, ({}, {}))
     operations = {name: how for name, how in operations.items() if outer_operations.get(name) != how}
-    totals = _totals_over_ranks(metric, operations, unreduced, doing)
-    before = {name: vars(metric)[name] for name in totals}
-    vars(metric).update(totals, **{_BEING_REDUCED: (outer_operations | operations, before | unreduced)})
+    totals = _totals_over_ranks(metric, operations, doing)
+    own = {name: value_of(metric, name) for name in totals}
+    before = {name: vars(metric)[name] for name in totals if name in vars(metric)}
+    vars(metric).update(totals, **{_BEING_REDUCED: (outer_operations | operations, own | unreduced)})
     try:
         yield
     finally:
+        for name in totals:
+            vars(metric).pop(name, None)
         vars(metric).update(before, **{_BEING_REDUCED: outer})
 
 
-def _totals_over_ranks(
-    metric: Any, operations: Operations, unreduced: Mapping[str, Any], doing: str
-) -> dict[str, Any]:
-    is_on_our_base = isinstance(vars(metric).get("_identity"), Identity)
+def _totals_over_ranks(metric: Any, operations: Operations, doing: str) -> dict[str, Any]:
+    is_on_our_base = isinstance(vars(metric).get("_metric_identity"), Identity)
     channel = channel_of(metric._group if is_on_our_base else None)
     if channel.size == 1 or not operations:
         return {}
     tag = metric._tag(doing) if is_on_our_base else f"{doing} of {type(metric).__name__}"
     with channel.guard(tag):
-        own = {name: unreduced.get(name, value_of(metric, name)) for name in operations}
+        own = {name: value_of(metric, name) for name in operations}
         for name, value in own.items():
             if not isinstance(value, Number | torch.Tensor):
                 raise TypeError(f"sync_all_reduce takes numbers and tensors, but {name} is a {type(value)}")

@@ -8,7 +8,6 @@ import torch
 
 from ..exact import product_parts, sum_over_elements
 from ..statistics import Count, NaNs, Statistic, Sum
-from .errors import BatchError
 from .tensors import rows_with_nan, unpack_pair
 
 
@@ -118,7 +117,7 @@ class Pairs(Inputs):
             or y_pred.numel() != y.numel()
             or not (is_flat or _sizes(y_pred) == _sizes(y))
         ):
-            raise BatchError(f"y_pred and y must have the same shape, got {shapes_of(*tensors)}")
+            raise ValueError(f"y_pred and y must have the same shape, got {shapes_of(*tensors)}")
         if 0 in y.shape[1:]:
             raise ValueError(f"Each sample must have at least one element, got {shapes_of(*tensors)}")
         return ""

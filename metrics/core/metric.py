@@ -73,7 +73,7 @@ class Metric(StatefulMetric):
     ) -> None:
         if vars(self).setdefault("_group", group) is not group:
             raise TypeError(f"{type(self).__name__} sets _group, where Metric keeps its ranks. Rename it.")
-        self._identity.note_origin(self)
+        self._metric_identity.note_origin(self)
         super().__init__(output_transform, device, skip_unrolling, metrics_result_mode)
 
     def terms(self, batch: Any) -> Terms:

@@ -49,5 +49,6 @@ def data_set_order(places: torch.Tensor, group: GroupLike, feature: str) -> torc
         )
     raise ValueError(
         f"{feature} needs instep.distributed.eval_loader on several ranks, since no other loader tells where "
-        "its samples are in the data set. Update the metric with each batch before the next is loaded."
+        "its samples are in the data set. Update the metric with each batch before the next is loaded: "
+        "in one update, or in several with no more than a row for each sample."
     )

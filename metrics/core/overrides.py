@@ -4,16 +4,18 @@ import inspect
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
 from numbers import Number
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
+from ignite.metrics import Metric as IgniteMetric
 
 _PACKAGE = __name__.removesuffix("core.overrides")
 _NOT_READ_BY_TERMS = ("_group", "_output_transform", "inputs")
-_MAY_HOLD_WEIGHTS = MutableMapping | np.ndarray | torch.Tensor
+_MAY_HOLD_WEIGHTS = MutableMapping | np.ndarray | torch.Tensor | torch.nn.Module | IgniteMetric
 
 
 def is_ours(module: str | None) -> bool:
@@ -44,15 +46,22 @@ def terms_can_wait(metric: object) -> bool:
     if any(overrides(cls, method) for method in ("update", "iteration_completed", "__setattr__")):
         return False
     attributes = (value for name, value in vars(metric).items() if name not in _NOT_READ_BY_TERMS)
-    is_shared_state = (isinstance(value, _MAY_HOLD_WEIGHTS) for value in _named_in_terms(cls))
-    return all(map(_is_constant, attributes)) and not any(is_shared_state)
+    return all(map(_is_constant, attributes)) and not any(map(_may_hold_weights, _named_in_terms(cls)))
+
+
+def _may_hold_weights(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(isinstance(item, Number) or _may_hold_weights(item) for item in value[:1])
+    return isinstance(value, _MAY_HOLD_WEIGHTS)
 
 
 def _named_in_terms(cls: Any) -> Iterator[Any]:
-    """The class attributes, globals and enclosed variables that ``terms`` mentions."""
+    """The attributes of the user's classes, and the globals and enclosed variables that it mentions."""
+    for base in takewhile(lambda base: not is_ours(base.__module__), cls.__mro__):
+        yield from (value for name, value in vars(base).items() if not name.startswith("__"))
     if isinstance(terms := inspect.unwrap(cls.terms), FunctionType):
         for name in terms.__code__.co_names:
-            yield getattr(cls, name, terms.__globals__.get(name))
+            yield terms.__globals__.get(name)
         for cell in terms.__closure__ or ():
             with suppress(ValueError):  # It has no value yet.
                 yield cell.cell_contents
@@ -64,4 +73,4 @@ def _is_constant(value: Any) -> bool:
     if isinstance(value, FunctionType):
         return not value.__closure__
     is_plain = value is None or isinstance(value, Number | str | bytes | torch.dtype | torch.device)
-    return is_plain or is_ours(type(value).__module__)
+    return is_plain or (is_ours(type(value).__module__) and not isinstance(value, IgniteMetric))

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -97,6 +98,10 @@ def prepare_merge(metric: Any, other: Any) -> tuple[Change, list[tuple[Any, Any]
             pairs += [(each, their_inner[place]) for place, each in inner.items()]
         else:
             raise TypeError(f"{type(metric).__name__} cannot merge {name}: no sync_all_reduce says how")
+    if metric._keeps_state_itself():
+        for name in vars(other).keys() - {*operations, *metric._listed_attributes(), "_result"}:
+            if _holds_other_data(vars(metric).get(name), vars(other)[name]):
+                raise TypeError(f"{type(metric).__name__} cannot merge {name}: no sync_all_reduce says how")
     if metric._keeps_state_itself() and not (totals or pairs):
         raise TypeError(f"{type(metric).__name__} has neither terms nor sync_all_reduce, so it cannot merge")
     return lambda: _set(metric, totals), pairs
@@ -164,6 +169,14 @@ def _are_settings(values: Sequence[Any]) -> bool:
     """Equal on all sides, and of a kind in which nothing adds up."""
     is_inert = all(leaf is None or isinstance(leaf, str | bool) for _, leaf in leaves(values))
     return is_inert and all(value == values[0] for value in values)
+
+
+def _holds_other_data(own: Any, theirs: Any) -> bool:
+    """For an attribute that nothing declares. Equal ones are settings, and objects cannot be compared."""
+    with suppress(TypeError):
+        is_data = isinstance(theirs, list | dict | deque | set | torch.Tensor)
+        return is_data and digest(_unboxed(own)) != digest(_unboxed(theirs))
+    return False
 
 
 def _unboxed(value: Any) -> Any:

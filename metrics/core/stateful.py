@@ -31,8 +31,12 @@ class StatefulMetric(EngineMetric):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         metric = super().__new__(cls)
         # Here, since a subclass may use them before it calls the constructor, or never call that.
-        vars(metric).update(_identity=Identity(cls, args, kwargs), _rank_state=State())
+        vars(metric).update(_metric_identity=Identity(cls, args, kwargs), _rank_state=State())
         return metric
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ignite_style.replace_ignites_decorator(cls)
 
     def named(self: AnyMetric, name: str) -> AnyMetric:
         """Returns this metric, which ranks now match by that name, and not by the line that built it.
@@ -41,12 +45,15 @@ class StatefulMetric(EngineMetric):
         """
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, got {name!r}")
-        self._identity.name = str(name)
+        self._metric_identity.name = str(name)
         self._stop_matching_by_line()
         # What its constructor built is its own. What it was given may serve other metrics too.
         for keys, inner in saved_attributes.metrics_in(vars(self)):
-            is_own = isinstance(inner, StatefulMetric) and inner._identity.serial > self._identity.serial
-            if is_own and inner._identity.name is None:
+            is_own = (
+                isinstance(inner, StatefulMetric)
+                and inner._metric_identity.serial > self._metric_identity.serial
+            )
+            if is_own and inner._metric_identity.name is None:
                 StatefulMetric.named(inner, f"{name}.{keys[0]}{spell(keys[1:])}")
         return self
 
@@ -82,7 +89,7 @@ class StatefulMetric(EngineMetric):
             load_attributes = saved_attributes.prepare_load(self, saved_attributes.from_ignite(self, by_rank))
             self._load_ignites(by_rank)
         else:
-            saving.check(self._identity, state_dict)
+            saving.check(self._metric_identity, state_dict)
             load_attributes = saved_attributes.prepare_load(self, state_dict.get("attributes"))
             self._load_content(state_dict)
         load_attributes()
@@ -98,11 +105,15 @@ class StatefulMetric(EngineMetric):
         told = self._rank_state.awaits_compute
         return ignite_style.has_summed_anything(self) if told is None else told
 
+    def _expect_no_compute(self) -> None:
+        """Another metric has its samples too, so its line need not warn that it is left waiting."""
+        self._rank_state.awaits_compute = False
+
     def _describe(self) -> str:
-        return str(self._identity)
+        return str(self._metric_identity)
 
     def _tag(self, doing: str) -> str:
-        return self._identity.tag(f"{doing} of {self._describe()}")
+        return self._metric_identity.tag(f"{doing} of {self._describe()}")
 
     def _over_all_ranks(self, doing: str) -> Snapshot:
         return self._rank_state.merged or merge_over_ranks([self], self._tag(doing))[0]
@@ -111,7 +122,7 @@ class StatefulMetric(EngineMetric):
         return not is_local(self._group)
 
     def _pack(self, content: Any) -> "OrderedDict[str, Any]":
-        state_dict = saving.pack(self._identity, content)
+        state_dict = saving.pack(self._metric_identity, content)
         if self._listed_attributes():
             state_dict["attributes"] = saved_attributes.save(self)
         return state_dict
@@ -126,7 +137,7 @@ class StatefulMetric(EngineMetric):
             return
         loaded = vars(self).keys() & self._listed_attributes()
         if saving.has_samples([each[name] for each in by_rank for name in each.keys() - loaded]):
-            saving.warn_of_ignites(self._identity)
+            saving.warn_of_ignites(self._metric_identity)
         else:
             self._start_from(State())
 
@@ -139,9 +150,11 @@ class StatefulMetric(EngineMetric):
             raise ValueError(f"{kind} cannot merge with itself: each sample would count twice")
         if overrides(type(self), "state_dict") and not overrides(type(self), "merge"):
             raise TypeError(f"{kind} has its own state_dict, so it needs its own merge for what that saves")
-        self._identity.check_like(other._identity.kind, other._identity.configuration, "other", "merge")
+        self._metric_identity.check_like(
+            other._metric_identity.kind, other._metric_identity.configuration, "other", "merge"
+        )
         merge_attributes, inner = saved_attributes.prepare_merge(self, other)
-        changes = [merge_attributes, *prepare_merges(inner, kind)]
+        changes = [merge_attributes, *prepare_merges(inner, kind), other._expect_no_compute]
         if not self._has_terms():
             return changes
         own, theirs = self._own_state(), other._own_state()
@@ -155,7 +168,8 @@ class StatefulMetric(EngineMetric):
 
     def __setstate__(self, d: dict[str, Any]) -> None:
         vars(self).update(d)
-        self._identity = self._identity.for_copy(self)
+        self._metric_identity = self._metric_identity.for_copy(self)
+        self._expect_no_compute()
 
     def __copy__(self) -> Any:
         """An independent metric with the same samples. Functions and models are shared."""

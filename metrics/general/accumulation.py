@@ -10,6 +10,7 @@ from ignite.exceptions import NotComputableError
 from ...common.arguments import check_callable, identity
 from ...distributed.discovery import GroupLike, channel_of
 from ..core.feed import WITHOUT_FLOAT64
+from ..core.ignite_style import value_of
 from ..core.inputs import Batch, Inputs
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.saving import is_ignites, is_one_ranks
@@ -137,7 +138,7 @@ class VariableAccumulation(Metric):
         self._rank_state.awaits_compute = True
 
     def terms(self, batch: Batch) -> Terms:
-        return {"accumulators": Sum(*batch.tensors), "count": Count(self.num_examples)}
+        return {"accumulators": Sum(*batch.tensors), "count": Count(value_of(self, "num_examples"))}
 
     def formula(self, total: Totals) -> Any:
         return quotients(total.accumulators, 1), total.count
@@ -163,8 +164,8 @@ class VariableAccumulation(Metric):
     def _own_state(self) -> State:
         """The accumulator, as it stands, is this rank's only term."""
         state = State()
-        if self.num_examples:
-            accumulator = as_value(self.accumulator, "accumulator", advice="")
+        if value_of(self, "num_examples"):
+            accumulator = as_value(value_of(self, "accumulator"), "accumulator", advice="")
             state.layout = shape_in_words(accumulator.shape)
             state.add(self.terms(Batch(accumulator.detach().cpu()[None])))
         return state

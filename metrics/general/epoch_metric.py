@@ -90,8 +90,8 @@ class EpochMetric(Metric):
         self._keeps_order = order == "dataset"
         self._doubts_order = check_compute_fn and order is None
         # Left out, it gives the state that "value" gives. A subclass may have an "order" of its own.
-        if self._identity.arguments.get("order", "None") == "None":
-            self._identity.arguments["order"] = repr(order or "value")
+        if self._metric_identity.arguments.get("order", "None") == "None":
+            self._metric_identity.arguments["order"] = repr(order or "value")
         if self._keeps_order:
             self.inputs = _PlacedPairs()
         super().__init__(output_transform, device, skip_unrolling, group=group)
@@ -101,31 +101,33 @@ class EpochMetric(Metric):
         self._wants_trial = self._check_compute_fn
 
     def update(self, output: Any) -> None:
-        y_pred, y = unpack_pair(output)
         if self._keeps_order:
+            y_pred, y = unpack_pair(output)
             places, following = self._places.of_next(len(y), self._group)
-            super().update((y_pred, y, places))
+            super().update(output := (y_pred, y, places))
             self._places = following
         else:
-            super().update((y_pred, y))
-        if self._wants_trial and len(y):
-            self._wants_trial = False
-            if y_pred.is_cpu and y.is_cpu:
+            super().update(output)
+        if self._wants_trial:
+            y_pred, y, *_ = map(_squeezed, self.inputs.unpack(output))
+            self._wants_trial = len(y) == 0
+            if len(y) and y_pred.is_cpu and y.is_cpu:
                 trial = Trial(self.compute_fn, self._device)
-                self._doubts_order = trial.on_first_batch(_squeezed(y_pred), _squeezed(y), self._doubts_order)
+                self._doubts_order = trial.on_first_batch(y_pred, y, self._doubts_order)
 
     def terms(self, batch: Batch) -> Terms:
         samples = Samples(*batch.tensors, ordered=not self._keeps_order)
         return {"samples": samples, "nan": NaNs(rows_with_nan(batch.tensors[0]))}
 
     def formula(self, total: Totals) -> Any:
-        y_pred, y, *places = total.samples
-        if places:
-            order = data_set_order(places[0], self._group, 'EpochMetric(order="dataset")')
-            y_pred, y = y_pred[order], y[order]
-        elif self._doubts_order:
-            self._doubts_order = Trial(self.compute_fn, self._device).on_sorted_rows(y_pred, y)
-        return self.compute_fn(y_pred.to(self._device), y.to(self._device))
+        columns = total.samples
+        if self._keeps_order:
+            order = data_set_order(columns[-1], self._group, 'EpochMetric(order="dataset")')
+            columns = [column[order] for column in columns[:-1]]
+        elif self._doubts_order and len(columns) == 2:
+            self._doubts_order = False
+            Trial(self.compute_fn, self._device).on_sorted_rows(*columns)
+        return self.compute_fn(*(column.to(self._device) for column in columns))
 
     def _start_from(self, state: State) -> None:
         if self._keeps_order and state.layout is not None and not state.layout.endswith(_IN_ORDER):

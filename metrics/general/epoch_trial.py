@@ -14,18 +14,18 @@ from ...common.generators import forked_generators, generator_states
 from ...common.nested import leaves
 from ..statistics import Samples
 
-# With fewer rows, a function that needs their order may well give the same result by chance.
-_ENOUGH_ROWS = 16
-_MOST_ROWS = 256
+_MOST_ROWS = 1024
+_FLOAT32_SUMS = 3e-4
 
 
 class Trial(NamedTuple):
-    """Both methods return whether it is still in doubt that the order makes no difference."""
+    """Each trial warns of what it finds."""
 
     compute_fn: Callable[[torch.Tensor, torch.Tensor], Any]
     device: torch.device
 
     def on_first_batch(self, y_pred: torch.Tensor, y: torch.Tensor, doubts_order: bool) -> bool:
+        """Returns whether the order is still in doubt. One batch may give the same result by chance."""
         columns, generators = (y_pred.detach(), y.detach()), generator_states() if doubts_order else {}
         try:
             result = self._call(columns)
@@ -35,12 +35,10 @@ class Trial(NamedTuple):
         if not doubts_order:
             return False
         in_order = Samples.value({"columns": list(columns), "ordered": True})
-        if all(map(torch.equal, columns, in_order)):
-            return True
-        return self._gives(result, in_order, generators) and len(y) < _ENOUGH_ROWS
+        return all(map(torch.equal, columns, in_order)) or self._gives(result, in_order, generators)
 
-    def on_sorted_rows(self, y_pred: torch.Tensor, y: torch.Tensor) -> bool:
-        """For where the first batch told nothing: it was small, or sorted, or on an accelerator."""
+    def on_sorted_rows(self, y_pred: torch.Tensor, y: torch.Tensor) -> None:
+        """The last word, on rows from all over the data, against the same rows shuffled."""
         rows = np.arange(0, len(y), math.ceil(len(y) / _MOST_ROWS))
         shuffled, generators = np.random.RandomState(0).permutation(rows), generator_states()
         try:
@@ -48,20 +46,26 @@ class Trial(NamedTuple):
                 result = self._call((y_pred[shuffled], y[shuffled]))
         except Exception:
             # It need not work on a part of the rows.
-            return False
-        return self._gives(result, (y_pred[rows], y[rows]), generators) and len(y) < _ENOUGH_ROWS
+            return
+        self._gives(result, (y_pred[rows], y[rows]), generators)
 
     def _call(self, columns: tuple[torch.Tensor, ...]) -> Any:
         return self.compute_fn(*(column.to(self.device, copy=True) for column in columns))
 
     def _gives(self, result: Any, in_order: tuple[torch.Tensor, ...], generators: Mapping[str, Any]) -> bool:
         """Warns unless the sorted rows give that result too."""
-        try:
-            with forked_generators(generators):
-                other = self._call(in_order)
-        except Exception as error:
-            other = repr(error)
-        if not (is_same := _alike(result, other, in_order)):
+
+        def on_rows_in_order() -> Any:
+            try:
+                with forked_generators(generators):
+                    return self._call(in_order)
+            except Exception as error:
+                return repr(error)
+
+        if _alike(result, other := on_rows_in_order(), in_order):
+            return True
+        # A function with a generator of its own differs even from itself.
+        if _alike(other, on_rows_in_order(), in_order):
             warnings.warn(
                 "compute_fn gives another result when its rows are sorted by value, which is how EpochMetric "
                 'hands them over. Pass order="dataset" to keep their order, or order="value" if sorted '
@@ -69,7 +73,7 @@ class Trial(NamedTuple):
                 EpochMetricWarning,
                 4,
             )
-        return is_same
+        return False
 
 
 def _alike(first: Any, second: Any, columns: tuple[torch.Tensor, ...]) -> bool:
@@ -77,7 +81,9 @@ def _alike(first: Any, second: Any, columns: tuple[torch.Tensor, ...]) -> bool:
     dtypes = [torch.float32, *(column.dtype for column in columns if column.is_floating_point())]
     epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
     largest = max(column.double().nan_to_num(0, 0, 0).abs().max().item() for column in columns)
-    relative, absolute = math.sqrt(epsilon), min(math.sqrt(epsilon), 64 * epsilon * largest)
+    # torch sums narrower floats in float32, and rounds once.
+    relative = max(_FLOAT32_SUMS, 2 * epsilon)
+    absolute = min(relative, 64 * epsilon * largest)
 
     def is_close(a: Any, b: Any) -> bool:
         a, b = (each.tolist() if isinstance(each, torch.Tensor) else each for each in (a, b))

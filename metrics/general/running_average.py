@@ -123,7 +123,7 @@ class RunningAverage(Metric):
         if self.src is not None and not self._feeds_source(engine):
             engine.add_event_handler(Events.ITERATION_COMPLETED, self.src.iteration_completed)
         super().attach(engine, name, usage)
-        self._window._identity.attached_as = name
+        self._window._metric_identity.attached_as = name
         self._window._stop_matching_by_line()
 
     def detach(self, engine: Engine, usage: str | MetricUsage = _EVERY_STEP) -> None:

@@ -49,7 +49,7 @@ class OutputMean(Metric):
     ) -> None:
         self.inputs = _WeightedValues(per_sample)
         super().__init__(output_transform, device, skip_unrolling=True, group=group)
-        self._identity.arguments = {"per_sample": repr(per_sample)}
+        self._metric_identity.arguments = {"per_sample": repr(per_sample)}
 
     def terms(self, batch: Batch) -> Terms:
         values, weights, were_tensors = batch.tensors

@@ -68,7 +68,32 @@ def through_attributes(net):
     return torch.no_grad()(lambda engine, batch: job.parts.nets[0](batch))
 
 
+def through_class(net):
+    class Step(dict):
+        nets = (net,)
+
+        def __call__(self, engine, batch):
+            return self.predict(batch)
+
+        def predict(self, batch):
+            return self.nets[0](batch)
+
+    return Step()
+
+
+def through_subclass_of_engine(net):
+    class Evaluator(Engine):
+        def step(self, engine, batch):
+            return self._net(batch)
+
+    evaluator = Evaluator(lambda engine, batch: None)
+    evaluator._net = net
+    return evaluator.step
+
+
 STEPS = {
+    "a class": through_class,
+    "a subclass of Engine": through_subclass_of_engine,
     "a dict": through_dict,
     "nested containers": through_comprehension,
     "a global": through_global,

@@ -187,3 +187,31 @@ def test_a_newer_pickle_protocol_saves_and_warns_that_it_cannot_resume(ranks, tm
         ranks.run(job)
     assert names_in(tmp_path) == ["model_4.pt"]
     assert torch.load(tmp_path / "model_4.pt", weights_only=False)["steps"] == 4
+
+
+def test_a_new_to_save_is_also_what_resumes(tmp_path):
+    for max_epochs in (2, 3):
+        trainer, model = counting_job()
+        checkpoint = Checkpoint({"trainer": trainer}, tmp_path, resume=True)
+        checkpoint.to_save = {"trainer": trainer, "model": model}
+        trainer.run([0], max_epochs=max_epochs)
+    assert (trainer.seen, model.steps) == ([0], 3)
+    with pytest.raises(ValueError, match="must keep the trainer"):
+        checkpoint.to_save = {"model": model}
+
+
+def test_a_new_limit_does_not_let_a_worse_score_overwrite_the_best(tmp_path):
+    trainer, model = counting_job()
+    score = lambda engine: engine.state.output  # noqa: E731
+    checkpoint = Checkpoint({"model": model}, tmp_path, "", score, n_saved=None, filename_pattern="best.pt")
+    checkpoint.attach(trainer, event=STEP)
+    trainer.on(STEP(once=2))(lambda: setattr(checkpoint, "n_saved", 1))
+    trainer.run([9, 1])
+    assert steps_in(checkpoint.last_checkpoint) == 1
+
+
+def test_early_stopping_with_a_trainer_needs_no_engine():
+    stopper = EarlyStopping(1, lambda _: 0, trainer := idle())
+    for _ in range(2):
+        stopper(None)
+    assert trainer.should_terminate

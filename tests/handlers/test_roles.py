@@ -1,5 +1,7 @@
 """Which engine is the trainer and which its evaluator, however they are nested and reused."""
 
+import copy
+
 import pytest
 import torch
 from ignite.engine import Engine, Events
@@ -112,7 +114,7 @@ def test_an_evaluator_that_a_trainers_step_or_handler_runs_stops_that_trainer(op
 
 def test_several_epochs_inside_a_trainers_handler_are_in_doubt_unless_stated():
     def train_with_probe(is_stated):
-        trainer, probe = idle(), idle()
+        trainer, probe = idle(), Engine(lambda engine, batch: {"loss": 1.0})
         EarlyStopping(2, flat, probe if is_stated else None).attach(probe)
         trainer.add_event_handler(Events.EPOCH_COMPLETED(once=1), lambda: probe.run([0], max_epochs=9))
         return trainer.run([0], max_epochs=5).epoch, probe.state.epoch
@@ -173,3 +175,69 @@ def test_a_stated_trainer_of_one_epoch_may_pad_its_data(tmp_path):
         data, sampler=DistributedSampler(data, 2, 0), collate_fn=lambda rows: torch.tensor(rows).T.unbind()
     )
     assert trainer.run(loader).metrics == {"accuracy": 1}
+
+
+@pytest.mark.parametrize("run", [evaluate, Engine.run], ids=["evaluate", "run"])
+def test_a_trainer_of_one_epoch_may_run_its_evaluator_from_its_step(tmp_path, run):
+    evaluator = idle()
+    EarlyStopping(2, flat).attach(evaluator)
+    Checkpoint({"model": torch.nn.Module()}, tmp_path, n_saved=None).attach(evaluator)
+    trainer = Engine(lambda engine, batch: engine.state.iteration % 10 or run(evaluator, [0]))
+    assert trainer.run(range(100)).iteration == 30
+    assert names_in(tmp_path) == ["model_10.pt", "model_20.pt", "model_30.pt"]
+
+
+@pytest.mark.parametrize("length", [{"max_epochs": 1}, {"max_iters": 100}])
+@pytest.mark.parametrize("is_from_step", [False, True])
+@pytest.mark.parametrize("has_evaluator", [False, True])
+def test_short_trainers_in_a_sweep_are_stopped_and_the_sweep_is_not(length, is_from_step, has_evaluator):
+    lengths = []
+
+    def train():
+        trainer, evaluator = idle(), idle()
+        if has_evaluator:
+            EarlyStopping(2, flat).attach(evaluator)
+            trainer.add_event_handler(STEP(every=10), lambda: evaluator.run([0]))
+        else:
+            EarlyStopping(2, flat).attach(trainer, STEP(every=10))
+        lengths.append(trainer.run(range(100), **length).iteration)
+
+    sweep = Engine(lambda engine, batch: is_from_step and train())
+    sweep.add_event_handler(STEP, lambda: is_from_step or train())
+    sweep.run([0], max_epochs=2)
+    assert lengths == [30, 30]
+
+
+def test_an_evaluator_in_to_save_is_still_an_evaluator(tmp_path):
+    trainer, evaluator = idle(), idle()
+    Checkpoint({"evaluator": evaluator}, tmp_path).attach(evaluator)
+    EarlyStopping(2, flat).attach(evaluator)
+    validate(trainer, evaluator, "run")
+    assert trainer.run([0], max_epochs=20).epoch == 3
+
+
+def test_a_checkpoint_warns_where_its_step_is_in_doubt(tmp_path):
+    (probe, model), trainer = counting_job(), idle()
+    Checkpoint({"model": model}, tmp_path).attach(probe)
+    trainer.add_event_handler(Events.COMPLETED, lambda: probe.run([0], max_epochs=3))
+    with pytest.warns(UserWarning, match='put it in to_save as "trainer"'):
+        trainer.run([0], max_epochs=2)
+
+
+def test_an_evaluator_that_gives_a_loss_stays_one_after_the_training(tmp_path):
+    trainer, evaluator = Engine(lambda engine, batch: 1.0), Engine(lambda engine, batch: {"loss": 9.0})
+    evaluator.on(Events.EPOCH_COMPLETED)(lambda: evaluator.state.metrics.update(score=1))
+    validate(trainer, evaluator, "run")
+    for engine in (trainer, evaluator):
+        TensorBoard(tmp_path).attach(engine)
+    trainer.run([0], max_epochs=2)
+    evaluator.run([0])
+    assert steps(tmp_path) == {"train/loss": [1, 2], "validation/score": [1, 2], "evaluation/score": [2]}
+
+
+def test_a_copy_of_an_evaluator_is_another_engine():
+    trainer, original = idle(), Engine(lambda engine, batch: batch)
+    evaluate(original, [1])
+    Validation(twin := copy.deepcopy(original), [2]).attach(trainer)
+    trainer.run([0])
+    assert (original.state.output, twin.state.output) == (1, 2)

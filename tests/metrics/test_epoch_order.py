@@ -201,3 +201,33 @@ def test_a_subclass_may_have_an_order_of_its_own():
 def test_an_unknown_order_is_refused():
     with pytest.raises(ValueError, match="order"):
         EpochMetric(targets, order="arrival")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_first_batch_that_agrees_by_chance_does_not_end_the_doubt(dtype):
+    def change_over_50_rows(y_pred, y):
+        return (y[50:] - y[:-50]).abs().sum().item()
+
+    metric, y = EpochMetric(change_over_50_rows), torch.arange(256.0).sin().to(dtype)
+    for batch in y.split(32):
+        metric.update((batch, batch))
+    with pytest.warns(EpochMetricWarning, match='order="dataset"'):
+        metric.compute()
+
+
+def test_a_function_with_a_generator_of_its_own_gets_no_warning():
+    generator = np.random.default_rng(0)
+    metric = EpochMetric(lambda y_pred, y: y.mean().item() + generator.random())
+    metric.update(([2.0, 1.0], [4.0, 2.0]))
+    assert 3 <= metric.compute() < 4
+
+
+def test_a_streams_collate_function_stays_the_users():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(3))
+
+    loader = eval_loader(Stream(), 2, collate_fn=tuple)
+    assert (list(loader), loader.collate_fn) == ([(0, 1), (2,)], tuple)
+    loader.collate_fn = list
+    assert [(batch, loader.positions) for batch in loader] == [([0, 1], range(2)), ([2], range(2, 3))]

@@ -15,6 +15,7 @@ from instep.distributed import local, world
 from instep.metrics import (
     Accuracy,
     Fbeta,
+    HitRate,
     MeanAbsoluteError,
     Metric,
     MetricGroup,
@@ -237,12 +238,7 @@ Mode = enum.Enum("Mode", "ONE TWO")
         np.float32,
         torch.tensor,
         Mode,
-        range,
-        lambda k: np.array([k]),
-        lambda k: torch.tensor([[k]]),
         lambda k: [np.int8(k)],
-        lambda k: {"k": k},
-        lambda k: {k, 0},
         lambda k: [torch.int8, torch.int16][k - 1],
     ],
 )
@@ -251,6 +247,38 @@ def test_a_state_does_not_load_under_another_setting(setting):
     Configured(setting(1)).load_state_dict(state)
     with pytest.raises(ValueError, match=r"had setting=.*ignored_arguments"):
         Configured(setting(2)).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [range, lambda k: np.array([k]), lambda k: torch.tensor([[k]]), lambda k: {"k": k}, lambda k: {k, 0}],
+)
+def test_a_state_loads_with_a_warning_under_another_array_or_dict_of_the_users(setting):
+    state = Configured(setting(1)).state_dict()
+    Configured(setting(1)).load_state_dict(state)
+    with pytest.warns(UserWarning, match=r"had setting=.*ignored_arguments"):
+        Configured(setting(2)).load_state_dict(state)
+    with pytest.raises(ValueError, match="had setting="):
+        Configured(setting(2)).merge(Configured(setting(1)))
+
+
+def test_an_array_for_one_of_our_arguments_must_agree():
+    with pytest.raises(ValueError, match="had top_k="):
+        HitRate(range(1, 3)).load_state_dict(HitRate(range(1, 4)).state_dict())
+
+
+def test_an_attribute_that_was_set_counts_as_its_argument(ranks):
+    def job():
+        changed = HitRate([1])
+        changed.top_k = [2]
+        HitRate([2]).load_state_dict(state := changed.state_dict())
+        changed.top_k = [world().rank + 1]
+        changed.update(([[1.0, 2.0]], [[0, 1]]))
+        return error_of(HitRate([1]).load_state_dict, state), error_of(changed.compute)
+
+    for loading, computing in ranks.run(job):
+        assert "had top_k=[2], but this one has [1]" in loading
+        assert computing is None if ranks.size == 1 else computing.startswith("MismatchError")
 
 
 def test_a_number_is_the_same_in_any_type():
@@ -270,6 +298,7 @@ def test_arguments_are_found_however_the_constructor_takes_them():
             super().__init__()
 
     Starred(k=1, device="meta").load_state_dict(Starred(k=1, device="cpu").state_dict())
+    Starred(1, abs, "meta").load_state_dict(Starred(1, abs, "cpu").state_dict())
     assert "had k=1" in error_of(Starred(k=2).load_state_dict, Starred(k=1).state_dict())
     assert "had given[0]=1" in error_of(Starred(2).load_state_dict, Starred(1).state_dict())
     assert FromCommandLine(Namespace(k=1)).state_dict()["configuration"] == {"kwargs": "None"}
@@ -308,3 +337,26 @@ def test_ranks_must_agree_on_a_number_of_any_type(ranks, number):
     for error in ranks.run(lambda: error_of(Configured(number(world().rank)).compute)):
         assert "setting=0" in error
         assert "setting=1" in error
+
+
+@pytest.mark.ranks(min_size=2)
+def test_the_warning_comes_where_a_line_builds_several_metrics_for_a_key(ranks):
+    def job():
+        by_site = defaultdict(lambda: [Accuracy(), Accuracy()])
+        for site in "AB":
+            by_site[site][0].update(([1], [1]))
+
+    with pytest.warns(UserWarning, match=r"Call \.named"):
+        ranks.run(job)
+
+
+def test_parts_that_are_merged_in_a_loop_get_no_warning(ranks):
+    def job():
+        total, parts = Accuracy(), []
+        for label in (0, 1):
+            parts.append(part := Accuracy())
+            part.update(([label], [1]))
+            total.merge(part)
+        return total.compute()
+
+    assert ranks.run(job) == [0.5] * ranks.size

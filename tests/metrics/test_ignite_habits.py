@@ -290,6 +290,19 @@ def test_a_subclass_may_have_attributes_of_those_names():
         lambda m: m.SSIM(1, ndims="2"),
         lambda m: m.IoU(m.ConfusionMatrix(2), ignore_index="a"),
         lambda m: m.DiceCoefficient(m.ConfusionMatrix(2), ignore_index=1.0),
+    ],
+)
+def test_a_mistake_raises_ignites_type_of_error(mistake):
+    with pytest.raises(ValueError):
+        mistake(ignite.metrics)
+    with pytest.raises(ValueError) as ours:
+        mistake(metrics)
+    assert isinstance(ours.value, TypeError)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
         lambda m: computed(m.Accuracy(), BINARY, (SCORES, CLASSES)),
         lambda m: computed(m.Recall(), (SCORES, CLASSES), BINARY),
         lambda m: computed(m.Fbeta(1), (SCORES, CLASSES), BINARY),
@@ -297,10 +310,10 @@ def test_a_subclass_may_have_attributes_of_those_names():
         lambda m: computed(m.MeanSquaredError(), (SCORES, CLASSES)),
     ],
 )
-def test_a_mistake_raises_ignites_type_of_error(mistake):
-    with pytest.raises((ValueError, RuntimeError)) as theirs:
+def test_a_batch_that_does_not_fit_is_a_value_error_as_listed(mistake):
+    with pytest.raises(RuntimeError):
         mistake(ignite.metrics)
-    with pytest.raises(theirs.type):
+    with pytest.raises(ValueError):
         mistake(metrics)
 
 

@@ -447,3 +447,65 @@ def test_checkpoint_resumes_it_in_the_middle_of_an_epoch(ranks, tmp_path, is_lis
 def test_a_copy_is_independent(duplicate):
     twin = duplicate(metric := fed(MeanError(), errors(1)))
     assert (fed(twin, errors(3)).compute(), metric.compute()) == (2, 1)
+
+
+def test_ignites_own_decorator_works_on_our_base(ranks):
+    class Total(Metric):
+        def reset(self):
+            self.total = 0
+
+        def update(self, output):
+            self.total += output
+
+        @ignite.metrics.metric.sync_all_reduce("total")
+        def compute(self):
+            return self.total
+
+    def job():
+        together, alone = Total(), Total(group=local())
+        for metric in (together, alone):
+            metric.update(world().rank + 1)
+        return together.compute(), alone.compute()
+
+    assert ranks.run(job) == [(sum(range(ranks.size + 1)), rank + 1) for rank in range(ranks.size)]
+
+
+def test_a_subclass_may_reduce_the_attributes_of_one_of_ours(ranks):
+    class Accumulation(instep.metrics.VariableAccumulation):
+        @sync_all_reduce("accumulator", "num_examples")
+        def compute(self):
+            return self.num_examples, super().compute()[0].item()
+
+    class Hits(instep.metrics.ConfusionMatrix):
+        @sync_all_reduce("confusion_matrix")
+        def compute(self):
+            return self.confusion_matrix.trace().item()
+
+    def job():
+        accumulation, hits = Accumulation(torch.add), Hits(2)
+        accumulation.update(world().rank)
+        hits.update((torch.eye(2), torch.tensor([0, world().rank % 2])))
+        return accumulation.compute(), hits.compute(), hits.compute()
+
+    hits = ranks.size + ranks.size // 2
+    assert ranks.run(job) == [((ranks.size, sum(range(ranks.size))), hits, hits)] * ranks.size
+
+
+def test_samples_that_nothing_declares_are_not_dropped_by_a_merge():
+    class Mean(Metric):
+        def reset(self):
+            self.count, self.values = 0, []
+
+        def update(self, output):
+            self.count, self.values = self.count + 1, [*self.values, output]
+
+        @sync_all_reduce("count")
+        def compute(self):
+            return sum(self.values) / self.count
+
+    first, second = Mean(), Mean()
+    first.update(1)
+    second.update(3)
+    with pytest.raises(TypeError, match="cannot merge values"):
+        first.merge(second)
+    assert first.compute() == 1

@@ -7,7 +7,7 @@ import torch
 from ignite.engine import Engine, Events
 
 from instep.distributed import world
-from instep.metrics import Metric, MetricGroup
+from instep.metrics import Metric, MetricGroup, VariableAccumulation
 from instep.metrics.statistics import Count, Histogram, Invalid, Max, Samples, Sum
 from instep.metrics.statistics.base import Gathered
 from instep.testing import check_metric
@@ -266,3 +266,43 @@ def test_the_setattr_of_a_subclass_and_of_a_mixin_still_run():
 
     Both().weight = 1
     assert names[-2:] == ["own weight", "mixin weight"]
+
+
+@pytest.mark.parametrize("holder", ["a list", "the class", "a metric"])
+def test_a_weight_that_changes_in_place_is_read_at_its_update(holder):
+    weights = [0.0]
+
+    class Weighted(Metric):
+        def terms(self, batch):
+            weight = torch.full_like(batch.error, self.weight())
+            return {"errors": Sum(batch.error * weight), "weights": Sum(weight)}
+
+        def formula(self, total):
+            return total.errors / total.weights
+
+    class InList(Weighted):
+        def terms(self, batch):
+            self.weight = lambda: weights[0]
+            return super().terms(batch)
+
+    class InClass(Weighted):
+        held = torch.zeros(())
+
+        def weight(self):
+            return self.held.item()
+
+    class InMetric(Weighted):
+        def reset(self):
+            super().reset()
+            self.source = VariableAccumulation(lambda _, value: value)
+
+        def weight(self):
+            return float(self.source.accumulator)
+
+    metric = {"a list": InList, "the class": InClass, "a metric": InMetric}[holder]()
+    for error, weight in [(1.0, 3.0), (5.0, 1.0)]:
+        weights[0] = InClass.held.fill_(weight).item()
+        if holder == "a metric":
+            metric.source.update(weight)
+        metric.update((torch.zeros(4), torch.full((4,), error)))
+    assert metric.compute() == 2

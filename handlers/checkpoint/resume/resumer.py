@@ -37,7 +37,7 @@ class Resumer:
     def __init__(
         self,
         run: Run,
-        objects: Mapping[str, Any],
+        objects: Callable[[], Mapping[str, Any]],
         fetch: Callable[[], tuple[Path | str, Contents] | None],
         group: GroupLike,
     ) -> None:
@@ -81,7 +81,7 @@ class Resumer:
             if (fetched := self._fetch()) is None:
                 return
             path, contents = fetched
-            pairs = payload.pair_up(self._objects, contents.payload)
+            pairs = payload.pair_up(self._objects(), contents.payload)
             saved = next(state for each, state in pairs if each is trainer)
             self._states = [(each, state) for each, state in pairs if each is not trainer]
             self._user_state = {key: saved[key] for key in trainer.state_dict_user_keys if key in saved}
@@ -122,12 +122,12 @@ class Resumer:
         with channel.guard(_TAG):
             self._load_objects()
             vars(trainer.state).update(self._user_state)
-            restore_companions(self._run, self._objects, self._record["companions"])
+            restore_companions(self._run, self._objects(), self._record["companions"])
             if results := self._record["results"]:
                 restore_results(self._run, results[channel.rank % len(results)])
             is_saved = any(each is trainer.state.dataloader for each, _ in self._states)
             rewind_data(trainer, self.resumed_at, knows_its_place=is_saved)
-            restore_rank_state(self._objects, self._record["ranks"], channel.backend)
+            restore_rank_state(self._objects(), self._record["ranks"], channel.backend)
         self._states, self._record = [], NO_RECORD
         self._run.finish_resuming(self.resumed_at)
         channel.gather(_TAG)
