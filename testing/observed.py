@@ -21,6 +21,8 @@ def run_observed(call: bytes, stacks: Path, timeout: float) -> tuple[Any, Caught
     warnings.showwarning = _note_warning
     warnings.simplefilter("always")
     _caught.set(caught := [])
+    # What an earlier test's loaders assumed is no concern of this one.
+    world()._channel.assumptions.take()
 
     file, thread = stacks / str(world().rank), threading.get_ident()
     watchdog = threading.Timer(timeout, _write_stack, (file, thread))

@@ -21,7 +21,7 @@ class TransportError(Exception):
 
 
 class Board(Protocol):
-    """Notes beside the collectives, by which ranks learn who is missing. Only slow waits use it.
+    """Notes beside the collectives, by which ranks learn who is missing and what the others assume.
 
     Both methods raise `TransportError` if the board is out of reach.
     """

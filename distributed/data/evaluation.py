@@ -1,21 +1,31 @@
 """`eval_loader`: each sample once, in batches that do not depend on the number of ranks."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset
 
+from ...common.arguments import check_int
 from ..discovery import GroupLike, channel_of
-from .loader import RankLoader, check_options
+from . import checks, monai
+from .fingerprints import fingerprint
+from .loader import Device, RankLoader, check_options, is_stream
 from .positions import note_reading
-from .workers import SeededIndices
+from .seeding import SeededIndices
 
 
 def eval_loader(
-    dataset: Dataset[Any], batch_size: int, *, group: GroupLike = None, **options: Any
+    dataset: Dataset[Any],
+    batch_size: int,
+    *,
+    sharded: bool = False,
+    device: Device = None,
+    group: GroupLike = None,
+    **options: Any,
 ) -> "EvalLoader":
     """A loader that gives each sample to exactly one rank, once, on that rank's device.
 
@@ -23,8 +33,9 @@ def eval_loader(
     with the make-up of a batch, and this way the batches are the same at any world size. A rank may
     get none, which `evaluate` allows for.
 
-    Every rank reads the whole of an iterable data set, in at most one worker, and keeps its own
-    batches. So the stream must be the same on all ranks. ``options`` are those of DataLoader.
+    The data must be the same on all ranks, which the next exchange checks. Every rank reads the whole of
+    a stream, in at most one worker, and keeps its own batches. With ``sharded``, each rank holds its own
+    part of the data already, and takes all of it. ``options`` are those of DataLoader.
 
     The loader's ``positions`` are the indices in the data set of its latest batch:
 
@@ -32,55 +43,78 @@ def eval_loader(
     >>> [list(loader.positions) for batch in loader]
     [[0, 1], [2, 3], [4]]
     """
-    check_options("eval_loader", batch_size, options)
-    if not isinstance(dataset, IterableDataset):
-        return EvalLoader(
-            dataset, batch_size, group, batch_sampler=_DealtBatches(dataset, batch_size, group), **options
-        )
-    # Without knowing whether the stream splits itself among workers, only one is safe.
-    options["num_workers"] = min(options.get("num_workers", 0), 1)
-    options["collate_fn"] = options.get("collate_fn") or default_collate
-    return _StreamLoader(_DealtStream(dataset, batch_size), batch_size, group, batch_size=None, **options)
+    check_options("eval_loader", dataset, check_int("batch_size", batch_size, minimum=1), options)
+    options |= {"sharded": sharded, "device": device, "group": group}
+    if is_stream(dataset):
+        return _StreamLoader(dataset, batch_size, **options)
+    batches = _DealtBatches(len(dataset), batch_size, sharded, group)  # pyright: ignore[reportArgumentType]
+    return _IndexedLoader(dataset, batch_size, batch_sampler=batches, **options)
 
 
-class EvalLoader(RankLoader):
+class EvalLoader(RankLoader, ABC):
     """What `eval_loader` returns.
 
     Attributes:
-        positions: Where in the data set the samples of the latest batch are. None before the first.
+        positions: Where in the data set the samples of the latest batch are. None before the first, and
+            where the data is sharded over several ranks.
     """
 
+    _name = "eval_loader"
+    batch_size: int  # pyright: ignore[reportIncompatibleVariableOverride]
     positions: range | None = None
 
-    def __iter__(self) -> Iterator[Any]:
+    def __init__(self, dataset: Any, batch_size: int, /, **options: Any) -> None:
+        super().__init__(dataset, batch_size, **options)
+        if not self._is_sharded:
+            self._facts[checks.batch_size(self._name)] = batch_size
+            if not is_stream(dataset):
+                self._facts |= checks.about_dataset(self._name, dataset, must_be_same_split=True)
+
+    def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        self._assume(self._facts)
         return _Pass(self, self._counted_batches())
 
+    @abstractmethod
     def _counted_batches(self) -> Iterator[tuple[int, Any]]:
         """Each batch, after its number of samples."""
+
+
+class _IndexedLoader(EvalLoader):
+    def _counted_batches(self) -> Iterator[tuple[int, Any]]:
         dealt: Any = self.batch_sampler
-        return zip(map(len, dealt), super().__iter__(), strict=True)
+        transforms = [] if self.num_workers else monai.random_transforms(self.dataset)
+
+        def before_loading(indices: SeededIndices) -> int:
+            monai.seed(transforms, indices.entropy)
+            return len(indices)
+
+        return zip(map(before_loading, dealt), self._load_by_index(), strict=True)
 
 
 class _StreamLoader(EvalLoader):
+    def __len__(self) -> int:
+        raise TypeError("An eval_loader of a stream has no length")
+
     def _counted_batches(self) -> Iterator[tuple[int, Any]]:
         # A worker process cannot look up its rank.
-        channel = channel_of(self._group)
-        vars(self.dataset)["_share"] = channel.rank, channel.size
-        # The iterator takes this function along, and the loader keeps the user's.
-        collate, self.collate_fn = self.collate_fn, partial(_with_count, self.collate_fn)
-        try:
-            return RankLoader.__iter__(self)
-        finally:
-            self.collate_fn = collate
+        turn = _turn(self._is_sharded, self._group)
+        read = partial(_deal_stream, batch_size=self.batch_size, turn=turn, collate=self.collate_fn)
+        return filter(self._is_batch, self._load_stream(read))
+
+    def _is_batch(self, item: Any) -> bool:
+        if isinstance(item, dict) and not self._is_sharded:
+            self._assume(item)
+        return not isinstance(item, dict)
 
 
 class _Pass:
     """One pass over an `EvalLoader`. It counts here, since workers load ahead of what is handed out."""
 
     def __init__(self, loader: EvalLoader, counted_batches: Iterator[tuple[int, Any]]) -> None:
-        channel, batch_size = channel_of(loader._group), loader.batch_size or 1
+        channel = channel_of(loader._group)
         self._loader, self._counted_batches = loader, counted_batches
-        self._starts = count(channel.rank * batch_size, channel.size * batch_size)
+        self._starts = count(channel.rank * loader.batch_size, channel.size * loader.batch_size)
+        self._knows_positions = channel.size == 1 or not loader._is_sharded
         self.positions: range | None = None
 
     def __iter__(self) -> "_Pass":
@@ -93,46 +127,45 @@ class _Pass:
         # A batch that fails to load has had its turn too.
         self.positions, start = None, next(self._starts)
         samples, batch = next(self._counted_batches)
-        self.positions = self._loader.positions = range(start, start + samples)
-        note_reading(self)
-        return batch
+        if self._knows_positions:
+            self.positions = self._loader.positions = range(start, start + samples)
+            note_reading(self)
+        return self._loader._on_device(batch)
 
 
 class _DealtBatches:
-    def __init__(self, dataset: Any, batch_size: int, group: GroupLike) -> None:
-        self._samples, self._batch_size, self._group = len(dataset), batch_size, group
+    def __init__(self, samples: int, batch_size: int, sharded: bool, group: GroupLike) -> None:
+        self._samples, self._batch_size, self._is_sharded, self._group = samples, batch_size, sharded, group
 
     def _own(self) -> range:
-        channel = channel_of(self._group)
-        return range(channel.rank, math.ceil(self._samples / self._batch_size), channel.size)
+        first, step = _turn(self._is_sharded, self._group)
+        return range(first, math.ceil(self._samples / self._batch_size), step)
 
     def __len__(self) -> int:
         return len(self._own())
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[SeededIndices]:
         for index in self._own():
             start = index * self._batch_size
             yield SeededIndices(range(start, min(start + self._batch_size, self._samples)), entropy=[index])
 
 
-class _DealtStream(IterableDataset[Any]):
-    """Passes attributes on, since a ``worker_init_fn`` takes it for the user's own data set."""
-
-    def __init__(self, stream: IterableDataset[Any], batch_size: int) -> None:
-        vars(self).update(_stream=stream, _batch_size=batch_size, _share=(0, 1))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_stream", object()), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._stream, name, value)
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        samples = iter(self._stream)
-        batches = iter(lambda: list(islice(samples, self._batch_size)), [])
-        rank, size = self._share
-        return islice(batches, rank, None, size)
+def _turn(sharded: bool, group: GroupLike) -> tuple[int, int]:
+    """This rank's first batch, and the step to its next."""
+    channel = channel_of(group)
+    return (0, 1) if sharded else (channel.rank, channel.size)
 
 
-def _with_count(collate: Callable[[list[Any]], Any], samples: list[Any]) -> tuple[int, Any]:
-    return len(samples), collate(samples)
+def _deal_stream(
+    stream: Any, batch_size: int, turn: tuple[int, int], collate: Callable[[list[Any]], Any]
+) -> Iterator[Any]:
+    """This rank's counted batches. Among them, in dicts, is what every rank must find in the stream."""
+    monai.seed(monai.random_transforms(stream), [0])
+    remaining, total = iter(stream), 0
+    for index, samples in enumerate(iter(lambda: list(islice(remaining, batch_size)), [])):
+        if index == 0:
+            yield {checks.first_batch("eval_loader"): f"samples with the digest {fingerprint(samples)}"}
+        if index % turn[1] == turn[0]:
+            yield len(samples), collate(samples)
+        total += len(samples)
+    yield {checks.length("eval_loader"): f"{total} samples"}

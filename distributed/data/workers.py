@@ -1,43 +1,17 @@
-"""What our loaders do inside DataLoader workers: seed each batch, and outlive a preemption notice."""
+"""Lets the workers of our loaders outlive a preemption notice."""
 
 import multiprocessing
 import os
-import random
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
 _CAN_TELL_SENDER = hasattr(signal, "sigwaitinfo")
-
-
-class SeededIndices(list[int]):
-    """A batch's indices. A worker unpickles them just before it loads the batch, and that seeds it.
-
-    So augmentation depends on the batch, and not on which worker loads it or what it loaded before.
-    """
-
-    def __init__(self, indices: Iterable[int], entropy: list[int]) -> None:
-        super().__init__(indices)
-        self._entropy = entropy
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_worker, (list(self), self._entropy)
-
-
-def _seed_worker(indices: list[int], entropy: list[int]) -> list[int]:
-    if get_worker_info() is not None:
-        words = np.random.SeedSequence(entropy).generate_state(3).tolist()
-        random.seed(words[0])
-        np.random.seed(words[1])
-        torch.default_generator.manual_seed(words[2])
-    return indices
 
 
 class WorkerStart:

@@ -1,15 +1,15 @@
 """The exchange: the one way in which instep's ranks talk.
 
-Round one gathers a frame of fixed size from each rank: a digest of the tag, a status, a length and
-the payload if it fits. Equal sizes keep Gloo from aborting and XLA from compiling again, whatever the
-ranks are up to. Later rounds start only once all ranks have seen that they agree.
+Round one gathers a frame of fixed size from each rank: digests of the tag and of its assumptions, a
+status, a length and the payload if it fits. Equal sizes keep Gloo from aborting and XLA from compiling
+again, whatever the ranks are up to. Later rounds start only once all ranks have seen that they agree.
 """
 
 import hashlib
 import struct
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -18,11 +18,11 @@ import numpy as np
 
 from ..backends.base import Backend, Pending, TransportError
 from ..errors import MismatchError, OutOfStepError, RankFailedError, describe_error, table_by_rank
-from . import wire
+from . import assumptions, wire
 from .tables import Offer, Tables, add_offers
 from .waiting import POLL_SECONDS, Watch, failure_error
 
-_HEADER = struct.Struct("<16s?Q")
+_HEADER = struct.Struct("<16s8sI?Q")
 _ANNOUNCE_SECONDS = 2.0
 
 
@@ -37,6 +37,10 @@ class Channel:
         self._frame_bytes = 4096 if self.size <= 256 else 512
         self._room = self._frame_bytes - _HEADER.size
         self._exchanges = 0
+        self.assumptions = assumptions.Assumptions(backend)
+        # Those of the exchange under way.
+        self._claims: assumptions.Claims = {}
+        self._conflicts: assumptions.Conflicts = {}
         # After a failure a rank moves on without the others. It still owes them that round's frame.
         self._owed: deque[np.ndarray] = deque()
         self._in_flight: Pending | None = None
@@ -88,7 +92,8 @@ class Channel:
     def _exchanging(self, tag: str) -> Iterator[Watch]:
         if self.broken_by is not None:
             raise OutOfStepError(f"Cannot run {tag}: the ranks fell out of step before. {self.broken_by}")
-        watch = Watch(self.backend, self._exchanges, tag)
+        self._claims, self._conflicts = self.assumptions.take(), {}
+        watch = Watch(self.backend, self._exchanges, tag, lambda: self.assumptions.explain_wait(self._claims))
         self._exchanges += 1
         try:
             try:
@@ -102,27 +107,38 @@ class Channel:
         except BaseException as error:
             self.broken_by = describe_error(error)
             raise
+        # Only now, since a warning may be made an error, which must not cut the rounds short.
+        if self._conflicts:
+            assumptions.warn_once(self._conflicts, self._claims)
 
     def _gather_payloads(
         self, watch: Watch, tag: str, payload: bytes, has_deadline: bool
     ) -> list[wire.Bytes]:
         if self.size == 1:
             return [payload]
-        self._owed.append(self._frame(tag, False, payload))
+        assumed = assumptions.encode(self._claims).encode()
+        self._owed.append(self._frame(tag, False, payload, assumed))
         frames = [row.data for row in watch.wait(self._send_owed, has_deadline)]
-        digests, failed, lengths = zip(*map(_HEADER.unpack_from, frames), strict=True)
+        headers = map(_HEADER.unpack_from, frames)
+        digests, assumed_digests, assumed_lengths, failed, lengths = zip(*headers, strict=True)
         bodies = [frame[_HEADER.size :][:length] for frame, length in zip(frames, lengths, strict=True)]
 
         if any(failed):
             texts = {rank: str(body, errors="replace") for rank, body in enumerate(bodies) if failed[rank]}
             raise failure_error(texts)
+        # Before the tags, since data of unequal lengths is why ranks reach different operations.
+        if len(set(assumed_digests)) > 1:
+            by_rank = enumerate(self._gather_long(watch, assumed, assumed_lengths))
+            self._conflicts = assumptions.conflicts({rank: str(each, "utf-8") for rank, each in by_rank})
+            assumptions.raise_if_vital(self._conflicts)
         if len(set(digests)) > 1:
             tags = watch.wait(self.backend.gather(_padded(tag.encode()[:4096], 4096)))
             doing = {rank: bytes(row).rstrip(b"\0").decode(errors="replace") for rank, row in enumerate(tags)}
             raise MismatchError(f"The ranks are at different operations:{table_by_rank(doing)}")
-        if max(lengths) <= self._room:
-            return list(bodies)
-        rows = watch.wait(self.backend.gather(_padded(payload, max(lengths))))
+        return list(bodies) if max(lengths) <= self._room else self._gather_long(watch, payload, lengths)
+
+    def _gather_long(self, watch: Watch, data: bytes, lengths: Sequence[int]) -> list[wire.Bytes]:
+        rows = watch.wait(self.backend.gather(_padded(data, max(lengths))))
         return [row.data[:length] for row, length in zip(rows, lengths, strict=True)]
 
     def _decode(self, payloads: list[Any]) -> list[Any]:
@@ -132,8 +148,9 @@ class Channel:
     def _add(self, watch: Watch, flat: np.ndarray) -> np.ndarray:
         return flat if self.size == 1 or not len(flat) else watch.wait(self.backend.add(flat))
 
-    def _frame(self, tag: str, failed: bool, payload: bytes) -> np.ndarray:
-        header = _HEADER.pack(hashlib.blake2b(tag.encode(), digest_size=16).digest(), failed, len(payload))
+    def _frame(self, tag: str, failed: bool, payload: bytes, assumed: bytes = b"") -> np.ndarray:
+        digests = _digest(tag.encode(), 16), assumed and _digest(assumed, 8)
+        header = _HEADER.pack(*digests, len(assumed), failed, len(payload))
         return _padded(header + payload[: self._room], self._frame_bytes)
 
     def _send_owed(self, seconds: float) -> np.ndarray | None:
@@ -150,6 +167,7 @@ class Channel:
     def _announce(self, text: str) -> None:
         Watch(self.backend, self._exchanges, text).announce_failure(text)
         self._exchanges += 1
+        self.assumptions.take()
         self._owed.append(self._frame("", True, text.encode(errors="replace")))
         # The others may be far from their next exchange. They will find the note on the board.
         with suppress(TransportError):
@@ -159,6 +177,10 @@ class Channel:
 def _channels_told(error: BaseException) -> set[int]:
     """The channels whose ranks all know of this error, so that nested guards do not repeat it."""
     return vars(error).setdefault("_instep_channels_told", set())
+
+
+def _digest(data: bytes, size: int) -> bytes:
+    return hashlib.blake2b(data, digest_size=size).digest()
 
 
 def _padded(data: bytes, length: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import math
 import os
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -37,9 +38,15 @@ def failure_error(failures: dict[int, str]) -> RankFailedError:
 
 
 class Watch:
-    """One rank's view of the board during the exchange with that number."""
+    """One rank's view of the board during the exchange with that number.
 
-    def __init__(self, backend: Backend, number: int, tag: str) -> None:
+    ``likely_cause`` gives lines to add to the report of a long wait.
+    """
+
+    def __init__(
+        self, backend: Backend, number: int, tag: str, likely_cause: Callable[[], str] = str
+    ) -> None:
+        self._likely_cause = likely_cause
         self._backend = backend
         self._number = number
         self._tag = tag
@@ -108,7 +115,8 @@ class Watch:
             who = "other ranks, which this backend cannot name"
         else:
             who = name_ranks(missing)
-        return f"Waited {waited:.0f} s for {who}. Waiting:{table_by_rank(present)}"
+        cause = "" if self._board_is_lost else self._likely_cause()
+        return f"Waited {waited:.0f} s for {who}. Waiting:{table_by_rank(present)}{cause}"
 
     def _sign_in(self) -> None:
         self._post(f"waiting{max(self._round, 1)}", self._tag)

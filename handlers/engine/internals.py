@@ -143,6 +143,10 @@ def set_steps_already_done(engine: Engine, steps: int) -> None:
     engine._init_iter = steps
 
 
+def batches_of(engine: Engine) -> Iterator[Any] | None:
+    return engine._dataloader_iter
+
+
 def set_batches(engine: Engine, batches: Iterator[Any] | None) -> None:
     """With None, the engine starts a new pass over its data."""
     engine._dataloader_iter = batches

@@ -1,11 +1,13 @@
 """How far a trainer has got. Its own state cannot tell an epoch's last step from the epoch's end."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from ignite.engine import Engine, Events
 
 from ...distributed.data.training import TrainLoader
 from . import internals
+from .data import DataPlace, DataTracker
 from .phases import Phase, add_in_phase
 
 
@@ -17,26 +19,30 @@ class Progress:
         epoch: The last epoch that started.
         iteration: The last step that was completed.
         steps: How many steps of ``epoch`` are done, or None once its EPOCH_COMPLETED has fired.
-        loader: The state of the `train_loader`, if that is the data.
         stop: The fields of the `StopReason`, if there is one.
+        data: This rank's place in the data. The other fields are the same on all ranks.
     """
 
     epoch: int
     iteration: int
     steps: int | None
-    loader: dict[str, int] | None = None
     stop: tuple[str, str, tuple[int, ...]] | None = None
+    data: DataPlace | None = field(default=None, compare=False)
 
 
 class ProgressTracker:
     """Follows one trainer's events, and has the last point that it reached in ``latest``."""
 
-    def __init__(self, trainer: Engine) -> None:
+    def __init__(self, trainer: Engine, is_resuming: Callable[[], bool]) -> None:
+        self._is_resuming = is_resuming
         self.latest: Progress | None = None
+        self.data = DataTracker(trainer)
         add_in_phase(trainer, Events.STARTED, self._started, Phase.CLEAR)
         add_in_phase(trainer, Events.EPOCH_STARTED, self._epoch_started, Phase.CLEAR)
         add_in_phase(trainer, Events.ITERATION_COMPLETED, self._stepped, Phase.CLEAR)
         add_in_phase(trainer, Events.EPOCH_COMPLETED, self._epoch_completed, Phase.CLEAR)
+        points = Events.EPOCH_STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
+        add_in_phase(trainer, points, self._handlers_have_run, Phase.MEASURE)
 
     def _started(self, trainer: Engine) -> None:
         self.latest = None
@@ -47,19 +53,25 @@ class ProgressTracker:
         if steps is None and self.latest is None and state.epoch_length:
             steps = state.iteration % state.epoch_length
         # A trainer that was loaded by hand has a new loader, which would start from the first epoch.
-        data = state.dataloader
-        if self.latest is None and isinstance(data, TrainLoader) and not data._position:
-            data._seek(state.iteration)
+        data, is_first_pass = state.dataloader, self.latest is None and internals.batches_of(trainer) is None
+        if is_first_pass and not self._is_resuming() and isinstance(data, TrainLoader) and data._is_untouched:
+            data._wind_to(state.iteration)
         self._note(trainer, steps or 0)
 
     def _stepped(self, trainer: Engine) -> None:
+        self.data.is_ahead = False
         if self.latest is not None:
             self._note(trainer, (self.latest.steps or 0) + 1)
 
     def _epoch_completed(self, trainer: Engine) -> None:
         self._note(trainer, None)
 
+    def _handlers_have_run(self, trainer: Engine) -> None:
+        """They may have set the loader's epoch, swapped it, or validated on it."""
+        if self.latest is not None:
+            self.latest = replace(self.latest, data=self.data.place(trainer))
+
     def _note(self, trainer: Engine, steps: int | None) -> None:
-        state = trainer.state
-        loader = state.dataloader.state_dict() if isinstance(state.dataloader, TrainLoader) else None
-        self.latest = Progress(state.epoch, state.iteration, steps, loader)
+        self.latest = Progress(
+            trainer.state.epoch, trainer.state.iteration, steps, data=self.data.place(trainer)
+        )

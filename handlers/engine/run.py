@@ -13,6 +13,7 @@ from ignite.engine import Engine, Events
 
 from ...common.protocols import RUN_ATTRIBUTE
 from . import internals
+from .data import DataTracker
 from .outputs import numbers_in
 from .phases import Condition, Phase, add_in_phase, owner_of
 from .progress import Progress, ProgressTracker
@@ -198,7 +199,13 @@ class Run:
 
     def track_progress(self) -> None:
         """It costs a handler at each step, so only trainers that are saved have it."""
-        self._tracker = self._tracker or ProgressTracker(self.engine)
+        self._tracker = self._tracker or ProgressTracker(self.engine, lambda: self.is_resuming)
+
+    @property
+    def data_tracker(self) -> DataTracker:
+        if self._tracker is None:
+            raise RuntimeError("Only a trainer that is saved has its data tracked")
+        return self._tracker.data
 
     @property
     def progress(self) -> Progress | None:
@@ -211,7 +218,7 @@ class Run:
     def finish_resuming(self, progress: Progress) -> None:
         self.is_resuming = False
         if self._tracker is not None:
-            self._tracker.latest = progress
+            self._tracker.latest = replace(progress, data=self._tracker.data.place(self.engine))
 
     @property
     def stop_reason(self) -> StopReason | None:

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 from ignite.engine import Engine, Events
 from torch.nn import Module
 
 from ...common.nested import leaves, spell
-from ...distributed.data.padding import warn_if_padded
+from ...distributed.data.coverage import first_batch_digest, warn_if_all_equal, warn_if_miscounting
 from ...distributed.discovery import GroupLike, channel_of, resolve
 from ...distributed.models.replicas import replicas_alike
 from ..engine import internals
@@ -24,8 +25,9 @@ def evaluate(
     """Runs ``evaluator`` once over ``loader``, and returns its metrics. Every rank must call it.
 
     Unlike ``evaluator.run``, it allows for a rank with no batches and for data whose length changes
-    between runs. If one rank raises, all do. Every rank evaluates with rank 0's buffers, such as
-    BatchNorm's statistics. Caches are left alone: buffers that are not persistent, or differ in shape.
+    between runs. If one rank raises, all do. It warns of a loader that repeats or loses samples.
+    Every rank evaluates with rank 0's buffers, such as BatchNorm's statistics. Caches are left alone:
+    buffers that are not persistent, or differ in shape.
 
     Args:
         model: A model whose buffers to even out, or a list or dict of them. Those from `parallelize` are
@@ -41,8 +43,14 @@ def evaluate_for(
     channel = channel_of(group)
     with channel.guard("evaluate"):
         run, given = Run.of(evaluator, "evaluator"), named_models(model)
-        warn_if_padded(loader)
+        warn_if_miscounting(loader)
         _forget_last_run(evaluator)
+
+        digests: list[str | None] = []
+
+        def look_at_first_batch() -> None:
+            if not digests and channel.size > 1:
+                digests.append(first_batch_digest(loader, evaluator.state.batch))
 
         def listen() -> None:
             channel.raise_if_others_failed("evaluate")
@@ -50,11 +58,13 @@ def evaluate_for(
         with (
             run.evaluating(trainer),
             replicas_alike(given, models_behind(evaluator), resolve(group)),
+            evaluator.add_event_handler(Events.GET_BATCH_COMPLETED, look_at_first_batch),
             evaluator.add_event_handler(Events.ITERATION_COMPLETED, listen),
         ):
             # The engine refuses data whose length is 0, but takes an iterator that turns out empty.
-            _run(evaluator, iter(()) if internals.length_of(evaluator, loader) == 0 else loader)
-        channel.gather("the end of evaluate")
+            _run(evaluator, chain(loader) if internals.length_of(evaluator, loader) == 0 else loader)
+        by_rank = channel.gather("the end of evaluate", digests[0] if digests else None)
+    warn_if_all_equal(loader, by_rank)
     return dict(evaluator.state.metrics)
 
 

@@ -15,7 +15,7 @@ from ignite.metrics.metric import EpochWise
 
 from ...common.arguments import check_callable, identity
 from ...common.protocols import is_training
-from ...distributed.data.padding import warn_if_padded
+from ...distributed.data.coverage import warn_if_padded
 from ...distributed.discovery import GroupLike, channel_of
 from .identity import Identity
 from .ignite_style import is_decorated

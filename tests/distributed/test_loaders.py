@@ -4,8 +4,9 @@ from collections import UserDict
 import numpy as np
 import pytest
 import torch
+from ignite.engine import Engine
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from instep.distributed import eval_loader, local, train_loader, world
 
@@ -126,7 +127,18 @@ def test_set_epoch_picks_the_epoch():
         (lambda: eval_loader([1], 0), "batch_size must be at least 1, got 0"),
         (lambda: eval_loader([1], 1, shuffle=True), "takes no shuffle="),
         (lambda: train_loader([1, 2], 3), "batch_size is 3, but the data set has only 2 samples"),
-        (lambda: train_loader(Stream(), 3), "Stream is an IterableDataset"),
+        (lambda: list(train_loader(Stream(), 12)), "batch_size is 12, but Stream gave fewer samples"),
+        (lambda: list(train_loader([1, 2], 2, sampler=[0])), "the sampler gives only 1"),
+        (lambda: list(train_loader([1, 2], batch_sampler=[[0], []])), "list gave an empty batch"),
+        (lambda: train_loader([1, 2]), "needs batch_size"),
+        (lambda: train_loader([1], 1, sampler=[0], batch_sampler=[[0]]), "and not both"),
+        (lambda: train_loader(Stream(), 1, sampler=[0]), "Stream is a stream, which has none"),
+        (lambda: train_loader(DataLoader([1], 1), 1), "give it this DataLoader's data set"),
+        (lambda: eval_loader([1], 1, sharded="yes"), "sharded must be True or False"),
+        (
+            lambda: train_loader([1], 1, sampler=[0]).load_state_dict(train_loader([1], 1).state_dict()),
+            "had kind=a shuffle, but this one has a sampler",
+        ),
         (
             lambda: train_loader([1], 1, seed=1).load_state_dict(train_loader([1], 1).state_dict()),
             "had seed=0",
@@ -147,6 +159,55 @@ def test_containers_of_tensors_reach_the_device(ranks):
         return type(encoded), encoded["ids"].device == packed.data.device == world().device
 
     assert ranks.run(job) == [(UserDict, True)] * ranks.size
+
+
+@pytest.mark.parametrize("loader", [eval_loader, train_loader])
+@pytest.mark.parametrize("data", [torch.arange(11), Stream()], ids=["indexed", "iterable"])
+def test_batches_go_to_the_device_that_is_named(ranks, loader, data):
+    def job():
+        return [
+            next(iter(loader(data, 5 if loader is train_loader else 1, device=name))).device.type
+            for name in ("cpu", "meta")
+        ]
+
+    assert ranks.run(job) == [["cpu", "meta"]] * ranks.size
+
+
+def test_a_pass_goes_on_after_a_batch_that_failed_to_load():
+    batches = iter(
+        train_loader([2, 0, 4], batch_sampler=[[0], [1], [2]], collate_fn=lambda each: 4 // each[0])
+    )
+    assert next(batches) == 2
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [1]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_pass_inside_another_leaves_it_alone(options):
+    reference = train_loader(torch.arange(9), 3)
+    epochs = [listed(reference) for _ in range(3)]
+    loader = train_loader(torch.arange(9), 3, **options)
+    outer = iter(loader)
+    first, inner = next(outer).tolist(), listed(loader)
+    assert [[first, *listed(outer)], inner, listed(loader)] == epochs
+
+
+@pytest.mark.ranks(backends=["gloo"], max_size=2)
+def test_ignites_common_handlers_set_the_epoch(ranks):
+    def job():
+        from ignite.contrib.engines.common import setup_common_training_handlers
+
+        loader, seen = train_loader(torch.arange(8), 4), []
+        trainer = Engine(lambda engine, batch: seen.append(batch.tolist()))
+        options = {"with_pbars": False, "stop_on_nan": False, "clear_cuda_cache": False}
+        setup_common_training_handlers(trainer, loader.sampler, **options)
+        trainer.run(loader, max_epochs=2)
+        reference = train_loader(torch.arange(8), 4)
+        return seen == listed(reference) + listed(reference), len(loader.sampler)
+
+    assert ranks.run(job) == [(True, 8)] * ranks.size
+    assert not [text for caught in ranks.warnings for text in caught if "sampler" in text]
 
 
 def test_a_worker_init_fn_reaches_the_users_stream():

@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from ....distributed.exchange.channel import Channel
 from ...early_stopping import EarlyStopping
 from ...engine.run import Run
 from .. import payload
+from .data import capture_data
 from .rank_state import gather_rank_states
 
 NO_RECORD: Mapping[str, Any] = {"progress": None, "companions": {}, "results": [], "ranks": []}
@@ -33,7 +33,9 @@ def capture_record(
     """Every rank calls it."""
     progress = trainer.progress
     return {
-        "progress": progress and asdict(progress),
+        "progress": progress
+        and {name: getattr(progress, name) for name in ("epoch", "iteration", "steps", "stop")},
+        "data": channel.gather(tag, capture_data(trainer, objects)),
         "companions": _collect_companions(trainer, objects, channel, tag),
         "results": channel.gather(tag, _collect_results(trainer)),
         "ranks": gather_rank_states(objects, channel, writer, tag),

@@ -20,9 +20,10 @@ from ...engine.run import Run
 from ...engine.stopping import StopReason, logger
 from .. import payload
 from ..stores.base import Contents
+from .data import rewind_data
 from .rank_state import restore_rank_state
 from .record import NO_RECORD, restore_companions, restore_results
-from .rewind import complete_epoch, progress_in, rewind_data, rewind_engine
+from .rewind import complete_epoch, progress_from, progress_in, rewind_engine
 
 _TAG = "the resume of Checkpoint"
 
@@ -86,7 +87,7 @@ class Resumer:
             self._states = [(each, state) for each, state in pairs if each is not trainer]
             self._user_state = {key: saved[key] for key in trainer.state_dict_user_keys if key in saved}
             self._record = record = contents.record or NO_RECORD
-            progress = Progress(**record["progress"]) if record["progress"] else progress_in(saved)
+            progress = progress_from(record["progress"]) if record["progress"] else progress_in(saved)
             self.resumed_at = rewind_engine(trainer, saved, progress)
             self._load_objects()
             self._run.is_resuming = True
@@ -125,8 +126,7 @@ class Resumer:
             restore_companions(self._run, self._objects(), self._record["companions"])
             if results := self._record["results"]:
                 restore_results(self._run, results[channel.rank % len(results)])
-            is_saved = any(each is trainer.state.dataloader for each, _ in self._states)
-            rewind_data(trainer, self.resumed_at, knows_its_place=is_saved)
+            rewind_data(self._run, self.resumed_at, self._record, self._objects(), channel.backend)
             restore_rank_state(self._objects(), self._record["ranks"], channel.backend)
         self._states, self._record = [], NO_RECORD
         self._run.finish_resuming(self.resumed_at)

@@ -1,22 +1,23 @@
-"""Puts an Engine and its data back at a saved point."""
+"""Puts an Engine back at a saved point."""
 
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
-from itertools import islice
 from typing import Any
 
 from ignite.engine import Engine, Events
 from ignite.exceptions import NotComputableError
 from ignite.metrics import Metric
 
-from ....distributed.data.training import TrainLoader
 from ...engine import internals
 from ...engine.phases import owner_of
 from ...engine.progress import Progress
+
+
+def progress_from(fields: Mapping[str, Any]) -> Progress:
+    return Progress(fields["epoch"], fields["iteration"], fields["steps"], fields["stop"])
 
 
 def progress_in(saved: Mapping[str, Any]) -> Progress:
@@ -38,29 +39,6 @@ def rewind_engine(trainer: Engine, saved: Mapping[str, Any], progress: Progress)
     state.epoch = progress.epoch - (progress.steps is not None)
     state.iteration = progress.iteration
     return progress
-
-
-def rewind_data(trainer: Engine, progress: Progress, *, knows_its_place: bool) -> None:
-    """Makes the next batch the one after the last that was trained on."""
-    data, steps = trainer.state.dataloader, progress.steps or 0
-    internals.set_steps_already_done(trainer, steps)
-    if isinstance(data, TrainLoader):
-        data.load_state_dict(progress.loader or {**data.state_dict(), "position": progress.iteration})
-        # set_data has made its iterator already, at the old position.
-        internals.set_batches(trainer, None)
-        return
-    if data is None or knows_its_place or internals.winds_its_data_forward(trainer):
-        return
-    # An iterator that outlasts an epoch is a stream, with no beginning to count from.
-    if isinstance(data, Iterator) and trainer.state.epoch_length is not None:
-        return
-    length = internals.length_of(trainer, data)
-    epoch_is_one_pass = not length or length == trainer.state.epoch_length
-    seen = steps if epoch_is_one_pass else progress.iteration % (length or 1)
-    if seen and seen != length:
-        batches = iter(data)
-        deque(islice(batches, seen), maxlen=0)
-        internals.set_batches(trainer, batches)
 
 
 def complete_epoch(trainer: Engine) -> None:

@@ -1,0 +1,224 @@
+"""A loader that knows where it is: its passes, its epochs and its state."""
+
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from itertools import chain, starmap
+from typing import Any, NamedTuple
+
+from torch.utils.data import DistributedSampler, SequentialSampler
+
+from ....common.arguments import check_int
+from ...discovery import channel_of
+from .. import checks
+from ..loader import RankLoader
+from .shards import ending_together
+
+_STATE_VERSION = 2
+
+
+class Place(NamedTuple):
+    """How far a pass has got.
+
+    Attributes:
+        batches: How many it has handed out.
+        digest: Of what comes next, by which a resumed pass checks that it repeats.
+        stream: The stream's own state after the last batch, if it has one.
+        is_over: It has said that there are no more.
+    """
+
+    epoch: int
+    batches: int = 0
+    digest: str | None = None
+    stream: Any = None
+    is_over: bool = False
+
+
+class TrainLoader(RankLoader, ABC):
+    """What `train_loader` returns: a DataLoader that knows where it is."""
+
+    _name = "train_loader"
+    _starts_at_once = False
+    """Or else at its first batch: a sampler or stream would be moved on by a pass that an engine drops."""
+
+    def __init__(self, dataset: Any, batch_size: int | None, /, *, seed: int, **options: Any) -> None:
+        super().__init__(dataset, batch_size, **options)
+        self._seed = seed
+        self._next_epoch = self._batches_asked_for = 0
+        self._place: Place | None = None
+        self._loaded: Place | None = None
+        self._last_handed_out: Place | None = None
+        self._is_untouched, self._awaits_others = True, True
+        self._has_warned_of_equal_parts = False
+        self._built_at = time.monotonic()
+        if not self._is_sharded:
+            self._facts[checks.SEED] = seed
+            if batch_size is not None:
+                self._facts[checks.batch_size(self._name)] = batch_size
+
+    def __iter__(self) -> "TrainPass":  # pyright: ignore[reportIncompatibleMethodOverride]
+        loaded, self._loaded = self._loaded, None
+        if loaded is None or loaded.is_over:
+            self._place = Place(self._next_epoch)
+            self._next_epoch += 1
+        else:
+            self._place = loaded
+        self._assume(self._facts if self._is_sharded else self._facts | {checks.EPOCH: self._place.epoch})
+        ended = loaded if loaded is not None and loaded.is_over else None
+        read = starmap(self._read, [(self._place, ended)])
+        batches = chain.from_iterable(iter(list(read)) if self._starts_at_once else read)
+        if self._is_sharded:
+            batches = ending_together(batches, channel_of(self._group), self._warn_of_equal_parts)
+        return TrainPass(self, self._place, batches)
+
+    @property
+    def sampler(self) -> SequentialSampler:
+        """For code that calls ``loader.sampler.set_epoch``. On several processes, ignite checks its type."""
+        backend = channel_of(self._group).backend
+        return _EpochSetter(self) if backend.size == 1 or backend.shares_process else _RanksEpochSetter(self)
+
+    @sampler.setter
+    def sampler(self, unused: Any) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """DataLoader's constructor sets one."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass that epoch, counted from 0. Without it, each pass is the next epoch."""
+        self._next_epoch = check_int("epoch", epoch, minimum=0)
+        self._is_untouched &= epoch == 0
+        if self._loaded is None or not self._loaded.is_over:
+            self._place = self._loaded = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the next batch is. Unless the data is sharded, it loads on any rank at any world size."""
+        return self._state_at(self._place)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from there, if need be in mid-epoch."""
+        if (version := state_dict.get("version")) not in (1, _STATE_VERSION):
+            raise ValueError(f"This loader reads states of versions 1 and {_STATE_VERSION}, got {version!r}")
+        saved, own = {"kind": "a shuffle", "shard": None, **state_dict}, self._settings()
+        is_resharded = bool(saved["shard"] and own["shard"]) and saved["shard"][1] != own["shard"][1]
+        for name, value in own.items():
+            if not is_resharded and saved.get(name) != value:
+                raise ValueError(f"The saved loader had {name}={saved.get(name)}, but this one has {value}")
+        self._is_untouched = False
+        if version == 1:
+            self._wind_to(saved["position"])
+            return
+        place = saved["place"] and Place(**saved["place"])
+        if is_resharded and place is not None:
+            if not place.is_over:
+                warnings.warn(
+                    f"The data was sharded over {saved['shard'][1]} ranks and is now over {own['shard'][1]}, "
+                    "so no rank's place in it is restored. The pass starts again, and repeats samples.",
+                    stacklevel=1,
+                )
+            place = Place(place.epoch, is_over=place.is_over)
+        self._place = self._loaded = place
+        self._next_epoch = saved["next_epoch"]
+
+    @abstractmethod
+    def _read(self, start: Place, ended: Place | None) -> Iterator[tuple[Any, Place]]:
+        """This rank's batches from there on, each with the place after it.
+
+        ``ended`` is where the pass before it ended, if that was in an earlier process.
+        """
+
+    def _settings(self) -> dict[str, Any]:
+        """What a saved state must match. ``shard`` is the rank and the world size."""
+        channel = channel_of(self._group) if self._is_sharded else None
+        shard = channel and (channel.rank, channel.size)
+        return {"shard": shard, "seed": self._seed, "batch_size": self.batch_size}
+
+    def _state_at(self, place: Place | None) -> dict[str, Any]:
+        where = {"next_epoch": self._next_epoch, "place": place and place._asdict()}
+        return {"version": _STATE_VERSION, **self._settings(), **where}
+
+    def _wind_to(self, position: int) -> None:
+        """To that many batches from the start, where no state of this loader's says more."""
+        try:
+            epoch, batches = divmod(position, len(self))
+        except TypeError:
+            epoch = batches = 0
+            if position:
+                warnings.warn(
+                    f"The trainer is at step {position}, but a train_loader without a length cannot be "
+                    "wound there, and starts again. Save and load it too, or use Checkpoint(resume=True).",
+                    stacklevel=1,
+                )
+        self._place = self._loaded = Place(epoch, batches) if batches else None
+        self._next_epoch = epoch + bool(batches)
+
+    def _miscounting(self) -> str | None:
+        """Why an evaluation on it would not count each sample once."""
+        return (
+            "train_loader drops a short last batch, and its sampler or shards may repeat or leave out samples"
+        )
+
+    def _own_share(self) -> slice:
+        """Of a global batch."""
+        channel = channel_of(self._group)
+        if self.batch_size is not None and self.batch_size < channel.size:
+            raise ValueError(f"A global batch of {self.batch_size} cannot be shared by {channel.size} ranks")
+        return slice(channel.rank, None, channel.size)
+
+    def _warn_of_equal_parts(self) -> None:
+        if not self._has_warned_of_equal_parts:
+            self._has_warned_of_equal_parts = True
+            warnings.warn(
+                "train_loader has sharded=True, but all ranks begin with the same batch, so they train on "
+                "the same samples. If all hold the same data, leave sharded= out.",
+                stacklevel=1,
+            )
+
+    def _compare_on_board(self) -> None:
+        """Ranks with unequal data may never reach an exchange, since one waits for the other's gradients.
+
+        A first batch may be a peek of one rank alone. By the third, all have usually passed their second.
+        """
+        self._batches_asked_for = asked = self._batches_asked_for + 1
+        channel = channel_of(self._group)
+        if asked == 2:
+            channel.assumptions.post()
+        elif self._awaits_others and asked > 2 and (asked - 2).bit_count() == 1:
+            with channel.guard(self._name):
+                self._awaits_others = not channel.assumptions.check_posted()
+
+
+class TrainPass:
+    """One pass over a `TrainLoader`. It keeps its own place, since another may run inside it."""
+
+    def __init__(self, loader: TrainLoader, place: Place, batches: Iterator[tuple[Any, Place]]) -> None:
+        self.loader, self.place, self._batches = loader, place, batches
+
+    def __iter__(self) -> "TrainPass":
+        return self
+
+    def __next__(self) -> Any:
+        loader = self.loader
+        loader._is_untouched = False
+        loader._compare_on_board()
+        try:
+            batch, self.place = next(self._batches)
+        except StopIteration:
+            if not self.place.is_over:
+                self.place = self.place._replace(is_over=True)
+                # A set_epoch since the last batch stands.
+                loader._place = loader._place and self.place
+            raise
+        loader._place = loader._last_handed_out = self.place
+        return loader._on_device(batch)
+
+
+class _EpochSetter(SequentialSampler):
+    def __init__(self, loader: TrainLoader) -> None:
+        self.data_source: Any = loader.dataset
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+
+class _RanksEpochSetter(_EpochSetter, DistributedSampler[int]):
+    pass

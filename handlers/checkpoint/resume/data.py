@@ -1,0 +1,173 @@
+"""Saves a trainer's place in its data, and puts it back or says why that cannot be exact."""
+
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ....common.generators import forked_generators, generator_states
+from ....distributed.backends.base import Backend
+from ....distributed.data.fingerprints import fingerprint
+from ....distributed.data.training import TrainLoader
+from ...engine import internals
+from ...engine.data import DataPlace, PlainPass
+from ...engine.progress import Progress
+from ...engine.run import Run
+from .. import payload
+
+
+def capture_data(trainer: Run, objects: Mapping[str, Any]) -> dict[str, Any] | None:
+    """This rank's place. A loader with a state of its own gives that too, unless it is in ``objects``."""
+    if (progress := trainer.progress) is None or (place := progress.data) is None:
+        return None
+    data, is_ahead, state = trainer.engine.state.dataloader, trainer.data_tracker.is_ahead, None
+    has_begun = place.plain is not None and place.plain["batches"] > 0
+    if has_begun and not is_ahead and _is_stateful_loader(data) and not _is_among(data, objects):
+        state = data.state_dict()
+    return {"place": place._asdict(), "is_ahead": is_ahead, "state": state}
+
+
+def rewind_data(
+    trainer: Run, progress: Progress, record: Mapping[str, Any], objects: Mapping[str, Any], backend: Backend
+) -> None:
+    """Makes the next batch the one after the last that was trained on."""
+    engine, tracker, by_rank = trainer.engine, trainer.data_tracker, record.get("data") or [None]
+    saved = by_rank[backend.rank % len(by_rank)] or {"place": {}, "is_ahead": False, "state": None}
+    place, data = DataPlace(**saved["place"]), engine.state.dataloader
+    place = place._replace(train_loader=place.train_loader or (record["progress"] or {}).get("loader"))
+    internals.set_steps_already_done(engine, progress.steps or 0)
+
+    plain, unmet = PlainPass(), place.others
+    lacks_swap = place.is_swapped and not tracker.is_swapped(engine)
+    if lacks_swap:
+        unmet = (*unmet, place.train_loader) if place.train_loader else unmet
+    elif isinstance(data, TrainLoader):
+        _rewind_train_loader(trainer, data, place.train_loader, progress)
+    elif data is not None and not internals.winds_its_data_forward(engine):
+        # With another epoch length, the progress has been scaled to fit it.
+        is_known = place.plain is not None and progress.iteration == record["progress"]["iteration"]
+        plain = PlainPass(**place.plain) if is_known else _guessed_pass(trainer, progress)
+        if _is_among(data, objects) or saved["state"] is not None:
+            _use_own_state(trainer, plain, saved, is_same_world=len(by_rank) == backend.size)
+        else:
+            plain = _skip_seen(trainer, plain, progress, backend)
+    tracker.go_on(engine, plain, unmet, lacks_swap)
+
+
+def _rewind_train_loader(trainer: Run, loader: TrainLoader, state: Any, progress: Progress) -> None:
+    if state is not None:
+        loader.load_state_dict(state)
+    else:
+        loader._wind_to(progress.iteration)
+    # At once, or a handler's set_epoch or a validation on this loader would come between.
+    is_under_way = loader._loaded is not None and not loader._loaded.is_over
+    internals.set_batches(trainer.engine, iter(loader) if is_under_way else None)
+
+
+def _guessed_pass(trainer: Run, progress: Progress) -> PlainPass:
+    engine = trainer.engine
+    length = internals.length_of(engine, engine.state.dataloader)
+    if not length or length == engine.state.epoch_length:
+        return PlainPass(progress.steps or 0)
+    return PlainPass(progress.iteration % length)
+
+
+def _use_own_state(trainer: Run, plain: PlainPass, saved: Mapping[str, Any], is_same_world: bool) -> None:
+    data = trainer.engine.state.dataloader
+    if saved["state"] is not None:
+        data.load_state_dict(saved["state"])
+        if not is_same_world:
+            _tell(data, "its place was saved on another number of ranks")
+    if saved["is_ahead"]:
+        _tell(data, "its state was saved after it had given a batch that no step has trained on")
+    if plain.first_digest is not None:
+        # Making an iterator may draw from the generators, which are restored afterwards.
+        batches = iter(data)
+        internals.set_batches(trainer.engine, None if plain.is_over else batches)
+
+
+def _skip_seen(trainer: Run, plain: PlainPass, progress: Progress, backend: Backend) -> PlainPass:
+    """Loads the batches of the pass so far, under the generators that it began with, and drops them."""
+    engine, data = trainer.engine, trainer.engine.state.dataloader
+    if isinstance(data, Iterator) and engine.state.epoch_length is not None:
+        if progress.iteration:
+            _tell(data, "an iterator that outlasts an epoch is not wound forward")
+        return plain
+    if plain.batches in (0, internals.length_of(engine, data) or plain.length):
+        if progress.iteration:
+            _prepare_next_pass(data)
+        return PlainPass(length=plain.length)
+
+    is_replayed = plain.generators is not None and not backend.shares_process
+    with forked_generators(plain.generators) if is_replayed else nullcontext():
+        batches = iter(data)
+        digest, before = fingerprint(next(batches, None)), generator_states()
+        deque(islice(batches, plain.batches - 1), maxlen=0)
+        has_drawn = _have_moved(before) and not backend.shares_process
+    internals.set_batches(engine, batches)
+    if plain.first_digest is None and _shuffles(data):
+        _tell(data, "it shuffles anew")
+    elif plain.first_digest not in (None, digest):
+        _tell(data, "its pass does not begin with the batch that it began with before")
+    elif has_drawn and isinstance(getattr(data, "dataset", data), IterableDataset):
+        _tell(data, "its stream draws from the same generators as the step")
+    return plain
+
+
+def _prepare_next_pass(data: Any) -> None:
+    if not isinstance(data, DataLoader):
+        return
+    if _shuffles(data) and _sampler_of(data).generator is not None:
+        _tell(data, "the generator that it shuffles with starts afresh")
+    elif data.persistent_workers:
+        # Workers that are already running make no draw as a pass begins.
+        iter(data)
+        if not isinstance(data.dataset, IterableDataset) and _draws_as_it_loads(data.dataset):
+            _tell(data, "the generators of its persistent workers start afresh")
+
+
+def _tell(data: Any, cause: str) -> None:
+    warnings.warn(
+        f"The trainer's {type(data).__name__} cannot resume exactly, since {cause}. So this run's batches "
+        "may differ from those of an undisturbed one. instep.distributed.train_loader resumes exactly.",
+        stacklevel=1,
+    )
+
+
+def _is_stateful_loader(data: Any) -> bool:
+    """A bare data set is skipped through: some begin every later pass at a state that they have loaded."""
+    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict") and not isinstance(data, Dataset)
+
+
+def _is_among(data: Any, objects: Mapping[str, Any]) -> bool:
+    """It, or the stream that it reads in this process."""
+    dataset = getattr(data, "dataset", None)
+    stream = dataset if isinstance(dataset, IterableDataset) and not getattr(data, "num_workers", 0) else data
+    return any(each is data or each is stream for _, each in payload.objects_in(objects))
+
+
+def _sampler_of(data: Any) -> Any:
+    return getattr(getattr(data, "batch_sampler", None), "sampler", getattr(data, "sampler", None))
+
+
+def _shuffles(data: Any) -> bool:
+    """All of torch's random samplers have this attribute."""
+    return hasattr(_sampler_of(data), "generator")
+
+
+def _draws_as_it_loads(dataset: Any) -> bool:
+    before = generator_states()
+    with forked_generators(before):
+        dataset[0]
+        return _have_moved(before)
+
+
+def _have_moved(before: Mapping[str, Any]) -> bool:
+    now = generator_states()
+    return not now["torch"].equal(before["torch"]) or any(
+        now[name] != before[name] for name in ("numpy", "python")
+    )
