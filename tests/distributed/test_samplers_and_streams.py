@@ -2,7 +2,7 @@
 
 import logging
 import random
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 import torch
@@ -126,7 +126,7 @@ def test_a_sampler_that_splits_by_rank_needs_sharded(ranks, wrap):
     assert all(
         "DistributedSampler splits the data by rank" in each and "sharded=True" in each for each in errors
     )
-    assert sorted(sum(joined(first), [])) == list(range(4 * ranks.size))
+    assert sorted(chain(*joined(first))) == list(range(4 * ranks.size))
     assert first != second
 
 
@@ -152,7 +152,7 @@ def test_a_stream_with_a_state_is_not_read_again(kind):
 def test_a_peek_costs_a_stream_no_samples():
     loader = train_loader(Stateful(12), 3)
     next(iter(loader))
-    assert sorted(sum(listed(loader), [])) == list(range(12))
+    assert sorted(chain(*listed(loader))) == list(range(12))
 
 
 class Unseeded(Counting):

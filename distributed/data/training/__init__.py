@@ -13,8 +13,6 @@ from .loader import TrainLoader
 from .orders import SampledOrder, ShuffledOrder, refuse_splitting
 from .streams import StreamLoader
 
-__all__ = ["TrainLoader", "train_loader"]
-
 
 def train_loader(
     dataset: Dataset[Any] | Iterable[Any],

@@ -1,6 +1,5 @@
 """`train_loader` on a stream."""
 
-import copy
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from ...discovery import channel_of
 from .. import checks, monai
 from ..fingerprints import fingerprint
 from ..seeding import seeded
+from . import snapshots
 from .loader import Place, TrainLoader
 
 _NO_MORE = "none"
@@ -32,6 +32,9 @@ class StreamLoader(TrainLoader):
             raise TypeError("This train_loader has no length: it ends when its stream does")
         return samples // self.batch_size
 
+    def state_dict(self) -> dict[str, Any]:
+        return snapshots.storable(super().state_dict())
+
     def _samples(self) -> int | None:
         try:
             return len(self.dataset)  # pyright: ignore[reportArgumentType]
@@ -44,10 +47,11 @@ class StreamLoader(TrainLoader):
     def _read(self, start: Place, ended: Place | None) -> Iterator[tuple[Any, Place]]:
         reader = self._reader()
         # A worker reads a copy, so only without one does the stream carry anything from pass to pass.
-        if _has_state(self.dataset) and not self.num_workers:
+        if snapshots.has_state(self.dataset) and not self.num_workers:
             self._carry_over(reader, ended)
         items = self._load_stream(partial(reader.batches, start=start))
         digest = next(items)
+        self._last_handed_out = start._replace(digest=digest)
         if not self._is_sharded:
             self._assume({checks.first_batch(self._name): f"samples with the digest {digest}"})
         if start.digest not in (None, digest):
@@ -70,9 +74,9 @@ class StreamLoader(TrainLoader):
         """Leaves the stream as the pass before did: read to its end, or else put back to its start."""
         stream: Any = self.dataset
         if self._first_state is None:
-            self._first_state = copy.deepcopy(stream.state_dict())
+            self._first_state = snapshots.take(stream)
         elif self._last_handed_out is not None and self._last_handed_out.digest != _NO_MORE:
-            stream.load_state_dict(copy.deepcopy(self._first_state))
+            snapshots.load(stream, self._first_state)
         if ended is not None and ended.stream is not None and ended.digest == _NO_MORE:
             deque(reader.batches(stream, ended), maxlen=0)
 
@@ -106,9 +110,9 @@ class _Reader:
         """
         if hasattr(stream, "set_epoch"):
             stream.set_epoch(start.epoch)
-        resumes_itself = start.stream is not None and _has_state(stream)
+        resumes_itself = start.stream is not None and snapshots.has_state(stream)
         if resumes_itself:
-            stream.load_state_dict(copy.deepcopy(start.stream))
+            snapshots.load(stream, start.stream)
         samples = _lazily(stream)
         read = partial(self._read, samples, monai.random_transforms(stream), start.epoch)
         for index in range(start.batches if resumes_itself else 0, start.batches):
@@ -118,7 +122,7 @@ class _Reader:
         batch, digest = read(index)
         yield digest
         while digest != _NO_MORE:
-            state = copy.deepcopy(stream.state_dict()) if _has_state(stream) else None
+            state = snapshots.take(stream) if snapshots.has_state(stream) else None
             index += 1
             following, digest = read(index)
             yield batch, Place(start.epoch, index, digest, state)
@@ -139,10 +143,6 @@ class _Reader:
             if not self.is_sharded:
                 reseed([*own, 1])
             return self.collate(whole[self.share]) if collates else None, digest
-
-
-def _has_state(stream: Any) -> bool:
-    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
 
 
 def _lazily(stream: Any) -> Iterator[Any]:

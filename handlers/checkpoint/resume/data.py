@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ....common.generators import forked_generators, generator_states
 from ....distributed.backends.base import Backend
 from ....distributed.data.fingerprints import fingerprint
-from ....distributed.data.training import TrainLoader
+from ....distributed.data.training import TrainLoader, snapshots
 from ...engine import internals
 from ...engine.data import DataPlace, PlainPass
 from ...engine.progress import Progress
@@ -28,7 +28,19 @@ def capture_data(trainer: Run, objects: Mapping[str, Any]) -> dict[str, Any] | N
     has_begun = place.plain is not None and place.plain["batches"] > 0
     if has_begun and not is_ahead and _is_stateful_loader(data) and not _is_among(data, objects):
         state = data.state_dict()
-    return {"place": place._asdict(), "is_ahead": is_ahead, "state": state}
+    saved = {"place": snapshots.storable(place._asdict()), "is_ahead": is_ahead, "state": state}
+    if fault := payload.find_unloadable(saved):
+        warnings.warn(
+            "The state of the trainer's data is not saved, so a resume will read it again from its start. "
+            f"It would not load because of {fault}. Make that plain data, or allow it with "
+            "torch.serialization.add_safe_globals.",
+            stacklevel=1,
+        )
+        saved["state"] = None
+        for loader in (saved["place"]["train_loader"], *saved["place"]["others"]):
+            if loader is not None and loader["place"] is not None:
+                loader["place"]["stream"] = None
+    return saved
 
 
 def rewind_data(

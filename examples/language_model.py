@@ -1,0 +1,72 @@
+"""Fine-tunes a Hugging Face language model on the lines of a text file.
+
+    pip install transformers
+    instep run -n 2 examples/language_model.py lines.txt runs/lines
+
+Preempt it at any time. The same command goes on from that step, and ends with the same bits.
+"""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from ignite.engine import Engine, Events
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
+
+from instep.distributed import launch, parallelize, train_loader, world
+from instep.handlers import Checkpoint, Every, Preemption, ProgressBar
+
+BATCH_SIZE, ACCUMULATION, EPOCHS = 8, 4, 2
+
+
+class LengthBuckets:
+    """Batches of lines with similar lengths, in random order. train_loader seeds it for each epoch."""
+
+    def __init__(self, lengths):
+        self.lengths = torch.tensor(lengths)
+
+    def __len__(self):
+        return len(self.lengths) // BATCH_SIZE
+
+    def __iter__(self):
+        chosen = torch.randperm(len(self.lengths))[: len(self) * BATCH_SIZE]
+        batches = chosen[self.lengths[chosen].argsort(stable=True)].view(-1, BATCH_SIZE)
+        return iter(batches[torch.randperm(len(self))].tolist())
+
+
+def train(text, folder, name="distilbert/distilgpt2"):
+    tokenizer = AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    lines = tokenizer(Path(text).read_text("utf-8").splitlines(), truncation=True, max_length=256).input_ids
+    lines = [tokens for tokens in lines if len(tokens) > 1]
+    collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    loader = train_loader(lines, batch_sampler=LengthBuckets(list(map(len, lines))), collate_fn=collate)
+
+    model = AutoModelForCausalLM.from_pretrained(name).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+    model, optimizer = parallelize(model, optimizer, reproducible=True, seed=0)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(loader) // ACCUMULATION)
+
+    def step(engine, batch):
+        updates = engine.state.iteration % ACCUMULATION == 0
+        with nullcontext() if updates else model.no_sync():
+            with torch.autocast(world().device.type, torch.bfloat16):
+                loss = model(**batch).loss
+            (loss / ACCUMULATION).backward()
+        if updates:
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+        return loss.item()
+
+    trainer = Engine(step)
+    state = {"trainer": trainer, "model": model, "optimizer": optimizer, "scheduler": scheduler}
+    latest = Checkpoint(state, folder, resume=True)
+    latest.attach(trainer, event=Events.ITERATION_COMPLETED(Every(minutes=30)))
+    Preemption(latest, exit_code=75).attach(trainer)
+    ProgressBar().attach(trainer)
+    trainer.run(loader, max_epochs=EPOCHS)
+
+
+if __name__ == "__main__":
+    launch(train, *sys.argv[1:])
