@@ -42,6 +42,7 @@ bench:
 	$(DEV)/python benchmarks/growth.py
 	$(DEV)/python benchmarks/scale.py
 	$(DEV)/python benchmarks/stopping.py
+	$(DEV)/python benchmarks/shards.py
 
 faults:
 	"$$(scripts/env.sh horovod)/bin/python" benchmarks/faults --trials 100 $(ARGS)

@@ -1,5 +1,6 @@
 """MONAI's transforms have generators of their own, and may make several samples of one image."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -54,5 +55,5 @@ def _monais_objects(dataset: Any) -> Iterator[Any]:
         if (is_sequence or is_object) and id(each) not in seen:
             seen.add(id(each))
             waiting.extend(each if is_sequence else vars(each).values())
-            if any(base.__module__.startswith("monai.") for base in type(each).__mro__):
+            if any(base.__module__.startswith("monai.") for base in inspect.getmro(type(each))):
                 yield each

@@ -115,10 +115,9 @@ class DataTracker:
         self.is_ahead = True
         self._follow(trainer)
         if not isinstance(trainer.state.dataloader, TrainLoader):
-            batches, digest, *rest = self._pass
-            self._pass = PlainPass(
-                batches + 1, digest if batches else fingerprint(trainer.state.batch), *rest
-            )
+            if not self._pass.batches:
+                self._pass = self._pass._replace(first_digest=fingerprint(trainer.state.batch))
+            self._pass = self._pass._replace(batches=self._pass.batches + 1)
 
     def _epoch_completed(self, trainer: Engine) -> None:
         # The engine fires no event as it finds the length of the first epoch.

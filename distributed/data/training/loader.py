@@ -25,6 +25,7 @@ class Place(NamedTuple):
         batches: How many it has handed out.
         digest: Of what comes next, by which a resumed pass checks that it repeats.
         stream: The stream's own state after the last batch, if it has one.
+        first_digest: Of a stream's first batch, which tells whether reading it again would repeat the pass.
         is_over: It has said that there are no more.
     """
 
@@ -32,6 +33,7 @@ class Place(NamedTuple):
     batches: int = 0
     digest: str | None = None
     stream: Any = None
+    first_digest: str | None = None
     is_over: bool = False
 
 

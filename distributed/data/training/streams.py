@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -18,6 +18,10 @@ from .loader import Place, TrainLoader
 
 _NO_MORE = "none"
 """The digest of what comes after a stream's last batch."""
+_READS_AGAIN = "again"
+
+_Read = Callable[[int, bool], tuple[Any, str]]
+"""Reads the batch with that index, collates it if asked to, and gives it with its digest."""
 
 
 class StreamLoader(TrainLoader):
@@ -45,26 +49,29 @@ class StreamLoader(TrainLoader):
         return {"kind": "a stream", **super()._settings()}
 
     def _read(self, start: Place, ended: Place | None) -> Iterator[tuple[Any, Place]]:
-        reader = self._reader()
+        reader, name = self._reader(), type(self.dataset).__name__
         # A worker reads a copy, so only without one does the stream carry anything from pass to pass.
         if snapshots.has_state(self.dataset) and not self.num_workers:
             self._carry_over(reader, ended)
         items = self._load_stream(partial(reader.batches, start=start))
-        digest = next(items)
+        while (digest := next(items)) == _READS_AGAIN:
+            warnings.warn(
+                f"The state_dict of {name} leaves something out, such as a shuffle buffer. To resume "
+                f"exactly, train_loader reads its first {start.batches} batches again. If that takes too "
+                "long, make the state whole, or shuffle the data beforehand.",
+                stacklevel=1,
+            )
         self._last_handed_out = start._replace(digest=digest)
         if not self._is_sharded:
             self._assume({checks.first_batch(self._name): f"samples with the digest {digest}"})
         if start.digest not in (None, digest):
-            cause = "its state_dict leaves something out, such as a shuffle buffer" if start.stream else ""
             warnings.warn(
-                f"train_loader cannot resume exactly: {type(self.dataset).__name__} goes on with other "
-                f"samples than it would have, since {cause or 'it does not repeat its order'}. A stream "
-                "without state_dict is read again from its start, which is exact if its order depends on "
-                "set_epoch and on the default generators of torch, NumPy and random alone.",
+                f"train_loader cannot resume exactly: {name} goes on with other samples than it would have. "
+                "Let its order depend on set_epoch and on the default generators of torch, NumPy and random "
+                "alone, or give it a state_dict that holds all the rest.",
                 stacklevel=1,
             )
         if digest == _NO_MORE and not start.batches and not self._is_sharded:
-            name = type(self.dataset).__name__
             raise ValueError(
                 f"batch_size is {self.batch_size}, but {name} gave fewer samples in epoch {start.epoch}"
             )
@@ -74,7 +81,7 @@ class StreamLoader(TrainLoader):
         """Leaves the stream as the pass before did: read to its end, or else put back to its start."""
         stream: Any = self.dataset
         if self._first_state is None:
-            self._first_state = snapshots.take(stream)
+            self._first_state = reader.state_of(stream)
         elif self._last_handed_out is not None and self._last_handed_out.digest != _NO_MORE:
             snapshots.load(stream, self._first_state)
         if ended is not None and ended.stream is not None and ended.digest == _NO_MORE:
@@ -108,28 +115,49 @@ class _Reader:
 
         The stream is read one batch ahead, for the digest that tells whether a resume was exact.
         """
-        if hasattr(stream, "set_epoch"):
-            stream.set_epoch(start.epoch)
-        resumes_itself = start.stream is not None and snapshots.has_state(stream)
-        if resumes_itself:
-            snapshots.load(stream, start.stream)
-        samples = _lazily(stream)
-        read = partial(self._read, samples, monai.random_transforms(stream), start.epoch)
-        for index in range(start.batches if resumes_itself else 0, start.batches):
-            read(index, collates=False)
-
         index = start.batches
-        batch, digest = read(index)
+        if start.stream is None or not snapshots.has_state(stream):
+            read = self._open(stream, start.epoch)
+            batch, digest = _skipping(read, 0, index)
+        else:
+            read, batch, digest = yield from self._resume(stream, start)
         yield digest
+        first_digest = start.first_digest or digest
         while digest != _NO_MORE:
             state = snapshots.take(stream) if snapshots.has_state(stream) else None
             index += 1
-            following, digest = read(index)
-            yield batch, Place(start.epoch, index, digest, state)
+            following, digest = read(index, True)
+            yield batch, Place(start.epoch, index, digest, state, first_digest)
             batch = following
 
+    def _resume(self, stream: Any, start: Place) -> Generator[str, None, tuple[_Read, Any, str]]:
+        """Through the stream's state. If that is not exact and reading from the start is, it does that."""
+        fresh = self.state_of(stream)
+        read = self._open(stream, start.epoch, start.stream)
+        batch, digest = read(start.batches, True)
+        if digest == start.digest:
+            return read, batch, digest
+        read = self._open(stream, start.epoch, fresh)
+        if read(0, False)[1] == start.first_digest:
+            yield _READS_AGAIN
+            return read, *_skipping(read, 1, start.batches)
+        read = self._open(stream, start.epoch, start.stream)
+        return read, *read(start.batches, True)
+
+    def state_of(self, stream: Any) -> snapshots.Snapshot:
+        """Before it has been read. torchdata's loader then makes an iterator, and so draws."""
+        with seeded([self.seed, self.rank * self.is_sharded], self.ranks_are_threads):
+            return snapshots.take(stream)
+
+    def _open(self, stream: Any, epoch: int, state: Any = None) -> _Read:
+        if hasattr(stream, "set_epoch"):
+            stream.set_epoch(epoch)
+        if state is not None:
+            snapshots.load(stream, state)
+        return partial(self._read, _lazily(stream), monai.random_transforms(stream), epoch)
+
     def _read(
-        self, samples: Iterator[Any], transforms: list[Any], epoch: int, index: int, collates: bool = True
+        self, samples: Iterator[Any], transforms: list[Any], epoch: int, index: int, collates: bool
     ) -> tuple[Any, str]:
         """A stream that all ranks read must draw alike on all, and a ``collate_fn`` must not."""
         own = [self.seed, epoch, index, self.rank]
@@ -143,6 +171,12 @@ class _Reader:
             if not self.is_sharded:
                 reseed([*own, 1])
             return self.collate(whole[self.share]) if collates else None, digest
+
+
+def _skipping(read: _Read, first: int, wanted: int) -> tuple[Any, str]:
+    for index in range(first, wanted):
+        read(index, False)
+    return read(wanted, True)
 
 
 def _lazily(stream: Any) -> Iterator[Any]:

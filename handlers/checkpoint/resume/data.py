@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
+from ignite.engine import Engine
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ....common.generators import forked_generators, generator_states
@@ -24,7 +25,8 @@ def capture_data(trainer: Run, objects: Mapping[str, Any]) -> dict[str, Any] | N
     """This rank's place. A loader with a state of its own gives that too, unless it is in ``objects``."""
     if (progress := trainer.progress) is None or (place := progress.data) is None:
         return None
-    data, is_ahead, state = trainer.engine.state.dataloader, trainer.data_tracker.is_ahead, None
+    data: Any = trainer.engine.state.dataloader
+    is_ahead, state = trainer.data_tracker.is_ahead, None
     has_begun = place.plain is not None and place.plain["batches"] > 0
     if has_begun and not is_ahead and _is_stateful_loader(data) and not _is_among(data, objects):
         state = data.state_dict()
@@ -58,38 +60,40 @@ def rewind_data(
     if lacks_swap:
         unmet = (*unmet, place.train_loader) if place.train_loader else unmet
     elif isinstance(data, TrainLoader):
-        _rewind_train_loader(trainer, data, place.train_loader, progress)
+        _rewind_train_loader(engine, data, place.train_loader, progress)
     elif data is not None and not internals.winds_its_data_forward(engine):
         # With another epoch length, the progress has been scaled to fit it.
-        is_known = place.plain is not None and progress.iteration == record["progress"]["iteration"]
-        plain = PlainPass(**place.plain) if is_known else _guessed_pass(trainer, progress)
-        if _is_among(data, objects) or saved["state"] is not None:
-            _use_own_state(trainer, plain, saved, is_same_world=len(by_rank) == backend.size)
+        if place.plain is not None and progress.iteration == record["progress"]["iteration"]:
+            plain = PlainPass(**place.plain)
         else:
-            plain = _skip_seen(trainer, plain, progress, backend)
+            plain = _guessed_pass(engine, data, progress)
+        if _is_among(data, objects) or saved["state"] is not None:
+            _use_own_state(engine, data, plain, saved, is_same_world=len(by_rank) == backend.size)
+        else:
+            plain = _skip_seen(engine, data, plain, progress, backend)
     tracker.go_on(engine, plain, unmet, lacks_swap)
 
 
-def _rewind_train_loader(trainer: Run, loader: TrainLoader, state: Any, progress: Progress) -> None:
+def _rewind_train_loader(engine: Engine, loader: TrainLoader, state: Any, progress: Progress) -> None:
     if state is not None:
         loader.load_state_dict(state)
     else:
         loader._wind_to(progress.iteration)
     # At once, or a handler's set_epoch or a validation on this loader would come between.
     is_under_way = loader._loaded is not None and not loader._loaded.is_over
-    internals.set_batches(trainer.engine, iter(loader) if is_under_way else None)
+    internals.set_batches(engine, iter(loader) if is_under_way else None)
 
 
-def _guessed_pass(trainer: Run, progress: Progress) -> PlainPass:
-    engine = trainer.engine
-    length = internals.length_of(engine, engine.state.dataloader)
+def _guessed_pass(engine: Engine, data: Any, progress: Progress) -> PlainPass:
+    length = internals.length_of(engine, data)
     if not length or length == engine.state.epoch_length:
         return PlainPass(progress.steps or 0)
     return PlainPass(progress.iteration % length)
 
 
-def _use_own_state(trainer: Run, plain: PlainPass, saved: Mapping[str, Any], is_same_world: bool) -> None:
-    data = trainer.engine.state.dataloader
+def _use_own_state(
+    engine: Engine, data: Any, plain: PlainPass, saved: Mapping[str, Any], is_same_world: bool
+) -> None:
     if saved["state"] is not None:
         data.load_state_dict(saved["state"])
         if not is_same_world:
@@ -99,12 +103,13 @@ def _use_own_state(trainer: Run, plain: PlainPass, saved: Mapping[str, Any], is_
     if plain.first_digest is not None:
         # Making an iterator may draw from the generators, which are restored afterwards.
         batches = iter(data)
-        internals.set_batches(trainer.engine, None if plain.is_over else batches)
+        internals.set_batches(engine, None if plain.is_over else batches)
 
 
-def _skip_seen(trainer: Run, plain: PlainPass, progress: Progress, backend: Backend) -> PlainPass:
+def _skip_seen(
+    engine: Engine, data: Any, plain: PlainPass, progress: Progress, backend: Backend
+) -> PlainPass:
     """Loads the batches of the pass so far, under the generators that it began with, and drops them."""
-    engine, data = trainer.engine, trainer.engine.state.dataloader
     if isinstance(data, Iterator) and engine.state.epoch_length is not None:
         if progress.iteration:
             _tell(data, "an iterator that outlasts an epoch is not wound forward")
@@ -114,8 +119,8 @@ def _skip_seen(trainer: Run, plain: PlainPass, progress: Progress, backend: Back
             _prepare_next_pass(data)
         return PlainPass(length=plain.length)
 
-    is_replayed = plain.generators is not None and not backend.shares_process
-    with forked_generators(plain.generators) if is_replayed else nullcontext():
+    generators = None if backend.shares_process else plain.generators
+    with forked_generators(generators) if generators else nullcontext():
         batches = iter(data)
         digest, before = fingerprint(next(batches, None)), generator_states()
         deque(islice(batches, plain.batches - 1), maxlen=0)

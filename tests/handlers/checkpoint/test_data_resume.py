@@ -249,15 +249,14 @@ def test_a_hugging_face_stream_resumes_without_being_read_again(ranks, tmp_path,
     assert ranks.run(job) == [([], 8 // ranks.size if sharded else 8)] * ranks.size
 
 
-def test_a_hugging_face_shuffle_buffer_is_told(tmp_path):
+def test_a_hugging_face_shuffle_buffer_is_filled_again_with_a_warning(tmp_path):
     def build():
         return train_loader(
             hugging_face_stream(tmp_path / "text").shuffle(0, buffer_size=8), 2, collate_fn=numbers
         )
 
-    run(tmp_path / "run", build, 2)
-    with pytest.warns(UserWarning, match="cannot resume exactly.*shuffle buffer"):
-        run(tmp_path / "run", build)
+    with pytest.warns(UserWarning, match="shuffle buffer. To resume exactly, train_loader reads its first"):
+        assert differing_stops(tmp_path, build, [2, 11, 12, 15]) == []
 
 
 @pytest.mark.ranks(backends=["gloo"], max_size=2)
