@@ -8,9 +8,9 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 from tensorboardX.proto import event_pb2
@@ -20,6 +20,7 @@ Event: Any = vars(event_pb2)["Event"]
 _START = vars(event_pb2)["SessionLog"].START
 _HEAD = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
+_PLUGINS = {"simple_value": "scalars", "image": "images", "histo": "histograms", "audio": "audio"}
 
 
 class EventFile:
@@ -52,21 +53,54 @@ class EventFile:
         return all(path <= self.path for path in _files_in(self.path.parent))
 
 
-def restart_markers(step: int) -> list[Any]:
-    """Events that hide all that was logged from ``step`` on. One of the readers ignores a run's first."""
-    return [Event(wall_time=time.time(), step=step, session_log={"status": _START})] * 2
+class Logged(NamedTuple):
+    """What a folder holds, on either side of some step.
+
+    Attributes:
+        last_steps: For each tag, the last step below it that a reader shows.
+        later_tags: Those whose latest value is not below it, each with the plugin that shows it.
+    """
+
+    last_steps: dict[str, int]
+    later_tags: dict[str, str]
 
 
-def last_steps(folder: Path, before: float) -> dict[str, int]:
-    """For each tag in the folder, the last step below ``before`` that a reader shows."""
+def restart_markers(step: int, later_tags: Mapping[str, str]) -> list[Any]:
+    """Events that hide all that was logged from ``step`` on, in each of TensorBoard's readers.
+
+    The default one knows no markers. It drops a tag's later points when the tag goes back, and does not
+    show a value that it cannot read. The others go by markers, but one of them ignores a run's first.
+    """
+    blanks = [value for tag, plugin in later_tags.items() for value in _blank(tag, plugin)]
+    going_back = [Event(wall_time=time.time(), step=step, summary={"value": blanks})] if blanks else []
+    return going_back + [Event(wall_time=time.time(), step=step, session_log={"status": _START})] * 2
+
+
+def read_logged(folder: Path, before: float) -> Logged:
     steps: dict[str, list[int]] = {}
+    plugins: dict[str, str] = {}
+    latest: dict[str, int] = {}
     for event in (event for path in _files_in(folder) for event in _read(path)):
         if event.session_log.status == _START:
             steps = {tag: [step for step in each if step < event.step] for tag, each in steps.items()}
-        elif event.step < before:
-            for value in event.summary.value:
+        for value in event.summary.value:
+            plugin = value.metadata.plugin_data.plugin_name or _PLUGINS.get(value.WhichOneof("value"), "")
+            plugins.setdefault(value.tag, plugin)
+            latest[value.tag] = event.step
+            if event.step < before:
                 steps.setdefault(value.tag, []).append(event.step)
-    return {tag: max(each) for tag, each in steps.items() if each}
+    return Logged(
+        {tag: max(each) for tag, each in steps.items() if each},
+        {tag: plugins[tag] for tag, step in latest.items() if step >= before},
+    )
+
+
+def _blank(tag: str, plugin: str) -> list[dict[str, Any]]:
+    """The first value declares the tag, in case the older files are deleted. The second takes its place."""
+    return [
+        {"tag": tag, "tensor": {}, "metadata": {"plugin_data": {"plugin_name": plugin}}},
+        {"tag": tag, "obsolete_old_style_histogram": b""},
+    ]
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from .event_file import Event, EventFile, last_steps, restart_markers
+from .event_file import Event, EventFile, read_logged, restart_markers
 
 _logs: dict[Path, "RunLog"] = {}
 
@@ -44,7 +44,7 @@ class RunLog:
         if trainer not in self.starts or self.starts[trainer](trainer):
             return False
         with suppress(OSError):
-            return any(last_steps(self._folder, math.inf).values())
+            return any(read_logged(self._folder, math.inf).last_steps.values())
         return False
 
     def follow(self, trainer: Engine, step: int) -> None:
@@ -82,16 +82,16 @@ class RunLog:
 
     def _restart(self, step: int) -> None:
         self._has_warned = False
-        self._load(before=step)
-        self._unwritten_markers = restart_markers(step)
+        self._unwritten_markers = restart_markers(step, self._load(before=step))
 
-    def _load(self, before: float) -> None:
-        self._is_loaded, self._last_steps, self._own_tags = True, {}, set()
+    def _load(self, before: float) -> dict[str, str]:
+        """Returns the tags that have later steps."""
+        self._is_loaded, self._last_steps, self._own_tags, later_tags = True, {}, set(), {}
         with self._warning_of_errors():
             if not self._file.is_newest():
                 self._file = EventFile(self._folder)
-            if before > 0:
-                self._last_steps = last_steps(self._folder, before)
+            self._last_steps, later_tags = read_logged(self._folder, before)
+        return later_tags
 
     @contextmanager
     def _warning_of_errors(self) -> Iterator[None]:

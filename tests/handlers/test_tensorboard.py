@@ -13,7 +13,14 @@ from instep.handlers import Checkpoint, TensorBoard, Validation, evaluate
 from instep.handlers.tensorboard import run_log
 from instep.metrics import Accuracy
 
-from event_files import accumulated, event_files, scalars, steps, steps_on_the_server
+from event_files import (
+    accumulated,
+    event_files,
+    scalars,
+    steps,
+    steps_in_the_default_loader,
+    steps_on_the_server,
+)
 from helpers import error_of, exchanges_so_far, on_device
 
 DATA = [0, 1, 2]
@@ -249,6 +256,41 @@ def test_a_job_that_crashes_and_resumes_from_its_checkpoint(ranks, tmp_path):
         "train/loss": [(step, step + 100 * (step > 6)) for step in range(1, 13)],
         "validation/score": [(3, 0), (6, 0), (9, 100), (12, 100)],
     }
+
+
+@pytest.mark.parametrize("without_old_file", [False, True])
+def test_every_loader_hides_old_steps_that_the_resumed_run_skips(tmp_path, monkeypatch, without_old_file):
+    def run(start, end, results):
+        trainer = Engine(lambda engine, batch: engine.state.metrics.update(results.get(batch, {})))
+        TensorBoard(tmp_path, output_transform=float).attach(trainer)
+        trainer.add_event_handler(Events.ITERATION_STARTED, lambda: trainer.state.metrics.clear())
+        trainer.load_state_dict({"iteration": start, "epoch_length": end, "max_epochs": 1})
+        trainer.run(range(start + 1, end + 1))
+
+    def results(*names):
+        return {"score": 1.0, "matrix": torch.eye(2)} | dict.fromkeys(names, 1.0)
+
+    run(0, 8, {4: results(), 8: results("lost")})
+    [old_file] = event_files(tmp_path)
+    monkeypatch.setattr(run_log, "_logs", {})
+    run(4, 9, {9: results("new")})
+    if without_old_file:
+        old_file.unlink()
+
+    kept = [9] if without_old_file else [4, 9]
+    assert steps(tmp_path) == steps_on_the_server(tmp_path) == {"train/score": kept, "train/new": [9]}
+    shown = steps_in_the_default_loader(tmp_path, lambda found: {"train/new", "train/matrix"} <= found.keys())
+    assert shown == {"train/score": kept, "train/matrix": kept, "train/new": [9]}
+
+
+def test_a_relative_folder_stays_where_it_was(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    trainer = logged_job("logs")
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: monkeypatch.chdir("elsewhere"))
+    trainer.run(DATA)
+    assert [path.parent for path in event_files(tmp_path)] == [tmp_path / "logs"]
+    assert steps(tmp_path / "logs")["train/loss"] == [1, 2, 3]
 
 
 def test_an_evaluator_in_a_folder_of_its_own_resumes_too(tmp_path):
