@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from ..core.inputs import Batch, Inputs, shapes_of
-from ..statistics import Count, Invalid, NaNs, Statistic
+from ..statistics import Count, Invalid, NaNs, Statistic, Suspect
 from .scores import comparable
 
 
@@ -32,6 +32,9 @@ class ScoreBatch(Batch):
             "count": Count(len(y)),
             "nan": NaNs(y_pred.isnan().any(1), "predictions of NaN"),
         }
+        if y_pred.dtype == torch.int64:
+            what = "integer scores that float64 rounds (subtract a common offset first)"
+            terms["rounded"] = Suspect(self.scores.long() != y_pred, what)
         if y.shape != y_pred.shape:
             bad = ~self.is_positive.any(1, keepdim=True)
             return terms | {"bad_target": Invalid(bad, f"targets outside 0 to {y_pred.shape[1] - 1}", y)}

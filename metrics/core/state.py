@@ -83,6 +83,7 @@ class State:
         feeds: Those that may be holding batches for it.
         merged: The state of all ranks, while a composite that has fetched it computes.
         awaits_compute: Whether it has had an update since its last result. None if nothing has told.
+        reset_by: The serial of the running average's window that began it, if one did.
     """
 
     def __init__(self, restored: Snapshot | None = None, carried: Snapshot | None = None) -> None:
@@ -93,6 +94,7 @@ class State:
         self.merged: Snapshot | None = None
         self.saw_nan = False
         self.awaits_compute: bool | None = None
+        self.reset_by: int | None = None
         self._running: dict[tuple[str, type[Statistic]], Any] = {}
 
     def check_layout(self, layout: str | None, metric: str, source: str = "this batch") -> None:

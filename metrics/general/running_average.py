@@ -177,6 +177,7 @@ class RunningAverage(Metric):
             self._take_window()
 
     def _take_window(self) -> None:
+        self._window.warn_if_shared()
         kept = self.alpha**self._steps_in_window
         try:
             value = map_tensors(torch.Tensor.double, self._window.compute())

@@ -1,5 +1,6 @@
 """Where a running average gets each of its values from."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,27 @@ class Window(Composite):
             for leaf in self._leaves():
                 _put_in_group(leaf, group)
         super().__init__(group=common_group(self._leaves()))
+
+    def reset(self) -> None:
+        super().reset()
+        for leaf in self._leaves_with_terms():
+            leaf._rank_state.reset_by = self._metric_identity.serial
+
+    def warn_if_shared(self) -> None:
+        """Whatever else resets the source also gives it samples, or takes some away."""
+        for leaf in self._leaves_with_terms():
+            state = leaf._rank_state
+            is_loaded = state.restored or state.carried
+            if not is_loaded and state.reset_by != self._metric_identity.serial:
+                warnings.warn(
+                    f"RunningAverage resets its {type(leaf).__name__} after each value, and so does "
+                    "something else, which spoils the results of both. Give RunningAverage its own src.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+
+    def _leaves_with_terms(self) -> list[Metric]:
+        return [leaf for leaf in self._our_leaves() if leaf._has_terms()]
 
     def _parts(self) -> Sequence[IgniteMetric]:
         return [self.source]

@@ -1,9 +1,12 @@
 """Metrics of variances and covariances. Their raw moments are exact, so a large mean does no harm."""
 
 import math
+import warnings
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
+
+import torch
 
 from ...common.arguments import check_number, identity
 from ...distributed.discovery import GroupLike
@@ -11,8 +14,12 @@ from ..core.inputs import PairBatch
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting
 from ..exact import Exact, divide, square_root
-from ..statistics import Sum
+from ..statistics import Sum, Suspect
 from .inputs import Scalars
+
+_DEFAULT_EPS = 1e-8
+# Below it, the part of a square that rounding leaves over is itself rounded.
+_SMALLEST_EXACT_SQUARE = Fraction(1, 2**969)
 
 
 def correlation(covariance: Exact, product_of_variances: Exact) -> float:
@@ -25,6 +32,26 @@ def _covariance(count: int, sum_of_products: Exact, sum_a: Exact, sum_b: Exact) 
     if any(isinstance(total, float) for total in (sum_of_products, sum_a, sum_b)):
         return math.nan
     return (sum_of_products - sum_a * sum_b / count) / count
+
+
+def _rounded_integers(batch: PairBatch) -> Terms:
+    wide = [tensor for tensor in batch.tensors if tensor.dtype == torch.int64]
+    what = "integers that float64 rounds (subtract a common offset first)"
+    return {f"rounded_{i}": Suspect(each.double().long() != each, what) for i, each in enumerate(wide)}
+
+
+def _warn_if_out_of_range(metric: str, count: int, values: Exact, squares: Exact) -> None:
+    """Takes the sum of some values, and that of their squares."""
+    if isinstance(values, float):
+        return
+    is_large = isinstance(squares, float)
+    if is_large or ((values or squares) and squares < count * _SMALLEST_EXACT_SQUARE):
+        warnings.warn(
+            f"{metric} was given values too {'large' if is_large else 'small'} for float64 to hold their "
+            "squares, so its result is not to be trusted. Scale y_pred and y by one factor.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _check_eps(name: str, value: Any) -> float:
@@ -47,9 +74,10 @@ class R2Score(Metric):
     inputs = Scalars()
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"errors": batch.sum_of_squared_errors, **batch.moments_of_y}
+        return {"errors": batch.sum_of_squared_errors, **batch.moments_of_y, **_rounded_integers(batch)}
 
     def formula(self, total: Totals) -> Any:
+        _warn_if_out_of_range("R2Score", total.count, total.y, total.y_squared)
         variance = _covariance(total.count, total.y_squared, total.y, total.y)
         return 1 - divide(total.errors / total.count, variance)
 
@@ -64,7 +92,7 @@ class PearsonCorrelation(Metric):
 
     Args:
         eps: Makes the result 0 where one side is constant. It also shrinks the result for values that
-            vary by less than about sqrt(eps), so give 0 for those.
+            vary by less than about sqrt(eps), so give 0 for those. The default warns when it does.
     """
 
     inputs = Scalars()
@@ -72,7 +100,7 @@ class PearsonCorrelation(Metric):
 
     def __init__(
         self,
-        eps: float = 1e-8,
+        eps: float = _DEFAULT_EPS,
         output_transform: Callable[..., Any] = identity,
         device: Device = "cpu",
         *,
@@ -84,15 +112,24 @@ class PearsonCorrelation(Metric):
     def terms(self, batch: PairBatch) -> Terms:
         return {
             **batch.moments_of_y,
+            **_rounded_integers(batch),
             "y_pred": Sum(batch.y_pred),
             "y_pred_squared": batch.sum_of_products(batch.y_pred, batch.y_pred),
             "products": batch.sum_of_products(batch.y_pred, batch.y),
         }
 
     def formula(self, total: Totals) -> Any:
+        _warn_if_out_of_range("PearsonCorrelation", total.count, total.y, total.y_squared)
+        _warn_if_out_of_range("PearsonCorrelation", total.count, total.y_pred, total.y_pred_squared)
         covariance = _covariance(total.count, total.products, total.y_pred, total.y)
         of_y = _covariance(total.count, total.y_squared, total.y, total.y)
         of_y_pred = _covariance(total.count, total.y_pred_squared, total.y_pred, total.y_pred)
         if isinstance(of_y, float) or isinstance(of_y_pred, float):
             return math.nan
+        if covariance and self.eps == _DEFAULT_EPS and 0 < of_y * of_y_pred < Fraction(self.eps) ** 2:
+            warnings.warn(
+                f"The values vary so little that eps={self.eps} shrinks PearsonCorrelation. Pass eps=0.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         return correlation(covariance, max(of_y * of_y_pred, Fraction(self.eps) ** 2))

@@ -1,6 +1,7 @@
 """The structural similarity."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -41,7 +42,8 @@ class SSIM(Metric):
         sigma: The Gaussian window's standard deviation, or one for each dimension.
         k1: c1 = (k1 data_range)².
         k2: c2 = (k2 data_range)².
-        gaussian: If false the window is uniform, and as in ignite at most 5 pixels wide.
+        gaussian: If false the window is uniform, and as in ignite at most 5 pixels wide. A larger
+            ``kernel_size`` warns.
         ndims: 2 for images (N, C, H, W), or 3 for volumes (N, C, D, H, W).
     """
 
@@ -79,6 +81,12 @@ class SSIM(Metric):
             self._sigmas = [
                 check_number("sigma", s, 0, inclusive=False) for s in _for_each("sigma", sigma, ndims)
             ]
+        if not gaussian and max(self._sizes) > _WIDEST_UNIFORM_WINDOW:
+            warnings.warn(
+                f"SSIM's uniform window is at most {_WIDEST_UNIFORM_WINDOW} pixels wide, as in ignite, and "
+                f"not {max(self._sizes)}. Pass kernel_size={_WIDEST_UNIFORM_WINDOW}, or gaussian=True.",
+                stacklevel=2,
+            )
         self._data_range, self._is_gaussian = check_scale("data_range", data_range), gaussian
         self.c1 = (check_number("k1", k1, 0) * self._data_range) ** 2
         self.c2 = (check_number("k2", k2, 0) * self._data_range) ** 2
