@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from ignite.engine import Engine
 
-from instep.handlers import TensorBoard
+from instep.handlers import TensorBoard, Validation
 from instep.metrics import Accuracy
 
 from event_files import event_files, images, scalars, steps
@@ -86,3 +87,17 @@ def test_beside_monais_own_validation_handler(tmp_path):
         "cpu", 2, batches, network, optimizer, loss, train_handlers=handlers
     ).run()
     assert scalars(tmp_path) == {"validation/accuracy": [(3, 0.75), (6, 0.75)]}
+
+
+@pytest.mark.slow
+def test_under_validation_an_evaluator_counts_its_trainers_epochs():
+    monai = pytest.importorskip("monai")
+    network = torch.nn.Linear(2, 2, bias=False)
+    batches = [{"image": torch.eye(2), "label": torch.tensor([0, 1])}] * 2
+    accuracy = Accuracy(monai.handlers.from_engine(["pred", "label"]))
+    evaluator = monai.engines.SupervisedEvaluator("cpu", batches, network, key_val_metric={"acc": accuracy})
+    trainer = Engine(lambda engine, sign: network.load_state_dict({"weight": sign * torch.eye(2)}))
+    Validation(evaluator, batches).attach(trainer)
+    trainer.run([-1, 1, -1], max_epochs=3, epoch_length=1)
+    state = evaluator.state
+    assert (state.best_metric, state.best_metric_epoch, state.epoch, state.iteration) == (1, 2, 3, 2)

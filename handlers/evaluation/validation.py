@@ -1,5 +1,6 @@
 """Runs an evaluator during training."""
 
+import inspect
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -39,11 +40,19 @@ class Validation(RunsEvaluator):
         Run.of(engine).mark_validated_by(Run.of(self.evaluator))
         engine.add_event_handler(self._event, self)
         add_in_phase(engine, Events.STARTED, partial(_hand_over_stoppers, self.evaluator), Phase.CLEAR)
+        if "global_epoch" in inspect.signature(self.evaluator.run).parameters:
+            add_in_phase(self.evaluator, Events.EPOCH_STARTED, _take_trainers_epoch, Phase.CLEAR)
 
     def __call__(self, engine: Engine) -> None:
         trainer = Run.of(engine)
         trainer.mark_validated_by(Run.of(self.evaluator))
         evaluate_for(trainer, self.evaluator, self.loader, self._model, self._group)
+
+
+def _take_trainers_epoch(evaluator: Engine) -> None:
+    """MONAI's evaluators count in their trainer's epochs, as in ``best_metric_epoch``."""
+    if (trainer := Run.of(evaluator).parent) is not None:
+        evaluator.state.epoch = max(trainer.engine.state.epoch, evaluator.state.epoch)
 
 
 def _hand_over_stoppers(evaluator: Engine, trainer: Engine) -> None:
