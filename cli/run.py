@@ -5,6 +5,7 @@ import sys
 import traceback
 
 from ..distributed import OutOfStepError, launch
+from ..distributed.errors import JobExit
 from ..distributed.launcher.registry import BACKENDS
 from .script import Script
 
@@ -30,6 +31,8 @@ def execute(options: argparse.Namespace) -> int:
         return 1
     try:
         launch(script.run, backend=options.backend, nprocs=options.nprocs, config=options.config_file)
+    except JobExit as request:
+        return int(request.code or 0)
     except OutOfStepError as error:
         if not isinstance(error.__cause__, SystemExit):
             raise

@@ -24,6 +24,10 @@ class DeadlineError(OutOfStepError):
     """Some rank did not arrive within ``INSTEP_TIMEOUT`` seconds."""
 
 
+class JobExit(SystemExit):
+    """The ranks have agreed to end with this status. `launch` takes it for no failure, and passes it on."""
+
+
 class LateRankWarning(UserWarning):
     """Some rank has kept the others waiting for a long time. The wait goes on."""
 

@@ -50,6 +50,7 @@ from .checkpoint import (
 from .early_stopping import EarlyStopping
 from .engine.stopping import StopReason
 from .evaluation import Validation, evaluate
+from .every import Every
 from .gpu_stats import GpuStats
 from .preemption import Preemption
 from .progress_bar import ProgressBar
@@ -73,6 +74,7 @@ __all__ = [
     "EMAHandler",
     "EarlyStopping",
     "EpochOutputStore",
+    "Every",
     "ExpStateScheduler",
     "FBResearchLogger",
     "FastaiLRFinder",

@@ -149,7 +149,7 @@ class EarlyStopping(Serializable, ResettableHandler):
         if (run := Run.of(trainer)).is_resuming:
             return
         self._serve(trainer)
-        channel, tag = channel_of(self._group), f"EarlyStopping(patience={self.patience}, mode={self.mode!r})"
+        channel, tag = channel_of(self._group), self._describe()
         score = self._scorer.agree(self.score_function, engine, channel, tag)
         self._was_loaded = False
 
@@ -201,6 +201,15 @@ class EarlyStopping(Serializable, ResettableHandler):
         if self.best_score is None:
             return not math.isnan(score)
         return score > self.best_score + margin if self.mode == "max" else score < self.best_score - margin
+
+    def _describe(self) -> str:
+        """All by which a rank decides, besides the score. Ranks that differ in it would stop apart."""
+        name = f"EarlyStopping(patience={self.patience}, mode={self.mode!r}"
+        if self.threshold:
+            name += f", threshold={float(self.threshold)}, threshold_mode={self.threshold_mode!r}"
+            name += f", cumulative={bool(self.cumulative)}"
+        best = None if self.best_score is None else float(self.best_score)
+        return f"{name}, best_score={best}, counter={int(self.counter)})"
 
     def _stops(self, engine: Engine) -> bool:
         return engine is self._trainer if self._is_trainer_named else Run.of(engine).is_trainer

@@ -8,11 +8,18 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ..common.arguments import check_callable
+from ..common.protocols import SavedWithRun
 from ..distributed.discovery import GroupLike, channel_of
+from .checkpoint import Checkpoint
+from .early_stopping import EarlyStopping
 from .engine import internals
-from .engine.phases import Phase
-from .engine.reporting import add_on_rank_zero
+from .engine.phases import Phase, owner_of
+from .engine.polling import StopPoller
+from .engine.reporting import add_on_rank_zero, alone
 from .engine.run import Run
+from .evaluation import Validation
+from .terminate_on_nan import TerminateOnNan
+from .time_limit import TimeLimit
 
 
 class RankZero:
@@ -84,10 +91,23 @@ class _Alone(internals.Wrapper):
     def __init__(self, handler: Callable[..., Any], group: GroupLike) -> None:
         super().__init__(handler)
         self._group = group
+        _refuse_if_it_meets_other_ranks(owner_of(handler))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        with channel_of(self._group).guard("RankZero"), internals.ignite_alone():
+        with channel_of(self._group).guard("RankZero"), internals.ignite_alone(), alone():
             self.handler(*args, **kwargs)
+
+
+def _refuse_if_it_meets_other_ranks(owner: Any) -> None:
+    owner = owner._poller if isinstance(owner, TimeLimit) else owner
+    # By its class, since one of ignite's metrics claims to have any attribute.
+    kinds = (Checkpoint, EarlyStopping, StopPoller, TerminateOnNan, Validation, SavedWithRun)
+    if issubclass(type(owner), kinds) and channel_of(owner._group).size > 1:
+        name = owner._name if isinstance(owner, StopPoller) else type(owner).__name__
+        raise TypeError(
+            f"{name} meets the other ranks, so inside RankZero it would wait for ever. "
+            "Attach it on every rank without RankZero, or give it group=local()."
+        )
 
 
 def _needs_argument(factory: Callable[..., Any]) -> bool:

@@ -12,6 +12,7 @@ from ignite.engine import Engine, Events
 from ..common.arguments import check_callable, identity
 from ..common.nested import leaves, spell
 from ..distributed.discovery import GroupLike, channel_of
+from .engine.lockstep import gather_at_event
 from .engine.phases import Phase, keep_in_order
 from .engine.run import Run
 from .engine.stopping import logger, reason_from
@@ -55,7 +56,7 @@ class TerminateOnNan:
             if output is None:
                 raise TypeError(f"{_NAME} has nothing to check: the output is None. Return the loss.")
             finding = _first_finding(output)
-        if reason := reason_from(_NAME, channel.gather(_NAME, finding)):
+        if reason := reason_from(_NAME, gather_at_event(engine, channel, _NAME, finding)):
             run.stop(reason, channel.rank, log=self.logger)
 
 

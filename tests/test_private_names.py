@@ -24,8 +24,8 @@ SOURCES = {
 # By the module that has them, or else by the example in `examples` that has them.
 OF_THE_ENGINE = {
     "an Engine": """_compare_handlers _dataloader_iter _event_handlers _fire_event _get_data_length
-        _init_iter _internal_run _internal_run_generator _internal_run_legacy _is_done
-        _process_function _setup_engine""",
+        _init_iter _internal_run _internal_run_as_gen _internal_run_generator _internal_run_legacy
+        _is_done _process_function _setup_engine""",
     "a handler with a filter": "_parent",
     "a DiskSaver": "_atomic",
     "ignite.handlers": "BasicTimeProfiler._as_first_started BasicTimeProfiler._as_last_started",

@@ -73,7 +73,8 @@ class Watch:
         return result
 
     def announce_failure(self, text: str) -> None:
-        self._post("failed", text)
+        # It may name a path that is not UTF-8.
+        self._post("failed", text.encode(errors="backslashreplace").decode())
 
     def failures(self) -> dict[int, str]:
         return self._read("failed")

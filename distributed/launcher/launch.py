@@ -17,7 +17,7 @@ import torch
 from ...common.arguments import check_callable, check_int
 from ..backends import threads
 from ..discovery import channel_of, running_backend
-from ..errors import OutOfStepError
+from ..errors import JobExit, OutOfStepError
 from ..exchange import wire
 from ..horovod_config import horovod_env, launch_env
 from .external import outer_launcher, torch_environ_under_srun
@@ -41,6 +41,7 @@ def launch(
     Inside a running job, or under torchrun, horovodrun or srun, it joins that job instead. Call it
     under ``if __name__ == "__main__":``, because new ranks import the script. Signals are passed on
     to the ranks. A rank's exception comes back as an `OutOfStepError` with its rank and traceback.
+    Where `Preemption` ends the ranks with its ``exit_code``, this raises SystemExit with that code.
 
     Args:
         backend: "gloo", "nccl", "horovod", "xla" or "threads". By default NCCL if there is a GPU,
@@ -114,7 +115,11 @@ def _join(outer: str, backend: str, environ: Mapping[str, str], call: Callable[[
     os.environ.update(torch_environ_under_srun() if outer == "srun" else environ)
     launcher = launcher_for(backend)
     launcher.join()
-    results = _run_as_member(call)
+    try:
+        results = _run_as_member(call)
+    except JobExit:
+        atexit.register(launcher.leave)
+        raise
     # The job stays joined for a next launch. A new group would find stale addresses in torchrun's store.
     atexit.register(launcher.leave)
     return results

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from ..discovery import channel_of, running_backend
-from ..errors import OutOfStepError, RankFailedError, RankLostError, describe_error, table_by_rank
+from ..errors import JobExit, OutOfStepError, RankFailedError, RankLostError, describe_error, table_by_rank
 from ..exchange.channel import Channel
 
 _GRACE_SECONDS = 3.0
@@ -24,16 +24,19 @@ def is_in_step(channel: Channel) -> bool:
 
 def run_in_step(call: Callable[[], Any]) -> Any:
     """Runs one rank's part of a job. The others hear if it raises, or ends while they expect more."""
-    channel = channel_of(None)
+    channel, result, agreed_exit = channel_of(None), None, None
     with channel.guard("the launched function"):
         try:
             result = call()
+        except JobExit as request:
+            agreed_exit = request
         except SystemExit as request:
             if request.code:
                 raise
-            result = None
     if is_in_step(channel):
         channel.gather("the end of the launched function", has_deadline=False)
+    if agreed_exit is not None:
+        raise agreed_exit
     return result
 
 
@@ -45,6 +48,7 @@ class Outcome:
     summary: str | None = None
     trace: str = ""
     is_reusable: bool = False
+    agreed_exit: JobExit | None = None
 
     @staticmethod
     def of(call: Callable[[], Any]) -> "Outcome":
@@ -54,6 +58,8 @@ class Outcome:
             # Nothing that the call keeps in context variables reaches the next call.
             outcome.result = contextvars.Context().run(run_in_step, call)
             outcome.is_reusable = is_in_step(channel)
+        except JobExit as request:
+            outcome.agreed_exit, outcome.is_reusable = JobExit(request.code), is_in_step(channel)
         except BaseException as error:
             outcome.fail(error)
         return outcome
@@ -113,4 +119,7 @@ class Outcomes:
             kind = type(first.error) if isinstance(first.error, OutOfStepError) else RankFailedError
             message = f"Rank {first.rank} failed: {first.summary}\n\nOn rank {first.rank}:\n{first.trace}"
             raise kind(message) from first.error
+        for outcome in self._arrived:
+            if outcome.agreed_exit is not None:
+                raise outcome.agreed_exit
         return [outcome.result for outcome in sorted(self._arrived, key=lambda outcome: outcome.rank)]

@@ -16,20 +16,23 @@ from ignite.engine import Engine, Events, State
 from ignite.handlers.checkpoint import CheckpointEvents
 
 from ...common.arguments import check_callable, check_choice, check_int
-from ...distributed.discovery import GroupLike, channel_of, resolve
+from ...distributed.discovery import GroupLike, channel_of, resolve, running_backend
+from ..engine import internals
+from ..engine.lockstep import gather_at_event
 from ..engine.phases import Phase, add_in_phase, keep_in_order
-from ..engine.run import Run
+from ..engine.run import ChecksBeforeTraining, Run
 from ..engine.scores import Scorer, ScoreSource, check_score_source, metric_named
 from . import loading, payload
+from .agreement import describe, keys_of, warn_if_keys_differ
 from .naming import Naming, default_pattern
 from .resume.resumer import Resumer
 from .retention import Item, Retention, items_from, state_of
-from .series import Kept, Save, Series, newest_intact
+from .series import Kept, Save, Series, load_newest
 from .stores import store_for
 from .stores.base import Contents
 
 
-class Checkpoint(Serializable):
+class Checkpoint(Serializable, ChecksBeforeTraining):
     """Saves objects, keeps the newest or the best files, and resumes from them. Every rank must run it.
 
     One rank writes. When a call returns the file exists, and if the write fails all ranks raise.
@@ -91,6 +94,7 @@ class Checkpoint(Serializable):
         self._resumer: Resumer | None = None
         self._usual_event: Any = Events.ITERATION_COMPLETED
         self._saved_at: Any = None
+        self._has_warned_of_keys = False
         self._n_saved: int | None = 1
         self._score_function: ScoreSource | None = None
         self.n_saved, self.score_function, self.score_name = n_saved, score_function, score_name
@@ -101,12 +105,16 @@ class Checkpoint(Serializable):
         self._store.locate(self._naming().filename(0, 0))
         if resume:
             self._start_resuming()
+        else:
+            self._warn_if_unwritable()
 
     def attach(self, engine: Engine, *, event: Any = None) -> None:
         """Saves after each run of an evaluator, or each epoch of a trainer, unless ``event`` says when."""
         run = Run.of(engine)
         _register_events(engine)
         self._check_not_empty()
+        run.check_handlers_before_training()
+        self._wants_check = True
         if event is None:
             run.add_after_each_result(self, Phase.SAVE)
         else:
@@ -155,14 +163,33 @@ class Checkpoint(Serializable):
                     Run.of(engine).warn_if_in_doubt(
                         "Checkpoint", 'If it trains, put it in to_save as "trainer".'
                     )
-        step = channel.gather(tag, step)[series.writer]
+        reports = gather_at_event(trainer.engine, channel, tag, (step, keys_of(self.to_save)))
+        step = reports[series.writer][0]
+        self._compare_keys([keys for _, keys in reports])
         score = None if source is None else self._scorer.agree(source, engine, channel, tag)
         if series.kept.serial is None:
             series.take_over(step, refuses_later=self._is_bare_folder and is_usual)
         if score is not None and math.isnan(score):
             warnings.warn(f"{tag} does not save: the score is NaN", stacklevel=1)
             return None
-        return Save(self.to_save, self._trainer, step, score, self.include_self)
+        return Save(self.to_save, self._trainer, step, score, self.include_self, trainer.job)
+
+    def _check_before_training(self) -> None:
+        (series := self._series()).check_writable()
+        self._compare_keys(series.channel.gather(f"the start of {series.tag}", keys_of(self.to_save)))
+
+    def _warn_if_unwritable(self) -> None:
+        """For one that ``add_event_handler`` attaches, which may never hear that a run starts."""
+        backend = running_backend()
+        try:
+            if self._group is None and (backend is None or backend.rank == self.save_on_rank):
+                self._store.check_writable(self._naming())
+        except OSError as error:
+            warnings.warn(f"{error.strerror} To load alone, use Checkpoint.load_objects.", stacklevel=3)
+
+    def _compare_keys(self, by_rank: list[list[str]]) -> None:
+        if not self._has_warned_of_keys:
+            self._has_warned_of_keys = warn_if_keys_differ(by_rank, self.save_on_rank, bool(self._resumer))
 
     def _save(self, engine: Engine, series: Series, save: Save) -> None:
         # The two series share one count, so that the newest file of either can be told.
@@ -195,6 +222,8 @@ class Checkpoint(Serializable):
                 self._trainer.mark_trainer()
             self._trainer.mark_saved()
             self._trainer.track_progress()
+            self._trainer.check_handlers_before_training()
+            self._wants_check = True
             _register_events(self._trainer.engine)
 
     @property
@@ -237,8 +266,14 @@ class Checkpoint(Serializable):
     @property
     def last_checkpoint(self) -> Path | str | None:
         """The newest file, or the best if there is a score. It is the same on all ranks."""
-        items = self._kept.items or self._kept_endings.items
-        return self._store.locate(items[-1].filename) if items else None
+        kept = self._kept if self._kept.items else self._kept_endings
+        if not kept.items:
+            return None
+        own = self._store.locate(filename := kept.items[-1].filename)
+        # Ranks may have been given different folders, such as one that is named by the time.
+        if kept.writers_folder and os.path.exists(written := kept.writers_folder / filename):
+            return own if written == Path(own).absolute() else written
+        return own
 
     def reload_objects(
         self,
@@ -280,6 +315,7 @@ class Checkpoint(Serializable):
             self._trainer, lambda: self.to_save, partial(self._fetch, self._trainer), self._group
         )
         add_in_phase(self._trainer.engine, Events.TERMINATE | Events.COMPLETED, self._save_ending, Phase.SAVE)
+        internals.around_each_run(self._trainer.engine, lambda: self._series().claimed())
 
     def _fetch(self, trainer: Run) -> tuple[Path | str, Contents] | None:
         # A run that has ended never validates again, yet its best files must be known.
@@ -288,11 +324,7 @@ class Checkpoint(Serializable):
             if is_ranked and other is not self and other._kept.serial is None:
                 other._series().take_over(None, refuses_later=False)
         both = [self._series()] if self.score_function is None else [self._series(), self._endings()]
-        if (filename := newest_intact(both)) is None:
-            return None
-        return self._store.locate(filename), self._store.load(
-            filename, resolve(self._group), self.save_on_rank
-        )
+        return load_newest(both, resolve(self._group))
 
     def _series(self) -> Series:
         """As the attributes are now."""
@@ -301,7 +333,8 @@ class Checkpoint(Serializable):
             raise ValueError(f"save_on_rank must be from 0 to {channel.size - 1}, got {self.save_on_rank}")
         mode = None if self.score_function is None else self._mode
         retention = Retention(self.n_saved, mode, self.greater_or_equal)
-        tag = f"Checkpoint({naming.series!r}, n_saved={self.n_saved})"
+        has_record = self._trainer is not None and self._store.can_resume
+        tag = describe(naming, retention, self.save_on_rank, has_record, bool(self._resumer))
         return Series(self._kept, self._store, naming, retention, channel, self.save_on_rank, tag)
 
     def _endings(self) -> Series:

@@ -110,6 +110,8 @@ def find_nan(objects: Mapping[str, Any], states: Mapping[str, Any]) -> str | Non
 
 def has_nan(value: Any) -> bool:
     is_float = isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+    if is_float and value.layout != torch.strided:
+        value = (value.coalesce() if value.is_sparse else value).values()
     return is_float and bool(value.isnan().any())
 
 

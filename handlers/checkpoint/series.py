@@ -2,18 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from ...common.nested import map_tensors
 from ...distributed.exchange.channel import Channel
+from ...distributed.group import Group
 from ..engine.run import Run
 from . import payload
 from .naming import Naming
 from .resume.record import capture_record, find_nan_in_buffers
 from .retention import Item, Retention, state_of
 from .stores.base import Contents, DamagedFileError, Label, Listing, Store
+
+T = TypeVar("T")
+
+_MOST_TRIES = 50
+_CURE_FOR_TWO_JOBS = (
+    "Jobs that share a series overwrite, remove and resume from each other's files. "
+    "Give each a folder or a filename_prefix of its own."
+)
 
 
 @dataclass
@@ -24,12 +35,14 @@ class Kept:
         serial: That of the newest file. None until the store has been looked at.
         permanent: The names of those that were saved while there was no limit, and are never removed.
         ignores_store: What earlier runs left there is not taken over.
+        writers_folder: Where the files are, as the writer names it.
     """
 
     items: list[Item] = field(default_factory=list)
     serial: int | None = None
     permanent: set[str] = field(default_factory=set)
     ignores_store: bool = False
+    writers_folder: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,7 @@ class Save:
     step: float | None
     score: float | None
     include_self: bool
+    job: str
 
 
 @dataclass(frozen=True)
@@ -68,23 +82,21 @@ class Series:
             # No file may change until every rank is known to have got this far.
             channel.gather(self.tag)
             outcome = self._write(save, item, serial, states, record) if self._is_writer else None
-        is_written, warning = self._from_writer(outcome)
+        is_written, texts = self._from_writer(outcome)
         if is_written:
             self.kept.items, self.kept.serial = self.retention.split(self.kept.items, item)[0], serial
-        if warning is not None:
-            warnings.warn(warning, stacklevel=1)
+        for text in texts:
+            warnings.warn(text, stacklevel=1)
         return is_written
 
-    def _write(
-        self, save: Save, item: Item, serial: int, states: Any, record: Any
-    ) -> tuple[bool, str | None]:
-        """On the writer. Nothing is removed until the new checkpoint is safe."""
-        naming, retention, warning = self.naming, self.retention, None
+    def _write(self, save: Save, item: Item, serial: int, states: Any, record: Any) -> tuple[bool, list[str]]:
+        """On the writer. Nothing is removed until the new checkpoint is safe. Returns what to warn of too."""
+        naming, retention, texts = self.naming, self.retention, self._signs_of_other_jobs(save.job)
         states, record = map_tensors(lambda tensor: tensor.cpu(), (states, record))
         if place := payload.find_nan(save.objects, states) or find_nan_in_buffers(record):
-            return False, f"Checkpoint does not save {item.filename}: there is NaN in {place}"
+            return False, [*texts, f"Checkpoint does not save {item.filename}: there is NaN in {place}"]
         if self.store.can_resume and (place := payload.find_unloadable(states)):
-            warning = (
+            texts.append(
                 f"The files {naming.series} will not resume, or open with weights_only=True, because "
                 f"of {place}. Make it plain data, or allow it with torch.serialization.add_safe_globals."
             )
@@ -92,7 +104,14 @@ class Series:
         contents = Contents(payload.lay_out(states, state_of(staying) if save.include_self else None), record)
         is_permanent = retention.n_saved is None
         label = Label(
-            naming.series, item.filename, serial, save.step, save.score, retention.mode, is_permanent
+            naming.series,
+            item.filename,
+            serial,
+            save.step,
+            save.score,
+            retention.mode,
+            is_permanent,
+            save.job,
         )
         metadata = {"basename": naming.basename, "score_name": naming.score_name, "priority": item.priority}
         self.store.save(contents, label, metadata).result()
@@ -101,7 +120,34 @@ class Series:
                 self.store.remove(old.filename)
             except OSError as error:
                 warnings.warn(f"Checkpoint could not remove {old.filename}: {error}", stacklevel=1)
-        return True, warning
+        return True, texts
+
+    def _signs_of_other_jobs(self, job: str) -> list[str]:
+        # A file that cannot be read is no reason not to save.
+        with suppress(OSError, ValueError):
+            if _despite_removals(lambda: self.store.new_from_other_jobs(self.naming, job)):
+                return [f"Another job has written {self._files} during this run. {_CURE_FOR_TWO_JOBS}"]
+        return []
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Warns if another job is using the series, and lets the next one find this one."""
+        with ExitStack() as stack:
+            with self.channel.guard(self.tag):
+                if self._is_writer and stack.enter_context(self.store.claim(self.naming)):
+                    problem = f"Another job that is still running writes {self._files}"
+                    warnings.warn(f"{problem}. {_CURE_FOR_TWO_JOBS}", stacklevel=1)
+            yield
+
+    def check_writable(self) -> None:
+        """On the writer. The others hear of an error in place of their next exchange."""
+        with self.channel.guard(self.tag):
+            if self._is_writer:
+                self.store.check_writable(self.naming)
+
+    @property
+    def _files(self) -> str:
+        return os.path.join(os.path.dirname(self.store.locate("_")), self.naming.series)
 
     def take_over(self, step: float | None, refuses_later: bool) -> None:
         """Before the first save of a run that did not resume, takes over the files of earlier runs.
@@ -109,7 +155,7 @@ class Series:
         Those from later steps are another run's. They are an error if ``refuses_later``, or else left alone.
         """
         with self.channel.guard(self.tag):
-            listing, later = self._list(), []
+            listing, later = _despite_removals(self._list), []
             if self.retention.mode is None and not self.kept.ignores_store:
                 later = [label.filename for label in self._own(listing) if (label.step or 0) > (step or 0)]
             if later and refuses_later:
@@ -153,7 +199,11 @@ class Series:
             if label.filename not in (*listing.damage, *passed_over)
             and (self.retention.n_saved is None or not label.is_permanent)
         ]
-        items, serial, damage = self._from_writer((items, own[-1].serial if own else 0, listing.damage))
+        found = self.store.locate("_")
+        folder = str(found.parent.absolute()) if isinstance(found, Path) else None
+        news = (items, own[-1].serial if own else 0, listing.damage, folder)
+        items, serial, damage, folder = self._from_writer(news)
+        kept.writers_folder = folder and Path(folder)
         kept.serial = max(serial, kept.serial or 0)
         kept.items = [item for item in kept.items if item.filename not in damage]
         if not kept.ignores_store:
@@ -169,8 +219,26 @@ class Series:
         return self.channel.gather(self.tag, value)[self.writer]
 
 
-def newest_intact(all_series: Sequence[Series]) -> str | None:
-    """The name of the checkpoint to resume from. Each series also takes over the files of earlier runs."""
+def load_newest(all_series: Sequence[Series], group: Group) -> tuple[Path | str, Contents] | None:
+    """The newest intact checkpoint, if any. Each series also takes over the files of earlier runs."""
+    first = all_series[0]
+
+    def load() -> tuple[Path | str, Contents] | None:
+        try:
+            listed, newest = _despite_removals(lambda: _newest_intact(all_series))
+        except FileNotFoundError as error:
+            # The writer alone has seen it, so it must not start over.
+            raise OSError(f"Checkpoint cannot list {first._files}: {error}") from error
+        for series, listing in listed:
+            series._recall(listing)
+        if (filename := first._from_writer(newest)) is None:
+            return None
+        return first.store.locate(filename), first.store.load(filename, group, first.writer)
+
+    return _despite_removals(load)
+
+
+def _newest_intact(all_series: Sequence[Series]) -> tuple[list[tuple[Series, Listing]], str | None]:
     listed = [(series, series._list()) for series in all_series]
     # ignite's files are older than any of ours.
     found = [(0, name, *pair) for pair in listed for name in pair[1].unlabelled]
@@ -179,6 +247,12 @@ def newest_intact(all_series: Sequence[Series]) -> str | None:
     newest = next(
         (name for _, name, series, listing in newest_first if series._is_intact(name, listing)), None
     )
-    for series, listing in listed:
-        series._recall(listing)
-    return all_series[0]._from_writer(newest)
+    return listed, newest
+
+
+def _despite_removals(read: Callable[[], T]) -> T:
+    """Another job may replace a file with a newer one between the listing and the reading."""
+    for _ in range(_MOST_TRIES - 1):
+        with suppress(FileNotFoundError):
+            return read()
+    return read()

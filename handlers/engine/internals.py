@@ -2,9 +2,11 @@
 
 import inspect
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from ignite.distributed import utils as ignite_ranks
@@ -97,6 +99,27 @@ def running_engines() -> list[tuple[Engine, bool]]:
             is_in_handler = False
         frame = frame.f_back
     return engines
+
+
+def event_being_fired(engine: Engine) -> Any:
+    """Or None. Unlike ``last_event_name``, it is right after a handler has fired an event of its own."""
+    return _locals_of(engine, Engine._fire_event.__code__).get("event_name")
+
+
+def seconds_running(engine: Engine) -> float:
+    """Since its present run started, or 0 outside a run."""
+    found = _locals_of(engine, Engine._internal_run_as_gen.__code__, Engine._internal_run_legacy.__code__)
+    return max(time.time() - found["start_time"], 0.0) if found else 0.0
+
+
+def _locals_of(engine: Engine, *methods: CodeType) -> dict[str, Any]:
+    """Those of this thread's innermost call of one of the engine's methods."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if any(frame.f_code is method for method in methods) and frame.f_locals["self"] is engine:
+            return frame.f_locals
+        frame = frame.f_back
+    return {}
 
 
 def around_each_run(engine: Engine, context: Callable[[], AbstractContextManager[Any]]) -> None:

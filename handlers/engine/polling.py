@@ -12,6 +12,7 @@ from ignite.engine import Engine, Events
 
 from ...distributed.discovery import GroupLike, channel_of
 from . import internals
+from .lockstep import gather_at_event
 from .phases import Phase, add_in_phase
 from .run import Run
 from .stopping import reason_from
@@ -20,7 +21,7 @@ _SECONDS_BETWEEN_CHECKS = 0.5
 # Shorter epochs have no validation that is worth a check on each side.
 _SECONDS_OF_A_LONG_EPOCH = 1.0
 # If quick steps turn slow, no more than this many pass before the ranks find out.
-_LONGEST_STRIDE = 100
+LONGEST_STRIDE = 100
 
 
 class Countdown:
@@ -42,7 +43,7 @@ class Countdown:
         """The stride that suits this rank. It shrinks at once, but grows slowly: few steps may mislead."""
         elapsed = max(time.monotonic() - self._started_at, 1e-9)
         fitting = int((self.stride - self._left) * self._seconds / elapsed)
-        return max(1, min(fitting, 4 * self.stride, _LONGEST_STRIDE))
+        return max(1, min(fitting, 4 * self.stride, LONGEST_STRIDE))
 
 
 class Polled(Protocol):
@@ -52,10 +53,14 @@ class Polled(Protocol):
 
 
 class StopPoller:
-    """Asks a handler on all ranks about twice a second, and stops the run if any has a cause."""
+    """Asks a handler on all ranks about twice a second, and stops the run if any has a cause.
 
-    def __init__(self, handler: Polled, name: str, level: int, group: GroupLike) -> None:
+    ``arguments`` spells those of the handler's that must be alike on all ranks.
+    """
+
+    def __init__(self, handler: Polled, name: str, level: int, group: GroupLike, arguments: str = "") -> None:
         self._handler, self._name, self._level, self._group = handler, name, level, group
+        self._tag = f"{name}({arguments})" if arguments else name
         self._restart()
 
     def attach(self, engine: Engine) -> None:
@@ -99,8 +104,8 @@ class StopPoller:
         channel, own = channel_of(self._group), [each._handler._cause_to_stop() for each in pollers]
         reports = [(1, *own)]
         if channel.size > 1:
-            tag = " and ".join(each._name for each in pollers)
-            reports = channel.gather(tag, (countdown.proposal(), *own))
+            tag = " and ".join(each._tag for each in pollers)
+            reports = gather_at_event(engine, channel, tag, (countdown.proposal(), *own))
         strides, *findings = zip(*reports, strict=True)
         countdown.start(min(strides))
         for each, by_rank in zip(pollers, findings, strict=True):

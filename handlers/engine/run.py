@@ -1,6 +1,7 @@
 """All that instep knows of one Engine. Handlers ask here, and never guess."""
 
 import logging
+import secrets
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -31,6 +32,21 @@ class RunsEvaluator:
     evaluator: Engine
 
 
+class ChecksBeforeTraining:
+    """The base of a handler that finds out before the first step what would make it fail much later.
+
+    Attributes:
+        _wants_check: All its ranks are sure to check it. The check communicates, and ``add_event_handler``
+            alone tells no rank's `Run` to look.
+    """
+
+    _wants_check = False
+
+    def _check_before_training(self) -> None:
+        """Every rank calls it."""
+        raise NotImplementedError
+
+
 class Run:
     """An Engine's role, its parent, its progress, why it stopped, and its metrics and handlers.
 
@@ -43,12 +59,17 @@ class Run:
         is_resuming: It is repeating its first events after a resume. Nothing in those is scored or saved.
         has_resumer: Some Checkpoint resumes it.
         pollers: Its `StopPoller`s, which share their exchanges.
+        timers: What each `Every` knows of this engine.
+        job: A random name, by which its checkpoints are told from another job's.
     """
 
     def __init__(self, engine: Engine) -> None:
         self.starts = 0
         self.is_resuming = self.has_resumer = False
         self.pollers: list[Any] = []
+        self.timers: dict[Any, Any] = {}
+        self.job = secrets.token_hex(8)
+        self._has_checked_handlers = False
         self._engine = weakref.ref(engine)
         self._is_stated_trainer = self._is_saved = self._is_evaluating = False
         self._has_had_parent = self._has_been_parent = self._has_given_loss = False
@@ -90,6 +111,7 @@ class Run:
         """States that this engine trains, and that the other validates it."""
         self.mark_trainer()
         evaluator._validated = weakref.ref(self)
+        self.check_handlers_before_training()
 
     @contextmanager
     def evaluating(self, parent: "Run | None") -> Iterator[None]:
@@ -196,6 +218,19 @@ class Run:
         engines = (handler.evaluator for handler in self.handlers if isinstance(handler, RunsEvaluator))
         return [Run.of(engine) for engine in dict.fromkeys(engines)]
 
+    def check_handlers_before_training(self) -> None:
+        """At each run's first epoch. One that is resumed after its end has none, and needs no check."""
+        if not self.engine.has_event_handler(self._check_handlers, Events.EPOCH_STARTED):
+            add_in_phase(self.engine, Events.EPOCH_STARTED, self._check_handlers, Phase.CLEAR)
+
+    def _check_handlers(self, engine: Engine) -> None:
+        if not self._has_checked_handlers and self.parent is None:
+            self._has_checked_handlers = True
+            found = (each for run in (self, *self.evaluators) for each in run.handlers)
+            for handler in dict.fromkeys(each for each in found if isinstance(each, ChecksBeforeTraining)):
+                if handler._wants_check:
+                    handler._check_before_training()
+
     def track_progress(self) -> None:
         """It costs a handler at each step, so only trainers that are saved have it."""
         self._tracker = self._tracker or ProgressTracker(self.engine)
@@ -235,6 +270,7 @@ class Run:
 
     def _started(self, engine: Engine) -> None:
         self.starts += 1
+        self._has_checked_handlers = False
         self.is_resuming = False
         vars(engine.state)["stop_reason"] = None
         if (parent := self.parent) is not None:

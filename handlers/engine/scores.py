@@ -12,6 +12,7 @@ from ignite.engine import Engine
 
 from ...distributed.errors import table_by_rank
 from ...distributed.exchange.channel import Channel
+from .lockstep import gather_at_event
 
 ScoreSource = str | Callable[[Engine], Any]
 """A metric's name, or a function of the engine."""
@@ -37,7 +38,7 @@ class Scorer:
         """The ranks' common score, or else their mean. Whole scores stay ints."""
         with channel.guard(tag):
             own = _read(check_score_source(source), engine)
-        scores = channel.gather(tag, own)
+        scores = gather_at_event(engine, channel, tag, own)
         if len(set(map(repr, scores))) == 1:
             return scores[0]
         if not self._has_warned:

@@ -10,7 +10,7 @@ from ...common.arguments import check_int
 from ...common.optional import require
 from ...distributed.discovery import GroupLike, channel_of, resolve
 from ..engine.phases import Phase, add_in_phase
-from ..engine.reporting import at_every
+from ..engine.reporting import at_every, filtered_alone
 from ..engine.run import Run
 from .sensor import GpuSensor, NoGpuError, device_in_use
 
@@ -59,7 +59,8 @@ class GpuStats:
             engine.state.metrics.update(readings)
             written[:] = readings
 
-        add_in_phase(Run.of(engine).engine, self._event, measure, Phase.MEASURE)
+        event = self._event if self.all_ranks else filtered_alone(self._event)
+        add_in_phase(Run.of(engine).engine, event, measure, Phase.MEASURE)
 
     def _read(self) -> dict[str, float]:
         channel = channel_of(self._group)

@@ -2,25 +2,31 @@
 
 import logging
 import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ...common.arguments import check_callable
+from ...common.arguments import check_callable, check_int
 from ...distributed.discovery import GroupLike, channel_of
+from ...distributed.errors import JobExit
 from ...distributed.launcher.main_thread import NoMainThreadError
 from ..engine import internals
 from ..engine.phases import Phase, add_in_phase
 from ..engine.polling import StopPoller
-from ..engine.run import Run
+from ..engine.run import ChecksBeforeTraining, Run
 from ..engine.stopping import logger
 from .signals import check_signals, listening
 
+# A third of what SLURM and Kubernetes leave a job by default.
+_SECONDS_UNTIL_LATE = 10.0
 
-class Preemption:
+
+class Preemption(ChecksBeforeTraining):
     """Stops the run on all ranks, within about a second, when some rank receives a signal.
 
     It listens only while the engine runs. The signal itself just sets a flag, and is passed on to the
@@ -29,6 +35,8 @@ class Preemption:
     Args:
         checkpoint: A `Checkpoint`, or any function of the engine. All ranks call it before the run ends.
         signals: One signal or several, each a number or a name such as "SIGUSR1".
+        exit_code: Once the preempted run has ended and saved, ``run`` raises SystemExit with this number
+            on all ranks. `launch` and ``instep run`` pass it on.
 
     Example:
         >>> trainer = Engine(lambda engine, batch: batch == 3 and signal.raise_signal(signal.SIGTERM))
@@ -39,29 +47,42 @@ class Preemption:
     """
 
     logger = logger
+    _wants_check = True
 
     def __init__(
         self,
         checkpoint: Callable[[Engine], Any] | None = None,
         signals: int | str | Iterable[int | str] = signal.SIGTERM,
         *,
+        exit_code: int | None = None,
         group: GroupLike = None,
     ) -> None:
         if checkpoint is not None:
             check_callable("checkpoint", checkpoint)
+        if exit_code is not None and (exit_code := check_int("exit_code", exit_code, minimum=0)) > 255:
+            raise ValueError(f"exit_code must be at most 255, got {exit_code}")
+        self._exit_code = exit_code
         self._checkpoint, self._signals, self._group = checkpoint, check_signals(signals), group
         self._received: signal.Signals | None = None
-        self._poller = StopPoller(self, "Preemption", logging.WARNING, group)
+        self._reminder: threading.Timer | None = None
+        arguments = "" if exit_code is None else f"exit_code={exit_code}"
+        self._poller = StopPoller(self, "Preemption", logging.WARNING, group, arguments)
 
     def attach(self, engine: Engine) -> None:
         self._poller.attach(engine)
         add_in_phase(engine, Events.TERMINATE, self._save, Phase.SAVE)
+        Run.of(engine).check_handlers_before_training()
         # A signal must not be swallowed after an exception.
-        internals.around_each_run(engine, self._listening)
+        internals.around_each_run(engine, partial(self._listening, engine))
+
+    def _check_before_training(self) -> None:
+        if isinstance(self._checkpoint, ChecksBeforeTraining):
+            self._checkpoint._check_before_training()
 
     @contextmanager
-    def _listening(self) -> Iterator[None]:
+    def _listening(self, engine: Engine) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.callback(self._cancel_reminder)
             try:
                 stack.enter_context(listening(self._signals, self._receive))
             except NoMainThreadError:
@@ -71,12 +92,41 @@ class Preemption:
                     stacklevel=5,
                 )
             yield
+            if exits := self._exit_code is not None and self._has_preempted(engine):
+                # A launcher ends all ranks once one has exited, so none may still be in a handler.
+                channel_of(self._group).gather("the exit of Preemption", has_deadline=False)
         # A signal that came too late for this run stops the next one.
         if self._poller.has_stopped_run:
             self._received = None
+        if exits:
+            raise JobExit(self._exit_code)
+
+    def _has_preempted(self, engine: Engine) -> bool:
+        reason = Run.of(engine).stop_reason
+        return self._poller.has_stopped_run and reason is not None and reason.handler == "Preemption"
 
     def _receive(self, number: signal.Signals) -> None:
-        self._received = self._received or number
+        if self._received is None:
+            self._received = number
+            self._reminder = threading.Timer(_SECONDS_UNTIL_LATE, self._say_that_it_is_late, [number])
+            self._reminder.daemon = True
+            self._reminder.start()
+
+    def _say_that_it_is_late(self, number: signal.Signals) -> None:
+        """From a thread, since the job may be killed before it reaches another event."""
+        if not self._poller.has_stopped_run:
+            self.logger.warning(
+                "Preemption received %s %g s ago, and is still waiting for a validation or for slow steps. "
+                "If the job is killed first, the steps since the last checkpoint are lost. Have the "
+                "scheduler signal earlier, or save before each validation.",
+                number.name,
+                _SECONDS_UNTIL_LATE,
+            )
+
+    def _cancel_reminder(self) -> None:
+        if self._reminder is not None:
+            self._reminder.cancel()
+            self._reminder = None
 
     def _cause_to_stop(self) -> str | None:
         return None if self._received is None else f"{self._received.name} was received"

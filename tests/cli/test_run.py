@@ -121,6 +121,38 @@ def test_sys_exit_gives_the_status(instep, argument, status, errors):
     assert instep("run", "--backend", "threads", "-n", "2", "--", "a.py") == (status, "", errors)
 
 
+PREEMPTED = """\
+import os, signal, time
+from ignite.engine import Engine
+from instep.distributed import launch, world
+from instep.handlers import Checkpoint, Preemption
+
+def step(engine, batch):
+    if batch == 2 and world().rank == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.001)
+
+def train():
+    trainer = Engine(step)
+    Preemption(Checkpoint({"trainer": trainer}, "run"), exit_code=75).attach(trainer)
+    trainer.run(range(10_000))
+
+launch(train)
+open("went on", "w")
+"""
+
+
+@pytest.mark.slow
+def test_the_exit_code_of_preemption_is_the_status(backend, tmp_path):
+    (tmp_path / "train.py").write_text(PREEMPTED)
+    done = in_new_process(tmp_path, "run", "--backend", backend, "-n", "2", "train.py")
+    assert done.returncode == 75, done.stderr
+    assert "failed" not in done.stderr
+    assert "Traceback" not in done.stderr
+    assert len(list(tmp_path.glob("run/*.pt"))) == 1
+    assert not (tmp_path / "went on").exists()
+
+
 def test_a_script_is_decoded_as_python_does(instep):
     Path("a.py").write_bytes("# coding: latin-1\r\nprint('café')\r\n".encode("latin-1"))
     assert instep("run", "--backend", "threads", "a.py") == (0, "café\n", "")

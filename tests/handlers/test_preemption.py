@@ -11,7 +11,8 @@ import pytest
 from ignite.engine import Engine, Events
 
 from instep.distributed import launch, world
-from instep.handlers import EarlyStopping, Preemption, TerminateOnNan
+from instep.handlers import Checkpoint, EarlyStopping, Preemption, TerminateOnNan
+from instep.handlers.preemption import handler as preemption
 
 from helpers import error_of
 
@@ -74,6 +75,55 @@ def test_a_failed_save_is_an_error_on_all_ranks(ranks):
         return error_of(trainer.run, range(10_000))
 
     assert all("OSError: no room" in error for error in ranks.run(job))
+
+
+@pytest.mark.parametrize("code", [0, 75])
+def test_the_job_exits_with_the_code_once_every_rank_has_ended(ranks, tmp_path, code):
+    def job(steps, *signal_at):
+        trainer = signalled_at(*signal_at, rank=world().size - 1)
+        Checkpoint({"trainer": trainer}, tmp_path / "run", resume=True)
+        Preemption(exit_code=code).attach(trainer)
+
+        @trainer.on(Events.COMPLETED)
+        def finish():
+            time.sleep(0.05 * world().rank)
+            (tmp_path / f"ended{world().rank}").touch()
+
+        try:
+            return trainer.run(range(steps), max_epochs=2).epoch
+        except SystemExit:
+            assert len(list(tmp_path.glob("ended*"))) == world().size
+            raise
+
+    with pytest.raises(SystemExit) as raised:
+        ranks.run(job, 200, 3)
+    assert raised.value.code == code
+    assert len(list((tmp_path / "run").iterdir())) == 1
+    assert ranks.run(job, 200) == [2] * ranks.size
+    assert ranks.warnings == [[]] * ranks.size
+
+
+def test_a_run_that_stops_for_a_weightier_reason_does_not_exit():
+    trainer = signalled_at(2)
+    Preemption(exit_code=75).attach(trainer)
+    TerminateOnNan().attach(trainer)
+    assert trainer.run([1.0, math.nan, 1.0]).stop_reason.handler == "TerminateOnNan"
+
+
+@pytest.mark.parametrize("code", [-1, 256, True, "75"])
+def test_a_bad_exit_code_is_refused(code):
+    with pytest.raises((TypeError, ValueError), match="exit_code must be"):
+        Preemption(exit_code=code)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_it_says_so_while_a_stop_is_held_up(monkeypatch, caplog, is_slow):
+    monkeypatch.setattr(preemption, "_SECONDS_UNTIL_LATE", 0.05 if is_slow else 10)
+    trainer = signalled_at(1)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: time.sleep(0.3 * is_slow))
+    Preemption().attach(trainer)
+    trainer.run(range(5))
+    assert ("still waiting for a validation" in caplog.text) == is_slow
 
 
 def test_nothing_is_saved_without_a_signal():
@@ -173,8 +223,8 @@ def test_a_run_that_diverged_at_the_same_step_is_not_saved(order):
 def test_an_early_stop_at_the_same_epoch_is_saved_as_one(order):
     trainer, saved = signalled_at(), []
     trainer.add_event_handler(Events.EPOCH_COMPLETED(once=2), lambda: signal.raise_signal(signal.SIGTERM))
-    preemption = Preemption(lambda engine: saved.append(engine.state.stop_reason.handler))
-    for handler in order([preemption, EarlyStopping(1, lambda engine: 0.5, trainer)]):
+    saving = Preemption(lambda engine: saved.append(engine.state.stop_reason.handler))
+    for handler in order([saving, EarlyStopping(1, lambda engine: 0.5, trainer)]):
         handler.attach(trainer)
     assert trainer.run([0], max_epochs=5).epoch == 2
     assert saved == ["EarlyStopping"]

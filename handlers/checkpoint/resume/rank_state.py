@@ -13,6 +13,7 @@ from ....distributed.exchange import wire
 from ....distributed.exchange.channel import Channel
 from ..payload import objects_in
 from ..wrappers import bare_name
+from .sparse import packed, unpacked
 
 
 def gather_rank_states(objects: Mapping[str, Any], channel: Channel, writer: int, tag: str) -> list[Any]:
@@ -21,7 +22,7 @@ def gather_rank_states(objects: Mapping[str, Any], channel: Channel, writer: int
     is_writer = channel.rank == writer
     # DDP gives rank 0's buffers to all before each step, so those of the others do not matter.
     own = _buffers(objects, with_broadcast=is_writer or channel.rank == 0) if channel.size > 1 else {}
-    own = {name: buffer.cpu() for name, buffer in own.items()}
+    own = {name: packed(buffer.cpu()) for name, buffer in own.items()}
     in_payload = channel.gather(tag, _digests(own) if is_writer else None)[writer]
     differing = {name: own[name] for name, digest in _digests(own).items() if digest != in_payload.get(name)}
     return channel.gather(tag, {"generators": generators, "buffers": differing})
@@ -34,8 +35,10 @@ def restore_rank_state(objects: Mapping[str, Any], states: list[Any], backend: B
     state = states[backend.rank]
     if len(states) == backend.size:
         for name, buffer in _buffers(objects, with_broadcast=True).items():
-            if name in state["buffers"] and state["buffers"][name].shape == buffer.shape:
-                buffer.detach().copy_(state["buffers"][name])
+            if name in state["buffers"] and (saved := unpacked(state["buffers"][name])).shape == buffer.shape:
+                # A detached sparse tensor does not share its memory.
+                with torch.no_grad():
+                    buffer.copy_(saved)
     _set_generators(state["generators"], backend)
 
 
@@ -52,7 +55,7 @@ def _broadcasts_buffers(model: Module) -> bool:
     return isinstance(model, DistributedDataParallel) and bool(model.broadcast_buffers)
 
 
-def _digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+def _digests(tensors: Mapping[str, Any]) -> dict[str, str]:
     return {name: wire.digest(tensor) for name, tensor in tensors.items()}
 
 

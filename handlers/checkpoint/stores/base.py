@@ -1,8 +1,9 @@
 """What a place for checkpoints must offer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ class Label:
         serial: Counts the saves of a series, across runs. Unlike a time, it survives a copy.
         mode: How the score ranks, or None where the newest files are kept.
         is_permanent: It was saved with ``n_saved=None``, and is never removed.
+        job: The random name of the run that wrote it. None in version 1.
     """
 
     series: str
@@ -33,6 +35,7 @@ class Label:
     score: float | None
     mode: str | None
     is_permanent: bool
+    job: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,8 @@ class Store(ABC):
         """Once the result is there, the checkpoint is safe. ``metadata`` is ignite's, for users' handlers."""
 
     @abstractmethod
-    def load(self, filename: str, group: Group, writer: int) -> Contents: ...
+    def load(self, filename: str, group: Group, writer: int) -> Contents:
+        """Raises FileNotFoundError on all ranks if it is gone."""
 
     @abstractmethod
     def list(self, naming: Naming) -> Listing: ...
@@ -91,6 +95,17 @@ class Store(ABC):
     @abstractmethod
     def locate(self, filename: str) -> Path | str:
         """Where a user finds it. Raises for a name that this place cannot hold."""
+
+    def check_writable(self, naming: Naming) -> None:  # noqa: B027
+        """Raises OSError if a save is sure to fail."""
+
+    def claim(self, naming: Naming) -> AbstractContextManager[bool]:
+        """Marks the series as in use, and gives whether another job is known to be using it. Never waits."""
+        return nullcontext(False)
+
+    def new_from_other_jobs(self, naming: Naming, job: str) -> Sequence[str]:
+        """The checkpoints of the series that other jobs have written since this store last looked."""
+        return []
 
 
 def finished() -> "Future[None]":

@@ -19,9 +19,10 @@ import torch
 
 from .base import Contents, DamagedFileError, Label
 
-VERSION = 1
+VERSION = 2
 _LABEL, _RECORD = "instep/label.json", "instep/run.pt"
 _READ_BYTES = 1 << 22
+_FOLDER_ATTRIBUTE = 0x10
 # torch's format before the zip file begins with this pickled number.
 _LEGACY_START = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
@@ -53,7 +54,7 @@ def read_label(path: Path) -> Label | None:
     if text is None:
         return None
     fields = json.loads(text)
-    if (version := fields.pop("version")) != VERSION:
+    if (version := fields.pop("version")) not in range(1, VERSION + 1):
         raise ValueError(f"{path} has format version {version}. Upgrade instep to use it.")
     return Label(**fields)
 
@@ -64,13 +65,17 @@ def verify(path: Path) -> None:
         if _is_legacy(file):
             return
         with zipfile.ZipFile(file) as archive:
+            # No checksum covers this bit, and for a member that has it torch gives unset memory.
+            if any(each.file_size and each.external_attr & _FOLDER_ATTRIBUTE for each in archive.infolist()):
+                raise ValueError("a member is marked as a folder")
             # torch can be told to leave its checksums out, and then writes 0.
             for member in (each for each in archive.infolist() if each.CRC):
                 with archive.open(member) as content:
                     while content.read(_READ_BYTES):
                         pass
         # torch reads the zip file's directory more strictly than Python does.
-        reader: Any = torch._C.PyTorchFileReader(str(path))
+        file.seek(0)
+        reader: Any = torch._C.PyTorchFileReader(file)
         for name in reader.get_all_records():
             reader.get_record_offset(name)
 

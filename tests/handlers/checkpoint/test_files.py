@@ -170,6 +170,16 @@ def test_any_changed_byte_is_found_or_harmless(tmp_path):
     assert found > 200
 
 
+def test_a_member_that_is_marked_as_a_folder_is_damage(tmp_path):
+    trainer, model = counting_job()
+    Checkpoint({"model": model}, tmp_path)(trainer)
+    data = bytearray((path := tmp_path / "model_0.pt").read_bytes())
+    data[data.rindex(b"archive/data/0") - 8] ^= 0x10
+    path.write_bytes(data)
+    with pytest.raises(DamagedFileError, match="marked as a folder"):
+        Checkpoint.load_objects({"model": model}, path)
+
+
 def test_state_that_would_not_load_is_named_when_it_is_saved(tmp_path):
     checkpoint = Checkpoint({"extra": Holder({"fine": 1, "rates": [0.1, np.float64(0.2)]})}, tmp_path)
     with pytest.warns(UserWarning, match=r"\['extra'\]\['rates'\]\[1\], a numpy\.float64"):

@@ -270,8 +270,8 @@ def test_a_file_of_version_1_resumes(tmp_path):
 def test_a_file_of_a_later_version_is_an_error(tmp_path):
     torch.save({}, tmp_path / "checkpoint_2.pt")
     with zipfile.ZipFile(tmp_path / "checkpoint_2.pt", "a") as archive:
-        archive.writestr("checkpoint_2/instep/label.json", json.dumps({"version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2\. Upgrade instep"):
+        archive.writestr("checkpoint_2/instep/label.json", json.dumps({"version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3\. Upgrade instep"):
         run(tmp_path)
 
 
