@@ -232,13 +232,14 @@ class DiskSaver(BaseSaveHandler):
         self._prepare(series)
         draft = path.with_name(_temporary_name(series, secrets.token_hex(4))) if self._atomic else path
         try:
-            with open(draft, "w+b") as file:
-                other_jobs.mark_in_use(file)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if self._atomic:
-                os.replace(draft, path)
+            with other_jobs.claiming(self.dirname, draft.name):
+                with open(draft, "w+b") as file:
+                    other_jobs.mark_in_use(file)
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                if self._atomic:
+                    os.replace(draft, path)
         except BaseException:
             with suppress(OSError):
                 draft.unlink()

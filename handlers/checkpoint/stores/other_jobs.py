@@ -1,4 +1,4 @@
-"""Locks by which jobs on one machine notice each other in a folder.
+"""Locks by which jobs notice each other in a folder.
 
 They never wait, leave no file, and end with their process. Where the system has none, nothing is noticed.
 """
@@ -20,20 +20,23 @@ _BYTE_LOCK = struct.Struct("hhqqi4x")
 _claims: set[int] = set()
 
 
-def key_of(series: str) -> str:
-    return hashlib.sha256(os.fsencode(series)).hexdigest()[:16]
+def key_of(name: str) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
 
 
 @contextmanager
-def claiming(folder: Path, series: str) -> Iterator[bool]:
-    """Gives whether another job has claimed the series too. A claim is a shared lock on a folder's byte."""
+def claiming(folder: Path, name: str) -> Iterator[bool]:
+    """Gives whether another job on this machine claims that series or file too, which need not exist.
+
+    A claim is a shared lock on one byte of the folder.
+    """
     with ExitStack() as stack:
         is_contested = False
         if sys.platform == "linux":
             with suppress(OSError):
                 _claims.add(descriptor := os.open(folder, os.O_RDONLY))
                 stack.callback(_give_up, descriptor)
-                byte = (os.SEEK_SET, int(key_of(series)[:15], 16), 1, 0)
+                byte = (os.SEEK_SET, int(key_of(name)[:15], 16), 1, 0)
                 fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _BYTE_LOCK.pack(fcntl.F_RDLCK, *byte))
                 obstacle = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _BYTE_LOCK.pack(fcntl.F_WRLCK, *byte))
                 is_contested = _BYTE_LOCK.unpack(obstacle)[0] != fcntl.F_UNLCK
@@ -41,7 +44,7 @@ def claiming(folder: Path, series: str) -> Iterator[bool]:
 
 
 def mark_in_use(file: IO[bytes]) -> None:
-    """Until it is closed."""
+    """Until it is closed. Unlike a claim, this lock reaches other machines, on NFS for one."""
     if sys.platform != "win32":
         with suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -54,7 +57,8 @@ def is_in_use(path: Path) -> bool:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
-    return False
+    with claiming(path.parent, path.name) as is_claimed:
+        return is_claimed
 
 
 def _give_up(descriptor: int) -> None:

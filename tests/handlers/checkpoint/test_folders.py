@@ -241,15 +241,16 @@ def test_a_worker_that_outlives_the_run_is_no_other_job(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Another job")
-def test_a_job_that_starts_leaves_the_file_that_another_is_writing(tmp_path):
-    write, second = zip_format.write, resuming(tmp_path)
+@pytest.mark.parametrize(("module", "name"), [(zip_format, "write"), (os, "replace")])
+def test_a_job_that_starts_leaves_the_file_that_another_is_writing(tmp_path, module, name):
+    original, second = getattr(module, name), resuming(tmp_path)
 
-    def write_slowly(*arguments):
-        with mock.patch.object(zip_format, "write", write):
+    def interrupted(*arguments):
+        with mock.patch.object(module, name, original):
             second.run(range(1))
-        write(*arguments)
+        original(*arguments)
 
-    with mock.patch.object(zip_format, "write", write_slowly):
+    with mock.patch.object(module, name, interrupted):
         resuming(tmp_path, STEP(once=2)).run(range(2))
     assert steps_in(tmp_path / "checkpoint_2.pt") == 2
 

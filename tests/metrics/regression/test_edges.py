@@ -39,7 +39,7 @@ def test_no_formula_raises_at_the_ends_of_float64(kind):
     for a, b in combinations(extremes, 2):
         with warnings.catch_warnings():
             warnings.filterwarnings("error")
-            warnings.filterwarnings("ignore", ".* was given pairs")
+            warnings.filterwarnings("ignore", ".* was given (pairs|values too)")
             assert type(computed(kind(), a, b)) is type(computed(kind(), b, a)) is float
 
 
