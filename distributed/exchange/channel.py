@@ -22,6 +22,8 @@ from . import assumptions, wire
 from .tables import Offer, Tables, add_offers
 from .waiting import POLL_SECONDS, Watch, failure_error
 
+AT_DIFFERENT_OPERATIONS = "The ranks are at different operations"
+
 _HEADER = struct.Struct("<16s8sI?Q")
 _ANNOUNCE_SECONDS = 2.0
 
@@ -134,7 +136,7 @@ class Channel:
         if len(set(digests)) > 1:
             tags = watch.wait(self.backend.gather(_padded(tag.encode()[:4096], 4096)))
             doing = {rank: bytes(row).rstrip(b"\0").decode(errors="replace") for rank, row in enumerate(tags)}
-            raise MismatchError(f"The ranks are at different operations:{table_by_rank(doing)}")
+            raise MismatchError(f"{AT_DIFFERENT_OPERATIONS}:{table_by_rank(doing)}")
         return list(bodies) if max(lengths) <= self._room else self._gather_long(watch, payload, lengths)
 
     def _gather_long(self, watch: Watch, data: bytes, lengths: Sequence[int]) -> list[wire.Bytes]:

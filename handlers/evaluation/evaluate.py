@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ from ...distributed.data.coverage import first_batch_digest, warn_if_all_equal, 
 from ...distributed.discovery import GroupLike, channel_of, resolve
 from ...distributed.models.replicas import replicas_alike
 from ..engine import internals
+from ..engine.lockstep import gather_at_event
 from ..engine.run import Run
 from .models import models_behind
 
@@ -63,7 +65,8 @@ def evaluate_for(
         ):
             # The engine refuses data whose length is 0, but takes an iterator that turns out empty.
             _run(evaluator, chain(loader) if internals.length_of(evaluator, loader) == 0 else loader)
-        by_rank = channel.gather("the end of evaluate", digests[0] if digests else None)
+        gather = channel.gather if trainer is None else partial(gather_at_event, trainer.engine, channel)
+        by_rank = gather("the end of evaluate", digests[0] if digests else None)
     warn_if_all_equal(loader, by_rank)
     return dict(evaluator.state.metrics)
 

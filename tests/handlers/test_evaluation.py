@@ -50,6 +50,19 @@ def test_a_sampler_is_warned_of_only_if_it_pads(ranks, run):
         assert all(f"repeats {repeats} of the 5 samples" in text and "eval_loader" in text for text in caught)
 
 
+@pytest.mark.ranks(min_size=2)
+def test_ranks_that_validate_at_different_steps_are_told(ranks):
+    def job():
+        trainer, event = Engine(lambda engine, batch: None), Events.ITERATION_COMPLETED
+        evaluator = Engine(lambda engine, batch: None)
+        Validation(evaluator, [0], event=event(every=3 if world().rank else 2)).attach(trainer)
+        return error_of(trainer.run, range(6))
+
+    for error in ranks.run(job):
+        assert "at iteration 2" in error
+        assert "at iteration 3" in error
+
+
 def test_unsized_data_may_change_its_length(ranks):
     def job():
         metric = MeanAbsoluteError(group=local())
