@@ -37,7 +37,8 @@ OF_IGNITE_AND_TORCH = OF_THE_ENGINE | {
     "an EpochMetric": "_result",
     "torch": """_C._DisableAutocast _C._current_graph_task_id _C.PyTorchFileReader
         autograd.Variable._execution_engine.queue_callback""",
-    "torch.distributed": "Reducer._rebuild_buckets",
+    "torch.distributed": "Reducer._autograd_hook Reducer._rebuild_buckets",
+    "torch.nn.parallel": "DistributedDataParallel._remove_autograd_hooks",
     "torch.utils._pytree": "tree_map_only",
     "torch.distributed._shard.sharded_tensor": "ShardedTensor",
     "a Module": "_modules _non_persistent_buffers_set",
@@ -56,6 +57,7 @@ OF_BACKENDS = {
         "horovod.runner.http.http_server": "RendezvousHandler RendezvousHTTPServer",
     },
 }
+OF_DDP = {"a DDP": "_comm_hooks", "its module": "_ddp_params_and_buffers_to_ignore"}
 OF_PYTEST = {"a Parser": "_anonymous _groups"}
 # Python documents the first six, and the last is pytest's, on an object that only a hook is given.
 NOT_LOOKED_UP = {"_current_frames", "_exit", "_fields", "_getframe", "_make", "_replace", "_arg2fixturedefs"}
@@ -143,8 +145,18 @@ def test_the_names_of_the_backend_exist(ranks):
     assert ranks.run(lambda: missing(table, {}) if world().rank == 0 else []) == [[]] * ranks.size
 
 
+@pytest.mark.ranks(backends=["gloo"], max_size=1)
+def test_the_names_of_ddp_exist(ranks):
+    def job():
+        module, ddp = torch.nn.Linear(1, 1), torch.nn.parallel.DistributedDataParallel
+        ddp._set_params_and_buffers_to_ignore_for_model(module, [])
+        return missing(OF_DDP, {"a DDP": ddp(module), "its module": module})
+
+    assert ranks.run(job) == [[]]
+
+
 def test_the_source_uses_no_other():
-    known = NOT_LOOKED_UP.union(*map(listed, (OF_IGNITE_AND_TORCH, OF_PYTEST, *OF_BACKENDS.values())))
+    known = NOT_LOOKED_UP.union(*map(listed, (OF_IGNITE_AND_TORCH, OF_DDP, OF_PYTEST, *OF_BACKENDS.values())))
     known |= {name for tree in SOURCES.values() for name in defined_in(tree)}
     used = {(path, name) for path, tree in SOURCES.items() for name in used_in(tree) if is_private(name)}
     assert {(path, name) for path, name in used if name not in known} == set()

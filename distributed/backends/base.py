@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
-from .gradients import Averaging
+from .gradients import Averager, Averaging
 
 Pending = Callable[[float], np.ndarray | None]
 """An operation under way. Waits up to that many seconds, and gives the result or None."""
@@ -45,8 +46,8 @@ class Backend(ABC):
     board: Board | None = None
     shares_process = False
     """Ranks are threads, so torch's default generator and the signal handlers are common to them."""
-    copies_weights = False
-    """`average_gradients` itself starts every rank from rank 0's weights."""
+    has_ddp = False
+    """Models are wrapped by `ddp`, and `averager` serves the parameters that it leaves."""
 
     @abstractmethod
     def gather(self, data: np.ndarray) -> Pending:
@@ -56,14 +57,19 @@ class Backend(ABC):
     def add(self, data: np.ndarray) -> Pending:
         """Sums one int64 vector of the same length from each rank. May overwrite ``data``."""
 
-    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
-        """Returns the model to train, whose gradients are the ranks' mean after each backward pass."""
-        if self.size > 1:
-            averaging.after_backward(averaging.in_rank_order)
-        return model
+    def averager(self, model: Module, averaging: Averaging) -> Averager:
+        """The means by which this model's gradients are averaged."""
+        return Averager(averaging)
+
+    def ddp(self, model: Module, averaging: Averaging, init_sync: bool) -> DistributedDataParallel:
+        """With ``init_sync``, every rank starts from rank 0's weights. Without, it does not communicate."""
+        raise TypeError(f"The {self.name} backend has no DistributedDataParallel")
 
     def end_step(self) -> None:  # noqa: B027
         """Lets a lazy device run what it has recorded."""
+
+    def seed_device(self, seed: int | None) -> None:  # noqa: B027
+        """Gives this rank's device a stream of its own, where ``torch.manual_seed`` does not."""
 
     def device_rng_state(self) -> Any:
         return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cache
@@ -17,7 +18,7 @@ from torch.nn import Module
 
 from ...common.optional import require
 from .base import Backend, Launcher, Pending, TransportError, default_device, loopback_interface
-from .gradients import Averaging
+from .gradients import AllReduceAverager, Averager, Averaging, Numbered, sparse_parameters
 
 _INSTALL = "scripts/build_horovod.sh (in instep's repository)"
 
@@ -98,17 +99,59 @@ class HorovodBackend(Backend):
         except (self._hvd.mpi_ops.HorovodInternalError, ValueError) as error:
             raise TransportError(str(error).partition(". ")[0]) from error
 
-    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
+    def averager(self, model: Module, averaging: Averaging) -> Averager:
         # Horovod fuses whichever gradients are ready, so the order of its sums changes from run to run.
-        if averaging.reproducible or self.size == 1:
-            return super().average_gradients(model, averaging)
+        if averaging.reproducible:
+            return super().averager(model, averaging)
         self._models += 1
-        names = [(f"{self._prefix}.{self._models}.{i}", p) for i, p in enumerate(averaging.parameters)]
-        # Horovod's optimizer only averages. The user's own still steps, with its state and schedulers.
-        stand_in = torch.optim.SGD(averaging.parameters, lr=0)
-        distributed = self._hvd.DistributedOptimizer(stand_in, names, process_set=self._process_set)
-        averaging.after_backward(distributed.synchronize)
-        return model
+        return _HorovodAverager(model, averaging, self._process_set, f"{self._prefix}.{self._models}")
+
+
+class _HorovodAverager(AllReduceAverager):
+    """Sends each gradient as soon as it is ready."""
+
+    def __init__(self, model: Module, averaging: Averaging, process_set: Any, prefix: str) -> None:
+        super().__init__(averaging)
+        self._hvd, self._model = _hvd(), weakref.ref(model)
+        self._process_set, self._prefix = process_set, prefix
+        self._handles: dict[torch.Tensor, int] = {}
+
+    def start(self, parameter: torch.Tensor, number: int) -> None:
+        if parameter in self._handles:
+            raise RuntimeError(
+                "A gradient changed while Horovod was averaging it. If its parameter is used both inside "
+                "and outside activation checkpointing, pass use_reentrant=False to that."
+            )
+        gradient = parameter.grad
+        if gradient is not None and not gradient.is_sparse and self._can_reduce(parameter):
+            self._handles[parameter] = self._hvd.allreduce_async_(
+                gradient.contiguous(), name=f"{self._prefix}.{number}", process_set=self._process_set
+            )
+
+    def finish(self, parameters: Numbered) -> None:
+        super().finish(parameters)
+        # As Horovod's own optimizer does, with the model's parameters that no rank used.
+        unused = {each for each in parameters if each.requires_grad and each.grad is None}
+        if unused and (model := self._model()) is not None:
+            for parameter in unused.intersection(model.parameters()) - sparse_parameters(model):
+                parameter.grad = torch.zeros_like(parameter)
+
+    def _count(self, flags: torch.Tensor) -> torch.Tensor:
+        name = f"{self._prefix}.count"
+        return self._hvd.allreduce_(flags, name=name, op=self._hvd.Sum, process_set=self._process_set)
+
+    def _can_reduce(self, parameter: torch.Tensor) -> bool:
+        return parameter.dtype in (torch.float16, torch.float32, torch.float64)
+
+    def _all_reduce(self, parameters: Numbered) -> None:
+        for parameter, number in parameters.items():
+            if parameter not in self._handles:
+                self.start(parameter, number)
+        while self._handles:
+            parameter, handle = self._handles.popitem()
+            mean = self._hvd.synchronize(handle)
+            if parameter.grad is not None and mean is not parameter.grad:
+                parameter.grad.copy_(mean)
 
 
 @cache

@@ -1,16 +1,25 @@
 """Data-parallel training on any backend."""
 
-import hashlib
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ...common.arguments import check_int
 from ...common.nested import map_tensors
 from ..backends.gradients import Averaging
-from ..discovery import GroupLike, channel_of, resolve
-from .replicas import copy_from_rank_zero, register_replica
+from ..discovery import GroupLike, resolve
+from ..group import Group
+from .agreement import check_alike, copy_from_rank_zero, describe
+from .backward import PlainWatch
+from .ddp import DdpWatch
+from .no_sync import NoSync, offer_no_sync
+from .optimizer import start_from_rank_zero
+from .parameters import SharedParameters, replicated
+from .replicas import register_replica
+from .seeding import seed_ranks
 
 
 def parallelize(
@@ -19,42 +28,79 @@ def parallelize(
     *,
     reproducible: bool = False,
     find_unused_parameters: bool = False,
+    seed: int | None = None,
     group: GroupLike = None,
 ) -> tuple[Module, Optimizer]:
-    """Returns both on this rank's device, starting from rank 0's weights, with gradients averaged.
+    """Returns both on this rank's device, starting from rank 0's state, with gradients averaged.
 
-    Use the returned model from here on: under torch.distributed it is a DistributedDataParallel.
+    Use the returned model from here on: under torch.distributed it is a DistributedDataParallel, and
+    on every backend it has ``no_sync()``. Parameters may be frozen, unfrozen and added later.
 
     Args:
         reproducible: Sum gradients in rank order, so that a run on three or more ranks repeats and
             resumes bit for bit. Every rank then receives every other rank's gradients.
         find_unused_parameters: Some parameters take no part in some steps. DDP must be told.
+        seed: Gives each rank a random stream of its own, in torch, NumPy, `random` and on its device.
     """
-    channel = channel_of(group)
+    group = resolve(group)
+    channel = group._channel
     backend = channel.backend
+    averaging = Averaging(partial(channel.gather, "gradient averaging"), reproducible, find_unused_parameters)
     with channel.guard("parallelize"):
         if not isinstance(model, Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+        if seed is not None:
+            seed = check_int("seed", seed, minimum=0)
         if backend.device.type != "cpu":
             _move(model, optimizer, backend.device)
-    channel.merge(f"parallelize(reproducible={reproducible})", {}, facts={"the model": _outline(model)})
+        shared = SharedParameters(model, optimizer, group)
+        facts = _facts(model, shared, averaging, seed) if group.size > 1 else {}
+    check_alike(facts, group, "parallelize", "Give parallelize the same model and options on every rank.")
 
-    if not backend.copies_weights:
-        copy_from_rank_zero([*model.parameters(), *model.buffers()], resolve(group))
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gather = partial(channel.gather, "gradient averaging")
-    model = backend.average_gradients(model, Averaging(trained, gather, reproducible, find_unused_parameters))
+    start_from_rank_zero(optimizer, shared.names, group)
+    model = _average_gradients(model, optimizer, shared, averaging, group)
     optimizer.register_step_post_hook(lambda *_: backend.end_step())
     register_replica(model, channel)
+    if seed is None:
+        backend.seed_device(None)
+    else:
+        seed_ranks(seed, group)
     return model, optimizer
 
 
-def _outline(model: Module) -> str:
-    shapes = [tuple(parameter.shape) for parameter in model.parameters()]
-    digest = hashlib.sha256(repr(shapes).encode()).hexdigest()[:8]
-    return f"{sum(p.numel() for p in model.parameters())} weights in {len(shapes)} tensors (shapes {digest})"
+def _facts(model: Module, shared: SharedParameters, averaging: Averaging, seed: int | None) -> dict[str, str]:
+    weights = sum(parameter.numel() for parameter in shared.of_model)
+    buffers = enumerate(replicated(model, model.named_buffers()))
+    return {
+        "reproducible": str(bool(averaging.reproducible)),
+        "find_unused_parameters": str(bool(averaging.find_unused_parameters)),
+        "the seed": "none" if seed is None else "a number",
+        "the model": f"{weights} weights in {len(shared.of_model)} tensors",
+        **shared.facts(),
+        **{f"buffer {place}": f"{name}, {describe(buffer)}" for place, (name, buffer) in buffers},
+    }
+
+
+def _average_gradients(
+    model: Module, optimizer: Optimizer, shared: SharedParameters, averaging: Averaging, group: Group
+) -> Module:
+    """Returns the model to train, which starts from rank 0's weights."""
+    backend = group._channel.backend
+    if backend.has_ddp:
+        copy_from_rank_zero(list(shared.others), group)
+        watch = DdpWatch(shared, averaging, backend)
+        model = watch.wrap(model)
+        if group.size > 1:
+            watch.watch(optimizer)
+    elif group.size > 1:
+        buffers = [buffer for _, buffer in replicated(model, model.named_buffers())]
+        copy_from_rank_zero([*shared.names, *buffers], group)
+        PlainWatch(shared, backend.averager(model, averaging), NoSync.of(model), backend).watch(optimizer)
+    else:
+        offer_no_sync(model, nullcontext)
+    return model
 
 
 def _move(model: Module, optimizer: Optimizer, device: torch.device) -> None:

@@ -19,26 +19,21 @@ from ..backends.torch import is_distributed_tensor
 from ..exchange.channel import Channel
 from ..exchange.wire import digest
 from ..group import Group
+from .agreement import copy_from_rank_zero
+from .drift import sample_weights, warn_of_drift
 
 Models = Mapping[str, Module]
 """By names that are the same on all ranks."""
 
 AnyModule = TypeVar("AnyModule", bound=Module)
 _Buffers = dict[tuple[str, str], torch.Tensor]
+_Outlines = dict[tuple[str, str], tuple[str, str]]
 
 _replicas: "weakref.WeakKeyDictionary[Channel, list[weakref.ref[Module]]]" = weakref.WeakKeyDictionary()
 
 
 def register_replica(model: Module, channel: Channel) -> None:
     _replicas.setdefault(channel, []).append(weakref.ref(model))
-
-
-def copy_from_rank_zero(tensors: Sequence[torch.Tensor], group: Group) -> None:
-    if group.size > 1:
-        values = group.broadcast([tensor.cpu() for tensor in tensors] if group.rank == 0 else None)
-        with torch.no_grad():
-            for tensor, value in zip(tensors, values, strict=True):
-                tensor.copy_(value)
 
 
 @contextmanager
@@ -54,18 +49,21 @@ def replicas_alike(given: Models, found: Models, group: Group) -> Iterator[None]
     replicas = _each_once(replicas | _ddps_in(found))
     if group.size > 1:
         others = {name: model for name, model in found.items() if model not in replicas.values()}
-        _even_out(_statistics_of(replicas), _statistics_of(others), group)
+        own, foreign = _statistics_of(replicas), _statistics_of(others)
+        outlines = {key: _outline(each) for key, each in (foreign | own).items()}
+        by_rank = group._channel.gather(
+            "the start of evaluate", (outlines, sample_weights({**found, **given}))
+        )
+        _even_out(own, foreign, [each for each, _ in by_rank], group)
+        warn_of_drift([each for _, each in by_rank])
     with ExitStack() as stack:
         for model in _each_once(_ddps_in(replicas)).values():
             stack.enter_context(_silent(model))
         yield
 
 
-def _even_out(replicas: _Buffers, others: _Buffers, group: Group) -> None:
+def _even_out(replicas: _Buffers, others: _Buffers, by_rank: Sequence[_Outlines], group: Group) -> None:
     buffers = others | replicas
-    by_rank = group._channel.gather(
-        "the start of evaluate", {key: _outline(each) for key, each in buffers.items()}
-    )
     differing = [key for key in by_rank[0] if _has_drifted([each.get(key) for each in by_rank])]
     if drifted := [replicas[key] for key in differing if key in replicas]:
         copy_from_rank_zero(drifted, group)

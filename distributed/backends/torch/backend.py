@@ -7,7 +7,6 @@ beside NCCL: its data is on the host already, and a Gloo wait can be given up wi
 import json
 import os
 import weakref
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,15 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base import Backend, Pending, default_device
-from ..gradients import Averaging
+from ..gradients import Averager, Averaging
+from .gradients import ProcessGroupAverager, average_bucket_in_rank_order
 from .link import Link, as_transport_error
 
 _backends: "weakref.WeakKeyDictionary[Any, TorchBackend]" = weakref.WeakKeyDictionary()
 
 
 class TorchBackend(Backend):
-    copies_weights = True
+    has_ddp = True
 
     def __init__(self, group: Any) -> None:
         # A strong reference would keep a destroyed group's store, and so its port, in use.
@@ -61,16 +61,22 @@ class TorchBackend(Backend):
             store = self._link().store
             return dict(map(json.loads, store.get(topic).splitlines())) if store.check([topic]) else {}
 
-    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
+    def averager(self, model: Module, averaging: Averaging) -> Averager:
+        if averaging.reproducible:
+            return super().averager(model, averaging)
+        return ProcessGroupAverager(averaging, self._group, self.device)
+
+    def ddp(self, model: Module, averaging: Averaging, init_sync: bool) -> DistributedDataParallel:
         device_ids = [self.device] if self.device.type == "cuda" else None
         ddp = DistributedDataParallel(
             model,
             device_ids=device_ids,
+            init_sync=init_sync,
             process_group=self._group(),
             find_unused_parameters=averaging.find_unused_parameters,
         )
         if averaging.reproducible:
-            ddp.register_comm_hook(self._group(), _average_bucket_in_rank_order)
+            ddp.register_comm_hook(self._group(), average_bucket_in_rank_order)
         return ddp
 
     def _link(self) -> Link:
@@ -86,18 +92,6 @@ class TorchBackend(Backend):
         if self._open_link is not None:
             self._open_link.close()
             self._open_link = None
-
-
-def _average_bucket_in_rank_order(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """A ring all-reduce sums each element in an order that depends on its place in the bucket."""
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(group.size())]
-    gathered: Any = dist.all_gather(parts, bucket.buffer(), group=group, async_op=True)
-
-    def mean(done: torch.futures.Future[Any]) -> torch.Tensor:
-        done.value()
-        return reduce(torch.add, parts) / len(parts)
-
-    return gathered.get_future().then(mean)
 
 
 def _local_rank() -> int:

@@ -12,7 +12,8 @@ from torch.nn import Module
 
 from ....common.optional import require
 from ..base import Backend, Pending
-from ..gradients import Averaging
+from ..gradients import Averager, Averaging
+from .gradients import GraphAverager, HostAverager
 
 INSTALL = "pip install torch==2.9.0 torch-xla==2.9.0"
 _MOST_BYTES_PER_GATHER = 1 << 24
@@ -85,27 +86,18 @@ class XlaBackend(Backend):
         self._xla.sync()
         self.set_device_rng_state(seed)
 
-    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
-        def through_the_exchange() -> None:
-            self._xla.sync()
-            averaging.in_rank_order()
+    def averager(self, model: Module, averaging: Averaging) -> Averager:
+        # Only this thread knows which replica it is, so the backward pass must run on it.
+        torch.autograd.set_multithreading_enabled(False)
+        if averaging.reproducible:
+            return HostAverager(averaging, self._xla)
+        return GraphAverager(averaging, self._xm, self.size)
 
-        def all_reduce() -> None:
-            gradients = [p.grad for p in averaging.parameters if p.grad is not None]
-            self._xm.all_reduce(self._xm.REDUCE_SUM, gradients, scale=1 / self.size)
-
-        if self.size > 1:
-            # Only this thread knows which replica it is, so the backward pass must run on it.
-            torch.autograd.set_multithreading_enabled(False)
-            averaging.after_backward(through_the_exchange if averaging.reproducible else all_reduce)
-        self.seed_apart()
-        return model
-
-    def seed_apart(self) -> None:
+    def seed_device(self, seed: int | None) -> None:
         """torch.manual_seed gives all replicas one seed, and so the same dropout masks."""
-        self.set_device_rng_state(
-            int(np.random.SeedSequence([torch.initial_seed(), self.rank]).generate_state(1)[0])
-        )
+        if seed is None:
+            seed = int(np.random.SeedSequence([torch.initial_seed(), self.rank]).generate_state(1)[0])
+        self.set_device_rng_state(seed)
 
     def end_step(self) -> None:
         self._xla.sync()

@@ -7,7 +7,7 @@ import numpy as np
 from torch.nn import Module
 
 from ..base import Pending
-from ..gradients import Averaging
+from ..gradients import Averager, Averaging
 from ..threads import MemoryBoard
 from .backend import XlaBackend
 
@@ -73,6 +73,6 @@ class CpuReplicaBackend(XlaBackend):
         self._xla.sync(wait=True)
         self.set_device_rng_state(seed)
 
-    def average_gradients(self, model: Module, averaging: Averaging) -> Module:
+    def averager(self, model: Module, averaging: Averaging) -> Averager:
         """XLA's all-reduce aborts on CPU replicas, as does any collective inside the training graph."""
-        return super().average_gradients(model, averaging._replace(reproducible=True))
+        return super().averager(model, averaging._replace(reproducible=True))

@@ -44,7 +44,7 @@ class XlaLauncher(Launcher):
     def _become(self, index: int) -> None:
         xla().device(index)
         if backend := current():
-            backend.seed_apart()
+            backend.seed_device(None)
 
     def _on_tpu(self) -> bool:
         return xla("runtime").device_type() == "TPU"

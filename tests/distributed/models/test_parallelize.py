@@ -5,12 +5,7 @@ from torch import nn
 from instep.distributed import parallelize, world
 
 from helpers import error_of, on_device
-
-
-def line(weight):
-    model = nn.Linear(1, 1, bias=False)
-    nn.init.constant_(model.weight, weight)
-    return model
+from lines import line
 
 
 def weight_of(model):

@@ -1,0 +1,47 @@
+"""Gradients through the user's process group."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..gradients import AllReduceAverager, Averaging, Numbered, gradients_of
+
+
+class ProcessGroupAverager(AllReduceAverager):
+    """For the parameters that DistributedDataParallel does not average."""
+
+    def __init__(self, averaging: Averaging, group: Any, device: torch.device) -> None:
+        super().__init__(averaging)
+        self._group, self._device = group, device
+
+    def _count(self, flags: Tensor) -> Tensor:
+        flags = flags.to(self._device)
+        dist.all_reduce(flags, group=self._group())
+        return flags
+
+    def _can_reduce(self, parameter: Tensor) -> bool:
+        return parameter.device == self._device
+
+    def _all_reduce(self, parameters: Numbered) -> None:
+        group, gradients = self._group(), gradients_of(parameters)
+        for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
+            alike = [gradient for gradient in gradients if gradient.dtype == dtype]
+            flat = torch.cat([gradient.detach().flatten() for gradient in alike]).div_(group.size())
+            dist.all_reduce(flat, group=group)
+            for gradient, mean in zip(alike, flat.split([each.numel() for each in alike]), strict=True):
+                gradient.detach().copy_(mean.view(gradient.shape))
+
+
+def average_bucket_in_rank_order(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A ring all-reduce sums each element in an order that depends on its place in the bucket."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(group.size())]
+    gathered: Any = dist.all_gather(parts, bucket.buffer(), group=group, async_op=True)
+
+    def mean(done: torch.futures.Future[Any]) -> torch.Tensor:
+        done.value()
+        return reduce(torch.add, parts) / len(parts)
+
+    return gathered.get_future().then(mean)

@@ -1,0 +1,43 @@
+"""Notices replicas whose weights have come apart, whatever the cause, from a sample of them."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch.nn import Module
+
+from ..errors import name_ranks
+from ..exchange.wire import digest
+from .parameters import count_holders
+
+_VALUES_PER_PARAMETER = 32
+
+
+def sample_weights(models: Mapping[str, Module]) -> dict[str, str]:
+    """A digest for each model that has parameters from `parallelize`. Others may differ on purpose."""
+    digests = {}
+    for name, model in models.items():
+        shared = (each for each in model.parameters() if count_holders(each) and each.is_floating_point())
+        if samples := [
+            _sample(each) for each in shared if type(each) is torch.nn.Parameter and not each.is_meta
+        ]:
+            digests[name] = digest(torch.cat([each.to(samples[0].device) for each in samples]))
+    return digests
+
+
+def warn_of_drift(by_rank: Sequence[Mapping[str, str]]) -> None:
+    for name, first in by_rank[0].items():
+        if apart := [rank for rank, digests in enumerate(by_rank) if digests.get(name, first) != first]:
+            warnings.warn(
+                f"The weights of {name} on {name_ranks(apart)} differ from rank 0's, so the result "
+                "depends on which rank gets which sample. After parallelize, do alike on every rank whatever "
+                "changes them: load the same weights, set the same learning rates and skip the same steps.",
+                stacklevel=1,
+            )
+            return
+
+
+def _sample(parameter: torch.Tensor) -> torch.Tensor:
+    values = parameter.detach().to_dense().flatten()
+    # An odd step does not keep to one column of a matrix whose width is a power of two.
+    return values[:: len(values) // _VALUES_PER_PARAMETER | 1].float()
