@@ -42,7 +42,7 @@ class BackwardWatch(ABC):
     def _end(self) -> None: ...
 
     def _follow(self) -> None:
-        if self._shared.follow() and self._hooks:
+        if self._shared.follow():
             self._hook_parameters()
 
     def _welcome_new_parameters(self) -> None:
@@ -99,7 +99,8 @@ class PlainWatch(BackwardWatch):
     def _arrived(self, parameter: Tensor) -> None:
         if self._no_sync.defers:
             self._unaveraged.add(parameter)
-        elif self._shared.still_has(parameter):
+        # Any other may be averaged for another model too, and two sums must not write to it at once.
+        elif parameter in self._shared.of_model and count_holders(parameter) == 1:
             self._averager.start(parameter, self._shared.numbers[parameter])
 
     def _end(self) -> None:

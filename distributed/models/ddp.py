@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ParameterList
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from ..backends.base import Backend
 from ..backends.gradients import Averaging, sparse_parameters
@@ -29,7 +29,12 @@ class DdpWatch(BackwardWatch):
         self._averaging, self._backend = averaging, backend
         # The reducer's parameters, in its order, with the dtypes that it was built for.
         self._reduced: dict[Tensor, torch.dtype] = {}
+        self._must_stay_sparse: set[Tensor] = set()
+        self._tables: set[Tensor] = set()
+        self._adapted_to: object = None
+        # Not the reducer's: sparse ones, and those just frozen, which may still hold or get a gradient.
         self._sparse: set[Tensor] = set()
+        self._dropped: set[Tensor] = set()
         # A forward pass has told the reducer to average the next backward pass, and these gradients of it.
         self._is_armed = False
         self._awaited: set[Tensor] = set()
@@ -38,8 +43,10 @@ class DdpWatch(BackwardWatch):
         matters = averaging.find_unused_parameters and backend.size > 1
         self._restored = _RestoredGradients(shared.of_model if matters else (), averaging)
 
-    def wrap(self, model: Module) -> DistributedDataParallel:
+    def wrap(self, model: Module, optimizer: Optimizer) -> DistributedDataParallel:
         self._averager = self._backend.averager(model, self._averaging)
+        if isinstance(optimizer, SparseAdam):
+            self._must_stay_sparse = {each for group in optimizer.param_groups for each in group["params"]}
         wanted = self._for_the_reducer(model)
         # DDP refuses a model in which nothing trains.
         with training_only(wanted or set(filter(can_train, self._shared.of_model)), self._shared.of_model):
@@ -48,6 +55,7 @@ class DdpWatch(BackwardWatch):
         if not wanted:
             self._replace_reducer(ddp, wanted)
         ddp.register_forward_pre_hook(ForwardHook(self._before_forward))
+        self.watch(optimizer)
         return ddp
 
     def _before_forward(self) -> None:
@@ -60,31 +68,43 @@ class DdpWatch(BackwardWatch):
 
     def _arm(self, ddp: Any) -> None:
         self._follow()
-        wanted = self._for_the_reducer(ddp.module)
-        # Freezing all of a model for a while, as GANs do at each step, needs no new reducer.
-        may_be_fewer = not wanted or ddp.find_unused_parameters
-        is_covered = all(self._reduced.get(each) == dtype for each, dtype in wanted.items())
         unseen = self._restored.take_unaveraged()
         self._unaveraged |= unseen
-        if not is_covered or (len(wanted) < len(self._reduced) and not may_be_fewer):
-            self._replace_reducer(ddp, wanted)
-            unseen = self._unaveraged
+        # An earlier forward pass may still be waiting for its backward pass.
+        dropped = self._dropped if self._is_armed else set()
+        if self._adapted_to != self._shared.state:
+            self._adapted_to = self._shared.state
+            wanted = self._for_the_reducer(ddp.module)
+            self._sparse = {each for each in self._shared.of_model if each.requires_grad} - wanted.keys()
+            if not self._reducer_suits(ddp, wanted):
+                dropped = (dropped | self._reduced.keys()) - wanted.keys()
+                self._replace_reducer(ddp, wanted)
+                unseen = self._unaveraged
         if unseen and ddp.find_unused_parameters:
-            # The reducer skips an unused parameter, unless it saw an earlier pass give it a gradient.
-            for place, parameter in enumerate(self._reduced):
-                if parameter in unseen and parameter.grad is not None:
-                    ddp.reducer._autograd_hook(place)
-        self._sparse = {each for each in self._shared.of_model if each.requires_grad and each not in wanted}
-        self._is_armed, self._awaited = True, set(self._reduced)
+            self._show_to_reducer(ddp, unseen)
+        self._is_armed, self._awaited, self._dropped = True, set(self._reduced), dropped
+
+    def _reducer_suits(self, ddp: Any, wanted: dict[Tensor, torch.dtype]) -> bool:
+        # Freezing all of a model for a while, as GANs do at each step, needs no new reducer.
+        may_be_fewer = not wanted or ddp.find_unused_parameters
+        return wanted.items() <= self._reduced.items() and (may_be_fewer or len(wanted) == len(self._reduced))
+
+    def _show_to_reducer(self, ddp: Any, parameters: set[Tensor]) -> None:
+        """It skips an unused parameter, unless it has seen an earlier pass give that a gradient."""
+        for place, parameter in enumerate(self._reduced):
+            if parameter in parameters and parameter.grad is not None:
+                ddp.reducer._autograd_hook(place)
 
     def _for_the_reducer(self, model: Module) -> dict[Tensor, torch.dtype]:
-        """It takes sparse gradients only on Gloo, without a hook, and if every rank has them."""
-        averaging = self._averaging
-        takes_sparse = self._backend.name == "gloo" and not averaging.reproducible
-        sparse = () if takes_sparse and not averaging.find_unused_parameters else sparse_parameters(model)
-        return {
-            each: each.dtype for each in self._shared.of_model if each.requires_grad and each not in sparse
-        }
+        """It takes sparse gradients only of tables, on Gloo, without a hook, and if every rank has them."""
+        self._tables = sparse_parameters(model)
+        is_plain = not (self._averaging.reproducible or self._averaging.find_unused_parameters)
+        if is_plain and self._backend.name == "gloo":
+            sparse = self._must_stay_sparse - self._tables
+        else:
+            sparse = self._must_stay_sparse | self._tables
+        trained = (each for each in self._shared.of_model if each.requires_grad)
+        return {each: each.dtype for each in trained if each not in sparse}
 
     def _replace_reducer(self, ddp: Any, wanted: dict[Tensor, torch.dtype]) -> None:
         module = ddp.module if wanted else ParameterList([torch.zeros(1, device=ddp.device)])
@@ -109,26 +129,28 @@ class DdpWatch(BackwardWatch):
             self._unaveraged -= self._reduced.keys()
 
     def _arrived(self, parameter: Tensor) -> None:
+        gradient = parameter.grad
+        # The reducer has kept room for a dense gradient, unless it knew better.
+        if gradient is not None and gradient.is_sparse and parameter in self._reduced.keys() - self._tables:
+            parameter.grad = gradient.to_dense()
         if parameter in self._awaited:
             self._awaited.remove(parameter)
         else:
             self._unaveraged.add(parameter)
 
     def _end(self) -> None:
-        if not self._syncs or not (self._sparse or self._shared.others):
+        if self._backend.size == 1 or not self._syncs:
             return
-        left = {
-            each: number
-            for each, number in self._shared.numbers.items()
-            if each in self._sparse or (each.requires_grad and each in self._shared.others)
-        }
+        chosen = self._sparse | self._dropped | {each for each in self._shared.others if each.requires_grad}
+        left = {each: number for each, number in self._shared.numbers.items() if chosen and each in chosen}
         if left:
             self._averager.finish(left)
             self._unaveraged -= left.keys()
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._syncs = self._is_armed
-        super()._after_step(optimizer)
+        if self._backend.size > 1:
+            super()._after_step(optimizer)
 
 
 class _RestoredGradients:

@@ -1,26 +1,26 @@
 """Notices replicas whose weights have come apart, whatever the cause, from a sample of them."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import name_ranks
 from ..exchange.wire import digest
-from .parameters import count_holders
+from .parameters import replicated
 
 _VALUES_PER_PARAMETER = 32
 
 
-def sample_weights(models: Mapping[str, Module]) -> dict[str, str]:
-    """A digest for each model that has parameters from `parallelize`. Others may differ on purpose."""
+def sample_weights(models: Mapping[str, Module], replicas: Iterable[Module]) -> dict[str, str]:
+    """A digest for each model, of what it shares with the replicas. The rest may differ on purpose."""
+    bare = (each.module if isinstance(each, DistributedDataParallel) else each for each in replicas)
+    shared = {each for model in bare for _, each in replicated(model, model.named_parameters())}
     digests = {}
     for name, model in models.items():
-        shared = (each for each in model.parameters() if count_holders(each) and each.is_floating_point())
-        if samples := [
-            _sample(each) for each in shared if type(each) is torch.nn.Parameter and not each.is_meta
-        ]:
+        if samples := [_sample(each) for each in model.parameters() if each in shared and _is_plain(each)]:
             digests[name] = digest(torch.cat([each.to(samples[0].device) for each in samples]))
     return digests
 
@@ -35,6 +35,10 @@ def warn_of_drift(by_rank: Sequence[Mapping[str, str]]) -> None:
                 stacklevel=1,
             )
             return
+
+
+def _is_plain(parameter: torch.Tensor) -> bool:
+    return type(parameter) is torch.nn.Parameter and parameter.is_floating_point() and not parameter.is_meta
 
 
 def _sample(parameter: torch.Tensor) -> torch.Tensor:

@@ -70,7 +70,7 @@ class ForwardHook:
     """Calls a function before each forward pass. In a copy it does nothing."""
 
     def __init__(self, function: Callable[[], None] | None = None) -> None:
-        self._function = function and torch.compiler.disable(function)
+        self._function: Any = function and torch.compiler.disable(function)
 
     def __call__(self, model: Module, inputs: Any) -> None:
         if self._function is not None:

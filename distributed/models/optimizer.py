@@ -49,7 +49,7 @@ def start_from_rank_zero(optimizer: Optimizer, names: Mapping[Tensor, str], grou
         own = _entries(optimizer, names)
         digests = {place: _digest(value) for place, value in own.items()}
     by_rank: list[_Digests] = group._channel.gather(_DOING, digests)
-    if not _has_sharded_state(by_rank):
+    if not _has_layers_of_state(by_rank) and not _has_slices_of_state(optimizer, own, group):
         _warn_of_what_stays(by_rank)
         _take_rank_zeros(optimizer, own, by_rank, group)
 
@@ -59,10 +59,20 @@ def _are_shares(members_by_rank: list[list[list[int | None]]]) -> bool:
     return len(shares) > 1 and all(shares) and all(a.isdisjoint(b) for a, b in combinations(shares, 2))
 
 
-def _has_sharded_state(by_rank: list[_Digests]) -> bool:
+def _has_layers_of_state(by_rank: list[_Digests]) -> bool:
     """Rank 0 has state for some parameters, and another rank has it for others."""
     first, *others = ({owner for part, owner, _ in each if part == "state"} for each in by_rank)
     return bool(first) and any(each and each.isdisjoint(first) for each in others)
+
+
+def _has_slices_of_state(optimizer: Optimizer, own: Mapping[_Place, Any], group: Group) -> bool:
+    """The ranks' tensors for some parameter are all smaller than it, and make it up, but for padding."""
+    sizes = [parameter.numel() for parameter in _parameters(optimizer)]
+    tensors = {place: each for place, each in own.items() if place[0] == "state" and isinstance(each, Tensor)}
+    small = {place: t.numel() for place, t in tensors.items() if t.ndim and t.numel() < sizes[place[1]]}
+    by_rank = group._channel.gather(_DOING, small)
+    totals = {place: sum(each.get(place, 0) for each in by_rank) for place in by_rank[0]}
+    return any(0 <= total - sizes[place[1]] < group.size for place, total in totals.items())
 
 
 def _facts(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, str]:
@@ -135,12 +145,15 @@ def _take_rank_zeros(
 
 def _put(table: MutableMapping[Any, Any], key: str, value: Any) -> None:
     old = table.get(key)
-    are_tensors = isinstance(old, Tensor) and isinstance(value, Tensor)
-    if are_tensors and (old.shape, old.dtype, old.layout) == (value.shape, value.dtype, value.layout):
+    if isinstance(old, Tensor) and isinstance(value, Tensor) and _form(old) == _form(value):
         with torch.no_grad():
             old.copy_(value)
     else:
         table[key] = value
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.layout
 
 
 def _warn_of_what_stays(by_rank: list[_Digests]) -> None:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ...common.arguments import check_int
 from ...common.nested import map_tensors
-from ..backends.gradients import Averaging
+from ..backends.gradients import Averaging, sparse_parameters
 from ..discovery import GroupLike, resolve
 from ..group import Group
 from .agreement import check_alike, copy_from_rank_zero, describe
@@ -18,7 +18,7 @@ from .ddp import DdpWatch
 from .no_sync import NoSync, offer_no_sync
 from .optimizer import start_from_rank_zero
 from .parameters import SharedParameters, replicated
-from .replicas import register_replica
+from .replicas import count_replicas, register_replica
 from .seeding import seed_ranks
 
 
@@ -45,7 +45,9 @@ def parallelize(
     group = resolve(group)
     channel = group._channel
     backend = channel.backend
-    averaging = Averaging(partial(channel.gather, "gradient averaging"), reproducible, find_unused_parameters)
+    # Its number keeps the gradients of two models from being averaged with each other.
+    gather = partial(channel.gather, f"gradient averaging for model {1 + count_replicas(channel)}")
+    averaging = Averaging(gather, reproducible, find_unused_parameters)
     with channel.guard("parallelize"):
         if not isinstance(model, Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -53,6 +55,8 @@ def parallelize(
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
         if seed is not None:
             seed = check_int("seed", seed, minimum=0)
+        if backend.device.type == "xla" and any(each.requires_grad for each in sparse_parameters(model)):
+            raise ValueError("XLA has no sparse gradients. Build the model's embeddings with sparse=False.")
         if backend.device.type != "cpu":
             _move(model, optimizer, backend.device)
         shared = SharedParameters(model, optimizer, group)
@@ -90,10 +94,7 @@ def _average_gradients(
     backend = group._channel.backend
     if backend.has_ddp:
         copy_from_rank_zero(list(shared.others), group)
-        watch = DdpWatch(shared, averaging, backend)
-        model = watch.wrap(model)
-        if group.size > 1:
-            watch.watch(optimizer)
+        model = DdpWatch(shared, averaging, backend).wrap(model, optimizer)
     elif group.size > 1:
         buffers = [buffer for _, buffer in replicated(model, model.named_buffers())]
         copy_from_rank_zero([*shared.names, *buffers], group)

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +35,8 @@ class SharedParameters:
             _holders[parameter] = count_holders(parameter) + 1
         self._counter = count()
         self.numbers = {parameter: next(self._counter) for parameter in self.names}
-        self._agreed = {self._state()}
+        self.state = self._state()
+        self._agreed = {self.state}
 
     @property
     def names(self) -> dict[Tensor, str]:
@@ -50,7 +51,8 @@ class SharedParameters:
     def follow(self) -> bool:
         """Whether there was a change of a kind not seen before. Only then do the ranks communicate."""
         self._look()
-        if (state := self._state()) in self._agreed:
+        self.state = state = self._state()
+        if state in self._agreed:
             return False
         doing = "a change in which parameters train"
         check_alike(
@@ -74,10 +76,6 @@ class SharedParameters:
         self._look()
         return any(parameter not in self.numbers for parameter in self.names)
 
-    def still_has(self, parameter: Tensor) -> bool:
-        """One of the optimizer's is given up when its own model goes through `parallelize`."""
-        return parameter in self.of_model or (parameter in self.others and parameter not in _holders)
-
     def _look(self) -> None:
         """Ranks collect garbage at different times, so what is gone counts as it was last seen."""
         if (model := self._model()) is not None:
@@ -93,11 +91,11 @@ class SharedParameters:
             }
 
     def _state(self) -> tuple[Any, ...]:
-        return tuple((id(each), each.requires_grad, each.dtype) for each in self.names)
+        return tuple((id(each), each.requires_grad, each.dtype) for each in chain(self.of_model, self.others))
 
 
 def count_holders(parameter: Tensor) -> int:
-    return _holders.get(parameter, 0)
+    return _holders.get(parameter) or 0
 
 
 def replicated(model: Module, named: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:

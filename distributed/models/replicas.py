@@ -36,6 +36,10 @@ def register_replica(model: Module, channel: Channel) -> None:
     _replicas.setdefault(channel, []).append(weakref.ref(model))
 
 
+def count_replicas(channel: Channel) -> int:
+    return len(_replicas.get(channel, []))
+
+
 @contextmanager
 def replicas_alike(given: Models, found: Models, group: Group) -> Iterator[None]:
     """Gives rank 0's buffers to the replicas, and keeps DDP from communicating.
@@ -51,9 +55,8 @@ def replicas_alike(given: Models, found: Models, group: Group) -> Iterator[None]
         others = {name: model for name, model in found.items() if model not in replicas.values()}
         own, foreign = _statistics_of(replicas), _statistics_of(others)
         outlines = {key: _outline(each) for key, each in (foreign | own).items()}
-        by_rank = group._channel.gather(
-            "the start of evaluate", (outlines, sample_weights({**found, **given}))
-        )
+        samples = sample_weights({**found, **given}, (each for each in ours.values() if each is not None))
+        by_rank = group._channel.gather("the start of evaluate", (outlines, samples))
         _even_out(own, foreign, [each for each, _ in by_rank], group)
         warn_of_drift([each for _, each in by_rank])
     with ExitStack() as stack:

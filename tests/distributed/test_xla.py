@@ -1,12 +1,15 @@
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from instep.distributed import eval_loader, parallelize, world
+from instep.distributed.backends.gradients import Averaging
+from instep.distributed.backends.xla.gradients import GraphAverager
 from instep.metrics import Accuracy, FractionalBias, Loss, MeanSquaredError
 
-from helpers import on_device, run_python
+from helpers import error_of, on_device, run_python
 
 pytestmark = pytest.mark.ranks(backends=["xla"])
 
@@ -84,6 +87,33 @@ def test_replicas_draw_their_own_dropout_masks_whatever_they_exchange(ranks):
     plain = ranks.run(masks, False)
     assert len(set(plain)) == ranks.size
     assert ranks.run(masks, True) == plain
+
+
+def test_sparse_gradients_are_refused_with_the_cure(ranks):
+    def job():
+        model = torch.nn.EmbeddingBag(3, 2, sparse=True)
+        return error_of(parallelize, model, torch.optim.SGD(model.parameters()))
+
+    assert all("sparse=False" in error for error in ranks.run(job))
+
+
+def test_a_tpus_all_reduce_gets_the_same_gradients_from_all_replicas(ranks):
+    """XLA's own all-reduce aborts on CPU replicas, so the exchange stands in for it."""
+
+    def all_reduce(_, tensors, scale):
+        for tensor, total in zip(tensors, world().all_reduce(tensors), strict=True):
+            tensor.copy_(total * scale)
+
+    def job():
+        used, unused = (on_device([0.0]).requires_grad_() for _ in range(2))
+        if world().rank == 1:
+            used.grad = on_device([3.0 * world().size])
+        averaging = Averaging(world().all_gather, reproducible=False, find_unused_parameters=True)
+        xm = SimpleNamespace(REDUCE_SUM="sum", all_reduce=all_reduce)
+        GraphAverager(averaging, xm, world().size).finish({used: 0, unused: 1})
+        return used.grad.item(), unused.grad
+
+    assert ranks.run(job) == [(3, None)] * ranks.size
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..base import Backend, Pending, default_device
 from ..gradients import Averager, Averaging
-from .gradients import ProcessGroupAverager, average_bucket_in_rank_order
+from .gradients import HookState, ProcessGroupAverager, average_bucket_in_rank_order
 from .link import Link, as_transport_error
 
 _backends: "weakref.WeakKeyDictionary[Any, TorchBackend]" = weakref.WeakKeyDictionary()
@@ -76,7 +76,7 @@ class TorchBackend(Backend):
             find_unused_parameters=averaging.find_unused_parameters,
         )
         if averaging.reproducible:
-            ddp.register_comm_hook(self._group(), average_bucket_in_rank_order)
+            ddp.register_comm_hook(HookState(self._group()), average_bucket_in_rank_order)
         return ddp
 
     def _link(self) -> Link:

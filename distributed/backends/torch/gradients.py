@@ -35,10 +35,20 @@ class ProcessGroupAverager(AllReduceAverager):
                 gradient.detach().copy_(mean.view(gradient.shape))
 
 
-def average_bucket_in_rank_order(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+class HookState:
+    """DDP copies its hooks' states with the model, and a process group cannot be copied."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HookState, (None,)
+
+
+def average_bucket_in_rank_order(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """A ring all-reduce sums each element in an order that depends on its place in the bucket."""
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(group.size())]
-    gathered: Any = dist.all_gather(parts, bucket.buffer(), group=group, async_op=True)
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(state.group.size())]
+    gathered: Any = dist.all_gather(parts, bucket.buffer(), group=state.group, async_op=True)
 
     def mean(done: torch.futures.Future[Any]) -> torch.Tensor:
         done.value()

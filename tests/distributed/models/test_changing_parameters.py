@@ -39,6 +39,32 @@ def test_layers_are_unfrozen_and_frozen(ranks, options):
     assert ranks.run(job) == [expected] * ranks.size
 
 
+# With find_unused_parameters, DDP refuses a gradient that only the first of two forward passes gives.
+@pytest.mark.parametrize(
+    ("between", "options"),
+    [("two forward passes", {}), ("two batches", {}), ("two batches", {"find_unused_parameters": True})],
+)
+def test_a_layer_is_frozen_within_a_step(ranks, options, between):
+    def job():
+        bare = Lines(0, 0)
+        model, optimizer = parallelize(bare, sgd(bare), **options)
+        if between == "two forward passes":
+            first = model(own_input())
+            bare[0].requires_grad_(False)
+            second = model(own_input())
+            bare[0].requires_grad_(True)
+            (first + second).backward()
+        else:
+            with model.no_sync():
+                model(own_input()).backward()
+            bare[0].requires_grad_(False)
+            model(own_input()).backward()
+        optimizer.step()
+        return weights_of(bare)
+
+    assert ranks.run(job) == [[-mean_input(ranks), -2 * mean_input(ranks)]] * ranks.size
+
+
 @each_way
 def test_a_model_that_starts_all_frozen(ranks, options):
     def job():
@@ -205,6 +231,7 @@ def test_ranks_that_unfreeze_other_layers_are_told(ranks):
         assert "rank 1: 0.weight, float32 (1, 1), frozen" in error
 
 
+@pytest.mark.ranks(backends=["threads", "gloo", "nccl", "horovod"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(ranks, reentrant):
     from torch.utils.checkpoint import checkpoint

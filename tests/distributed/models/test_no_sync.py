@@ -139,10 +139,11 @@ def test_training_without_the_wrapper_is_told(ranks):
         ranks.run(job)
 
 
-def test_copies_of_the_model_work_and_leave_it_alone(ranks):
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_copies_of_the_model_work_and_leave_it_alone(ranks, reproducible):
     def job():
         bare = line(2)
-        model, optimizer = parallelize(bare, sgd(bare))
+        model, optimizer = parallelize(bare, sgd(bare), reproducible=reproducible)
         with model.no_sync():
             copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
         with copies[0].no_sync(), copies[1].no_sync():

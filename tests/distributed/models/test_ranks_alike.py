@@ -5,7 +5,7 @@ import torch
 from ignite.engine import Engine
 from torch import nn
 
-from instep.distributed import parallelize, world
+from instep.distributed import local, parallelize, world
 from instep.handlers import evaluate
 
 from helpers import error_of, on_device
@@ -117,6 +117,16 @@ def test_state_that_is_shared_out_by_hand_stays(ranks):
     assert ranks.run(job) == [[{"owner": rank}] for rank in range(ranks.size)]
 
 
+def test_state_of_which_each_rank_has_a_slice_stays(ranks):
+    def job():
+        bare = nn.Linear(7, 3, bias=False)
+        optimizer = sgd(bare)
+        optimizer.state[bare.weight]["slice"] = torch.arange(21).tensor_split(world().size)[world().rank]
+        return parallelize(bare, optimizer)[1].state[bare.weight]["slice"].tolist()
+
+    assert [index for own in ranks.run(job) for index in own] == list(range(21))
+
+
 def test_optimizers_with_nothing_in_common_are_told(ranks):
     def job():
         bare = Lines(*[0] * world().size)
@@ -156,6 +166,15 @@ def test_a_difference_is_an_error_on_all_ranks(ranks, name):
         assert error.endswith("on every rank.")
 
 
+@pytest.mark.ranks(backends=["threads", "horovod", "xla"])
+def test_the_gradients_of_two_models_are_not_mixed(ranks):
+    def job():
+        pairs = [parallelize(bare, sgd(bare), reproducible=True) for bare in (Lines(0), Lines(0))]
+        return error_of(step, *pairs[world().rank == 1])
+
+    assert all(error.count("gradient averaging for model") == 2 for error in ranks.run(job))
+
+
 def test_what_the_model_leaves_to_each_rank_stays_its_own(ranks):
     def job():
         bare = Lines(0, world().rank)
@@ -172,6 +191,7 @@ def test_evaluate_tells_of_weights_that_have_come_apart(ranks):
     def job(rate_of_rank_1):
         bare, own = Lines(0), Lines(world().rank)
         model, optimizer = parallelize(bare, sgd(bare))
+        parallelize(own, sgd(own), group=local())
         if world().rank == 1:
             optimizer.param_groups[0]["lr"] = rate_of_rank_1
         step(model, optimizer)

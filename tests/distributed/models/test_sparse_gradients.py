@@ -82,3 +82,21 @@ def test_they_are_summed_in_rank_order(ranks):
         return set(bare.weight.grad.to_dense().flatten().tolist())
 
     assert ranks.run(job) == [{0}] * ranks.size
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.SparseAdam])
+def test_a_model_that_looks_rows_up_by_itself(ranks, reproducible, kind):
+    class Lookup(nn.Module):
+        def forward(self, rows):
+            return nn.functional.embedding(rows, self.weight, sparse=True)
+
+    def job():
+        bare = Lookup()
+        bare.weight = nn.Parameter(torch.ones(world().size + 2, 1))
+        model, optimizer = parallelize(bare, kind(bare.parameters()), reproducible=reproducible)
+        (model(own_rows()).sum() * world().size).backward()
+        optimizer.step()
+        return bare.weight.grad.to_dense().flatten().tolist()
+
+    assert ranks.run(job) == [[ranks.size, *[2] * ranks.size, 0]] * ranks.size
