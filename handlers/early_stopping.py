@@ -160,7 +160,7 @@ class EarlyStopping(Serializable, ResettableHandler):
             self.best_score = score
         self.counter += 1
         # The evaluator may be run once more after the training has ended.
-        if self.counter >= self.patience and trainer.last_event_name is not Events.COMPLETED:
+        if self._has_run_out() and trainer.last_event_name is not Events.COMPLETED:
             message = f"the best score is {self.best_score}, and the last {self.counter} did not improve"
             run.stop(StopReason("EarlyStopping", message), channel.rank, logging.INFO, self.logger)
 
@@ -191,6 +191,9 @@ class EarlyStopping(Serializable, ResettableHandler):
         self.threshold_mode = state_dict.get("threshold_mode", self.threshold_mode)
         # A state from a resume belongs to that trainer, and must not survive the start of the next.
         self._was_loaded = self._trainer is None or not Run.of(self._trainer).is_resuming
+
+    def _has_run_out(self) -> bool:
+        return self.counter >= self.patience
 
     def _margin(self) -> float:
         if self.best_score is None or math.isinf(self.best_score):

@@ -42,6 +42,9 @@ OF_IGNITE_AND_TORCH = OF_THE_ENGINE | {
     "torch.distributed._shard.sharded_tensor": "ShardedTensor",
     "a Module": "_modules _non_persistent_buffers_set",
     "a compiled Module": "_orig_mod",
+    "a Tensor": "_indices _values _version",
+    "an Optimizer": "_opt_called _optimizer_step_post_hooks",
+    "a SequentialLR": "_last_lr _schedulers",
     "a Module's state": "_metadata",
 }
 OF_BACKENDS = {
@@ -64,6 +67,9 @@ NOT_LOOKED_UP = {"_current_frames", "_exit", "_fields", "_getframe", "_make", "_
 def examples(folder):
     engine = Engine(lambda engine, batch: None)
     engine.add_event_handler(Events.STARTED(once=1), lambda: None)
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    schedulers = [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+    optimizer.step()
     return {
         "an Engine": engine,
         "a handler with a filter": engine._event_handlers[Events.STARTED][0][0],
@@ -73,6 +79,9 @@ def examples(folder):
         "a Module": torch.nn.Identity(),
         "a compiled Module": torch.compile(torch.nn.Identity(), backend="eager"),
         "a Module's state": torch.nn.Identity().state_dict(),
+        "a Tensor": torch.zeros(1),
+        "an Optimizer": optimizer,
+        "a SequentialLR": torch.optim.lr_scheduler.SequentialLR(optimizer, schedulers, []),
         "a Parser": pytest.Parser(_ispytest=True),
     }
 

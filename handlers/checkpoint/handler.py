@@ -22,7 +22,8 @@ from ..engine.run import Run
 from ..engine.scores import Scorer, ScoreSource, check_score_source, metric_named
 from . import loading, payload
 from .naming import Naming, default_pattern
-from .resume.resumer import Resumer
+from .resume.observer import Observer
+from .resume.resumer import ResumeEvents, Resumer
 from .retention import Item, Retention, items_from, state_of
 from .series import Kept, Save, Series, newest_intact
 from .stores import store_for
@@ -52,6 +53,7 @@ class Checkpoint(Serializable):
     """
 
     SAVED_CHECKPOINT = CheckpointEvents.SAVED_CHECKPOINT
+    RESUMED = ResumeEvents.RESUMED
     Item = Item
     load_objects = staticmethod(loading.load_objects)
     get_default_score_fn = staticmethod(loading.get_default_score_fn)
@@ -195,6 +197,7 @@ class Checkpoint(Serializable):
                 self._trainer.mark_trainer()
             self._trainer.mark_saved()
             self._trainer.track_progress()
+            Observer.of(self._trainer, objects)
             _register_events(self._trainer.engine)
 
     @property
@@ -337,5 +340,6 @@ def _as_step(step: Any) -> float:
 
 
 def _register_events(engine: Engine) -> None:
-    if not engine.has_registered_events(CheckpointEvents.SAVED_CHECKPOINT):
-        engine.register_events(*CheckpointEvents)
+    for event in (*CheckpointEvents, *ResumeEvents):
+        if not engine.has_registered_events(event):
+            engine.register_events(event)

@@ -3,7 +3,7 @@
 import copy
 import io
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,15 @@ def find_trainer(objects: Mapping[str, Any]) -> Engine | None:
     """The only Engine among the objects, or else the one called "trainer"."""
     engines = {keys: each for keys, each in objects_in(objects) if isinstance(each, Engine)}
     return next(iter(engines.values())) if len(engines) == 1 else engines.get(("trainer",))
+
+
+def is_loader(each: Any) -> bool:
+    return isinstance(each, Iterable) and not isinstance(each, Module | Mapping | Metric)
+
+
+def is_consolidated(each: Any) -> bool:
+    """ZeroRedundancyOptimizer keeps a share of its state on each rank."""
+    return hasattr(type(each), "consolidate_state_dict")
 
 
 def check_objects(argument: str, objects: Any, method: str) -> None:
@@ -57,8 +66,7 @@ def collect(objects: Mapping[str, Any], writer: int, rank: int) -> dict[str, Any
     def state_of(each: Any) -> Any:
         if isinstance(each, Module):
             return bare_state(each)
-        # ZeroRedundancyOptimizer keeps a share of its state on each rank.
-        if hasattr(type(each), "consolidate_state_dict"):
+        if is_consolidated(each):
             each.consolidate_state_dict(to=writer)
             return each.state_dict() if rank == writer else {}
         return each.state_dict()
@@ -83,11 +91,19 @@ def pair_up(objects: Mapping[str, Any], payload: Any) -> list[tuple[Any, Any]]:
         payload = {next(iter(objects)): _without_self(payload)}
     elif len(objects) == 2 and SELF_KEY in objects and not payload.keys() >= objects.keys():
         payload = {**dict.fromkeys(objects, _without_self(payload)), SELF_KEY: payload.get(SELF_KEY)}
-    pairs = {place: (each, _at(payload, place)) for place, each in objects_in(objects)}
+    pairs = {place: (each, state_at(payload, place)) for place, each in objects_in(objects)}
     for place, (_, state) in pairs.items():
         if shard := next((inner for inner, value in leaves(state, keys=place) if is_shard(value)), None):
             raise ValueError(f"The checkpoint has only one rank's shard of {spell(shard)}, so it cannot load")
     return list(pairs.values())
+
+
+def state_at(tree: Any, place: Keys) -> Any:
+    for key in place:
+        if key not in (keys := [each for each, _ in children(tree) or ()]):
+            raise ValueError(f"The checkpoint has nothing at {spell(place)}. In its place it has {keys}.")
+        tree = tree[key]
+    return tree
 
 
 def load(target: Any, state: Any, **options: Any) -> None:
@@ -99,13 +115,15 @@ def load(target: Any, state: Any, **options: Any) -> None:
 
 
 def find_nan(objects: Mapping[str, Any], states: Mapping[str, Any]) -> str | None:
-    """Where the first NaN is. A metric may hold one by right."""
-    for place, each in objects_in(objects):
-        if not isinstance(each, Metric):
-            for inner, value in leaves(_at(states, place), keys=place):
-                if has_nan(value):
-                    return spell(inner)
-    return None
+    """Where the first NaN is."""
+    places = (find_nan_in(each, state_at(states, place), place) for place, each in objects_in(objects))
+    return next(filter(None, places), None)
+
+
+def find_nan_in(each: Any, state: Any, place: Keys) -> str | None:
+    """A metric may hold one by right."""
+    values = () if isinstance(each, Metric) else leaves(state, keys=place)
+    return next((spell(inner) for inner, value in values if has_nan(value)), None)
 
 
 def has_nan(value: Any) -> bool:
@@ -141,11 +159,3 @@ def _without_self(payload: Any) -> Any:
         payload = copy.copy(payload)
         del payload[SELF_KEY]
     return payload
-
-
-def _at(tree: Any, place: Keys) -> Any:
-    for key in place:
-        if key not in (keys := [each for each, _ in children(tree) or ()]):
-            raise ValueError(f"The checkpoint has nothing at {spell(place)}. In its place it has {keys}.")
-        tree = tree[key]
-    return tree

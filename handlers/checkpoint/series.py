@@ -11,7 +11,7 @@ from ...distributed.exchange.channel import Channel
 from ..engine.run import Run
 from . import payload
 from .naming import Naming
-from .resume.record import capture_record, find_nan_in_buffers
+from .resume.record import capture_record, find_nan_in_record, find_unloadable_in_record
 from .retention import Item, Retention, state_of
 from .stores.base import Contents, DamagedFileError, Label, Listing, Store
 
@@ -64,7 +64,7 @@ class Series:
         with channel.guard(self.tag):
             states = payload.collect(save.objects, self.writer, channel.rank)
             if save.trainer is not None and self.store.can_resume:
-                record = capture_record(save.trainer, save.objects, channel, self.writer, self.tag)
+                record = capture_record(save.trainer, save.objects, states, channel, self.writer, self.tag)
             # No file may change until every rank is known to have got this far.
             channel.gather(self.tag)
             outcome = self._write(save, item, serial, states, record) if self._is_writer else None
@@ -81,9 +81,11 @@ class Series:
         """On the writer. Nothing is removed until the new checkpoint is safe."""
         naming, retention, warning = self.naming, self.retention, None
         states, record = map_tensors(lambda tensor: tensor.cpu(), (states, record))
-        if place := payload.find_nan(save.objects, states) or find_nan_in_buffers(record):
+        if place := payload.find_nan(save.objects, states) or find_nan_in_record(record):
             return False, f"Checkpoint does not save {item.filename}: there is NaN in {place}"
-        if self.store.can_resume and (place := payload.find_unloadable(states)):
+        if self.store.can_resume and (
+            place := payload.find_unloadable(states) or find_unloadable_in_record(record)
+        ):
             warning = (
                 f"The files {naming.series} will not resume, or open with weights_only=True, because "
                 f"of {place}. Make it plain data, or allow it with torch.serialization.add_safe_globals."

@@ -78,6 +78,11 @@ def fire_wrapped(engine: Engine, event: Any, wrap: Callable[[Handler], Handler])
         entries[event] = [(originals.get(id(handler), handler), *rest) for handler, *rest in entries[event]]
 
 
+def fire_epoch_terminated(engine: Engine, steps: int) -> None:
+    """Only the private method passes an argument on."""
+    engine._fire_event(Events.TERMINATE_SINGLE_EPOCH, iter_counter=steps)
+
+
 def profiler_edge(handler: Handler) -> int:
     """ignite's profiler times an event from its first handler (-1) to its last (1). Any other gives 0."""
     if inspect.ismethod(handler) and handler.__qualname__.startswith("BasicTimeProfiler._as_"):

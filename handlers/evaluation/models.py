@@ -37,21 +37,25 @@ _Named = Iterable[tuple[str, Any]]
 def models_behind(evaluator: Engine) -> dict[str, Module]:
     """By how the step spells them, such as ``nets['generator']``, which is the same on all ranks."""
     roots = [("the step", internals.step_of(evaluator)), ("engine", evaluator)]
+    return dict(reachable(roots, Module))
+
+
+def reachable(roots: _Named, kind: type) -> Iterator[tuple[str, Any]]:
+    """The objects of that kind that the roots refer to, nearest first."""
     queue = deque((name, value, _MOST_HOPS) for name, value in roots)
-    seen, models, mentioned = set(), {}, {"__call__", "forward"}
+    seen, mentioned = set(), {"__call__", "forward"}
     while queue and len(seen) < _MOST_VALUES:
         name, value, hops = queue.popleft()
         if id(value) in seen or isinstance(value, torch.Tensor | Number | str | bytes | None):
             continue
         seen.add(id(value))
-        if isinstance(value, Module):
-            models[name] = value
+        if isinstance(value, kind):
+            yield name, value
         if isinstance(value, dict | list | tuple | deque):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             queue += ((f"{name}[{_label(key)}]", item, hops) for key, item in islice(items, _MOST_ITEMS))
         if hops and type(value) not in (dict, list, tuple):
             queue += ((inner, each, hops - 1) for inner, each in _referents(name, value, mentioned))
-    return models
 
 
 def _label(key: Any) -> str:

@@ -37,3 +37,15 @@ def names_in(folder):
 def steps_in(path):
     state = torch.load(path, weights_only=True)
     return state.get("model", state)["steps"].item()
+
+
+def seeded(model):
+    """With the same weights each time, also where threads share torch's generator."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data = torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def weights_of(model):
+    return [parameter.tolist() for parameter in model.parameters()]

@@ -1,9 +1,11 @@
 """What differs from rank to rank: the random generators, and buffers such as BatchNorm's statistics."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,8 +13,12 @@ from ....common.generators import generator_states, set_generator_states
 from ....distributed.backends.base import Backend
 from ....distributed.exchange import wire
 from ....distributed.exchange.channel import Channel
+from ...engine.stopping import logger
 from ..payload import objects_in
 from ..wrappers import bare_name
+from .parameters import of_kind
+
+_DROPOUTS = nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d | nn.AlphaDropout
 
 
 def gather_rank_states(objects: Mapping[str, Any], channel: Channel, writer: int, tag: str) -> list[Any]:
@@ -24,11 +30,13 @@ def gather_rank_states(objects: Mapping[str, Any], channel: Channel, writer: int
     own = {name: buffer.cpu() for name, buffer in own.items()}
     in_payload = channel.gather(tag, _digests(own) if is_writer else None)[writer]
     differing = {name: own[name] for name, digest in _digests(own).items() if digest != in_payload.get(name)}
-    return channel.gather(tag, {"generators": generators, "buffers": differing})
+    unsynced = [name for name, ddp in _ddps(objects).items() if not ddp.require_forward_param_sync]
+    return channel.gather(tag, {"generators": generators, "buffers": differing, "unsynced": unsynced})
 
 
 def restore_rank_state(objects: Mapping[str, Any], states: list[Any], backend: Backend) -> None:
     """A rank that the saved job did not have keeps its own generators."""
+    _report_losses(objects, states, backend)
     if backend.rank >= len(states):
         return
     state = states[backend.rank]
@@ -36,7 +44,32 @@ def restore_rank_state(objects: Mapping[str, Any], states: list[Any], backend: B
         for name, buffer in _buffers(objects, with_broadcast=True).items():
             if name in state["buffers"] and state["buffers"][name].shape == buffer.shape:
                 buffer.detach().copy_(state["buffers"][name])
+        for name, ddp in _ddps(objects).items():
+            if name in state.get("unsynced", ()):
+                ddp.require_forward_param_sync = False
     _set_generators(state["generators"], backend)
+
+
+def _report_losses(objects: Mapping[str, Any], states: list[Any], backend: Backend) -> None:
+    # Statistics that drift apart are usual in a sound job, and any rank's serve.
+    lost = sorted({name for state in states for name in state["buffers"]})
+    if lost and len(states) != backend.size and backend.rank == 0:
+        message = (
+            "At another world size, all ranks get the writer's copy of %d buffers that differed, such as %s"
+        )
+        logger.warning(message, len(lost), lost[0])
+    if backend.shares_process and backend.size > 1 and backend.device.type == "cpu":
+        parts = (part for model in of_kind(objects, Module).values() for part in model.modules())
+        if any(isinstance(part, _DROPOUTS) and part.p > 0 for part in parts):
+            warnings.warn(
+                "These ranks are threads that share one random generator, so dropout does not go on as in an "
+                'undisturbed run. Start them as processes, such as with backend="gloo".',
+                stacklevel=1,
+            )
+
+
+def _ddps(objects: Mapping[str, Any]) -> dict[str, DistributedDataParallel]:
+    return of_kind(objects, DistributedDataParallel)
 
 
 def _buffers(objects: Mapping[str, Any], with_broadcast: bool) -> dict[str, torch.Tensor]:
@@ -49,7 +82,9 @@ def _buffers(objects: Mapping[str, Any], with_broadcast: bool) -> dict[str, torc
 
 
 def _broadcasts_buffers(model: Module) -> bool:
-    return isinstance(model, DistributedDataParallel) and bool(model.broadcast_buffers)
+    """After a step under ``no_sync``, the next one does not."""
+    is_ddp = isinstance(model, DistributedDataParallel)
+    return is_ddp and bool(model.broadcast_buffers and model.require_forward_param_sync)
 
 
 def _digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

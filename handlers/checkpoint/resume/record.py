@@ -1,12 +1,6 @@
-"""What a checkpoint holds of a run beside ``to_save``: its progress, companions, results and ranks.
+"""What a checkpoint holds of a run beside ``to_save``. Files of version 1 have the keys of `NO_RECORD`."""
 
-The companions are the metrics and the early stopping that belong to the trainer.
-"""
-
-import warnings
-from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -14,12 +8,20 @@ import numpy as np
 import torch
 
 from ....common.nested import leaves
-from ....common.protocols import NoStateError, SavedWithRun
 from ....distributed.exchange.channel import Channel
-from ...early_stopping import EarlyStopping
 from ...engine.run import Run
 from .. import payload
+from .companions import capture_companions, companions_of
+from .freezing import capture_frozen
+from .gradients import capture_gradients
+from .hyperparameters import capture_hyperparameters
+from .next_step import capture_next_step
+from .observer import Observer
+from .own_states import capture_own_states
+from .param_groups import capture_groups
 from .rank_state import gather_rank_states
+from .schedulers import capture_lambdas
+from .stoppers import capture_stoppers, stoppers_of
 
 NO_RECORD: Mapping[str, Any] = {"progress": None, "companions": {}, "results": [], "ranks": []}
 """Stands in for the record in a file of ignite's."""
@@ -28,34 +30,44 @@ _MOST_ELEMENTS = 1 << 16
 
 
 def capture_record(
-    trainer: Run, objects: Mapping[str, Any], channel: Channel, writer: int, tag: str
+    trainer: Run,
+    objects: Mapping[str, Any],
+    states: Mapping[str, Any],
+    channel: Channel,
+    writer: int,
+    tag: str,
 ) -> dict[str, Any]:
-    """Every rank calls it."""
-    progress = trainer.progress
+    """Every rank calls it, with its ``states`` of the objects. Only the writer's record is whole."""
+    progress, observer = trainer.progress, Observer.of(trainer, objects)
     return {
         "progress": progress and asdict(progress),
-        "companions": _collect_companions(trainer, objects, channel, tag),
+        "companions": capture_companions(companions_of(trainer, objects, stoppers_of(trainer)), channel, tag),
         "results": channel.gather(tag, _collect_results(trainer)),
         "ranks": gather_rank_states(objects, channel, writer, tag),
+        "own_states": capture_own_states(objects, states, channel, writer, tag),
+        "gradients": capture_gradients(objects, observer.optimizers, channel, writer, tag),
+        "frozen": capture_frozen(objects, observer.script),
+        "groups": capture_groups(objects, observer.script),
+        "lambdas": capture_lambdas(objects),
+        "hyperparameters": capture_hyperparameters(objects, observer.script),
+        "stoppers": capture_stoppers(trainer, objects),
+        "next_step": capture_next_step(trainer.engine, progress, observer),
     }
 
 
-def find_nan_in_buffers(record: Mapping[str, Any] | None) -> str | None:
-    for rank, state in enumerate(record["ranks"] if record else []):
+def find_nan_in_record(record: Mapping[str, Any] | None) -> str | None:
+    """Gradients may have NaN: a GradScaler skips their step."""
+    if record is None:
+        return None
+    for rank, state in enumerate(record["ranks"]):
         for name, buffer in state["buffers"].items():
             if payload.has_nan(buffer):
                 return f"{name} on rank {rank}"
-    return None
+    return record["own_states"]["nan"]
 
 
-def restore_companions(trainer: Run, objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
-    """The user did not ask for these, so one that has changed since must not prevent the resume."""
-    for name, companion in _companions(trainer, objects).items():
-        try:
-            if name in states:
-                companion.load_state_dict(states[name])
-        except ValueError as error:
-            warnings.warn(f"{type(companion).__name__} starts afresh. {error}", stacklevel=1)
+def find_unloadable_in_record(record: Mapping[str, Any] | None) -> str | None:
+    return None if record is None else record["own_states"]["unloadable"]
 
 
 def restore_results(trainer: Run, results: Mapping[str, Any]) -> None:
@@ -63,48 +75,6 @@ def restore_results(trainer: Run, results: Mapping[str, Any]) -> None:
     trainer.engine.state.output = results["output"]
     for run, metrics in zip((trainer, *trainer.evaluators), results["metrics"], strict=False):
         run.engine.state.metrics.update(metrics)
-
-
-def _collect_companions(
-    trainer: Run, objects: Mapping[str, Any], channel: Channel, tag: str
-) -> dict[str, Any]:
-    """A metric's state takes all ranks, so it is left out unless all have that metric."""
-    companions = _companions(trainer, objects)
-    by_rank = channel.gather(tag, list(companions))
-    states = {}
-    for name in (name for name in by_rank[0] if all(name in names for names in by_rank)):
-        try:
-            with suppress(NoStateError):
-                states[name] = _loadable(companions[name].state_dict(), name)
-        except TypeError as error:
-            warnings.warn(f"{name} is not saved, and will start afresh after a resume. {error}", stacklevel=1)
-    return states
-
-
-def _loadable(state: Any, name: str) -> Any:
-    if place := payload.find_unloadable(state, (name,)):
-        raise TypeError(f"It would not load because of {place}.")
-    return state
-
-
-def _companions(trainer: Run, objects: Mapping[str, Any]) -> dict[str, Any]:
-    """By class and number, such as "Accuracy 1". Those in ``to_save`` are left out."""
-    found = [each for run in trainer.evaluators for each in run.handlers if isinstance(each, EarlyStopping)]
-    found += [each for each in trainer.handlers if isinstance(each, EarlyStopping) or _is_our_metric(each)]
-    seen = {id(each) for _, each in payload.objects_in(objects)}
-    counts: Counter[str] = Counter()
-    named = {}
-    for each in found:
-        if id(each) not in seen:
-            seen.add(id(each))
-            counts[kind := type(each).__name__] += 1
-            named[f"{kind} {counts[kind]}"] = each
-    return named
-
-
-def _is_our_metric(handler: Any) -> bool:
-    # By its class, since one of ignite's metrics claims to have any attribute.
-    return issubclass(type(handler), SavedWithRun) and handler._is_saved_with_run()
 
 
 def _collect_results(trainer: Run) -> dict[str, Any]:

@@ -5,14 +5,19 @@ after those handlers, and after those of EPOCH_STARTED for an unfinished epoch. 
 the file was written, so whatever they reset or step on must be undone.
 """
 
+import copy
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ignite.engine import Engine, Events
+from ignite.engine import Engine, EventEnum, Events
+from ignite.handlers import FastaiLRFinder
 
+from ....common.nested import spell
+from ....distributed.data.training import TrainLoader
 from ....distributed.discovery import GroupLike, channel_of
+from ....distributed.exchange.channel import Channel
 from ...engine import internals
 from ...engine.phases import Phase, add_in_phase
 from ...engine.progress import Progress
@@ -20,11 +25,31 @@ from ...engine.run import Run
 from ...engine.stopping import StopReason, logger
 from .. import payload
 from ..stores.base import Contents
+from .companions import companions_of, restore_companions
+from .gradients import restore_gradients
+from .hyperparameters import hyperparameters_now, warn_of_overruled
+from .next_step import RepeatedStart
+from .objects import SavedObjects
+from .observer import Observer
+from .own_states import with_own_states
 from .rank_state import restore_rank_state
-from .record import NO_RECORD, restore_companions, restore_results
+from .record import NO_RECORD, restore_results
 from .rewind import complete_epoch, progress_in, rewind_data, rewind_engine
+from .stoppers import SavedStoppers
 
 _TAG = "the resume of Checkpoint"
+
+
+class ResumeEvents(EventEnum):
+    RESUMED = "resumed"
+
+
+class _Saved(NamedTuple):
+    """What is held between the first load and the last."""
+
+    objects: SavedObjects
+    stoppers: SavedStoppers
+    user_state: Mapping[str, Any]
 
 
 class Resumer:
@@ -46,8 +71,8 @@ class Resumer:
         run.has_resumer = True
         self.resumed_at: Progress | None = None
         self._run, self._objects, self._fetch, self._group = run, objects, fetch, group
-        self._states: list[tuple[Any, Any]] = []
-        self._user_state: dict[str, Any] = {}
+        self._saved: _Saved | None = None
+        self._repeated_start = RepeatedStart(run.engine)
         self._record = NO_RECORD
         self._is_ending_step = False
         self._waiting_save: Callable[[], None] | None = None
@@ -57,6 +82,7 @@ class Resumer:
         add_in_phase(trainer, Events.EPOCH_STARTED, self._settle, Phase.MEASURE)
         add_in_phase(trainer, step_ends, self._step_is_ending, Phase.CLEAR)
         add_in_phase(trainer, step_ends, self._step_has_ended, Phase.SAVE)
+        add_in_phase(trainer, Events.COMPLETED, self._trial_has_ended, Phase.LAST)
 
     def when_resumable(self, asking: Engine, save: Callable[[], None]) -> None:
         """While the trainer validates, only some of its event's handlers have run, so the save waits."""
@@ -74,38 +100,65 @@ class Resumer:
         if save is not None and not self._run.has_diverged:
             save()
 
+    def _trial_has_ended(self, trainer: Engine) -> None:
+        self._run.is_resuming = False
+
     def _load(self, trainer: Engine) -> None:
         channel = channel_of(self._group)
-        self.resumed_at, self._waiting_save, self._is_ending_step = None, None, False
+        self.resumed_at, self._saved, self._waiting_save, self._is_ending_step = None, None, None, False
+        if any(isinstance(each, FastaiLRFinder) for each in self._run.handlers):
+            # Its trial is no part of the training. As during a resume, nothing is scored or saved.
+            self._run.is_resuming = True
+            return
         with channel.guard(_TAG):
             if (fetched := self._fetch()) is None:
                 return
             path, contents = fetched
-            pairs = payload.pair_up(self._objects(), contents.payload)
-            saved = next(state for each, state in pairs if each is trainer)
-            self._states = [(each, state) for each, state in pairs if each is not trainer]
-            self._user_state = {key: saved[key] for key in trainer.state_dict_user_keys if key in saved}
             self._record = record = contents.record or NO_RECORD
+            objects, pairs = self._objects(), self._own_pairs(contents, channel)
+            saved = next(state for each, state in pairs.values() if each is trainer)
+            others = {place: pair for place, pair in pairs.items() if pair[0] is not trainer}
+            self._saved = _Saved(
+                SavedObjects(others, objects, record, Observer.of(self._run, objects).script),
+                SavedStoppers(self._run, objects, record),
+                copy.deepcopy({key: saved[key] for key in trainer.state_dict_user_keys if key in saved}),
+            )
             progress = Progress(**record["progress"]) if record["progress"] else progress_in(saved)
             self.resumed_at = rewind_engine(trainer, saved, progress)
-            self._load_objects()
+            self._saved.objects.load(is_last=False)
             self._run.is_resuming = True
         channel.gather(_TAG)
         if channel.rank == 0:
             message = "Checkpoint resumes from %s, at epoch %d, iteration %d"
             logger.info(message, path, progress.epoch, progress.iteration)
 
+    def _own_pairs(self, contents: Contents, channel: Channel) -> dict[str, tuple[Any, Any]]:
+        """Each object and this rank's state of it, by place."""
+        places = (spell(place) for place, _ in payload.objects_in(self._objects()))
+        pairs = dict(zip(places, payload.pair_up(self._objects(), contents.payload), strict=True))
+        if (own := self._record.get("own_states")) is None:
+            return pairs
+        return with_own_states(pairs, own, len(self._record["ranks"]), channel, _TAG)
+
     def _go_on(self, trainer: Engine) -> None:
-        if (progress := self.resumed_at) is None:
+        if (progress := self.resumed_at) is None or self._saved is None:
             return
         state = trainer.state
         # The causes of other stops, such as a signal, ended with the process.
-        if progress.stop is not None and progress.stop[0] == "EarlyStopping":
+        if (
+            progress.stop is not None
+            and progress.stop[0] == "EarlyStopping"
+            and self._saved.stoppers.still_stop()
+        ):
             state.epoch = progress.epoch
             self._run.stop(StopReason(*progress.stop), channel_of(self._group).rank, logging.INFO)
 
         if progress.steps is None or trainer.should_terminate:
             self._settle(trainer)
+        elif how := self._record.get("next_step", {}).get("ends_epoch"):
+            state.epoch = progress.epoch
+            trainer.fire_event(Events.EPOCH_STARTED)
+            _terminate_epoch(trainer, progress.steps, skips_completed=how is not True)
         elif progress.steps == state.epoch_length:
             # The engine cannot run an epoch of no steps.
             state.epoch = progress.epoch
@@ -116,22 +169,46 @@ class Resumer:
             self._settle(trainer)
 
     def _settle(self, trainer: Engine) -> None:
-        if not self._run.is_resuming or self.resumed_at is None:
+        if (saved := self._saved) is None or self.resumed_at is None:
             return
-        channel = channel_of(self._group)
+        channel, objects, record = channel_of(self._group), self._objects(), self._record
         with channel.guard(_TAG):
-            self._load_objects()
-            vars(trainer.state).update(self._user_state)
-            restore_companions(self._run, self._objects(), self._record["companions"])
-            if results := self._record["results"]:
+            saved.objects.load(is_last=True)
+            saved.stoppers.load()
+            vars(trainer.state).update(saved.user_state)
+            companions = companions_of(self._run, objects, stoppers=())
+            restore_companions(companions, record["companions"])
+            if results := record["results"]:
                 restore_results(self._run, results[channel.rank % len(results)])
-            is_saved = any(each is trainer.state.dataloader for each, _ in self._states)
+            is_saved = trainer.state.dataloader in saved.objects
             rewind_data(trainer, self.resumed_at, knows_its_place=is_saved)
             restore_rank_state(self._objects(), self._record["ranks"], channel.backend)
-        self._states, self._record = [], NO_RECORD
+            if "gradients" in record:
+                restore_gradients(
+                    {**companions, **objects}, record["gradients"], len(record["ranks"]), channel
+                )
+            loses_batch = is_saved and not isinstance(trainer.state.dataloader, TrainLoader)
+            self._repeated_start.expect(record.get("next_step", {}), objects, channel.backend, loses_batch)
+        self._saved, self._record = None, NO_RECORD
         self._run.finish_resuming(self.resumed_at)
         channel.gather(_TAG)
+        self._fire_resumed(trainer, record.get("hyperparameters"))
 
-    def _load_objects(self) -> None:
-        for each, state in self._states:
-            payload.load(each, state)
+    def _fire_resumed(self, trainer: Engine, saved_start: Mapping[str, str] | None) -> None:
+        objects, event = self._objects(), trainer.last_event_name
+        restored = hyperparameters_now(objects)
+        trainer.fire_event(ResumeEvents.RESUMED)
+        # The handlers that follow may ask which event this is.
+        trainer.last_event_name = event
+        if saved_start is not None:
+            warn_of_overruled(objects, Observer.of(self._run, objects).script, saved_start, restored)
+
+
+def _terminate_epoch(trainer: Engine, steps: int, skips_completed: bool) -> None:
+    """As the engine does after ``terminate_epoch``, which was called at the step of the file."""
+    internals.fire_epoch_terminated(trainer, steps)
+    data = trainer.state.dataloader
+    internals.set_batches(trainer, None if data is None else iter(data))
+    internals.set_steps_already_done(trainer, 0)
+    if not skips_completed:
+        complete_epoch(trainer)

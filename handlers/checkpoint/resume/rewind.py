@@ -49,7 +49,11 @@ def rewind_data(trainer: Engine, progress: Progress, *, knows_its_place: bool) -
         # set_data has made its iterator already, at the old position.
         internals.set_batches(trainer, None)
         return
-    if data is None or knows_its_place or internals.winds_its_data_forward(trainer):
+    if data is None or internals.winds_its_data_forward(trainer):
+        return
+    if knows_its_place:
+        # Now, since starting a pass may draw a seed, and the generators are restored after this.
+        internals.set_batches(trainer, None if internals.is_done(trainer) else iter(data))
         return
     # An iterator that outlasts an epoch is a stream, with no beginning to count from.
     if isinstance(data, Iterator) and trainer.state.epoch_length is not None:

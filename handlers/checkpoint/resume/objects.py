@@ -1,0 +1,71 @@
+"""The user's objects with their saved states, which a resume loads twice."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ....common.nested import map_tensors
+from .. import payload
+from .freezing import replay_freezing
+from .param_groups import Regrouping
+from .schedulers import fitted_to_groups, replay_lambdas
+from .settings import Script
+
+
+class SavedObjects:
+    """``pairs`` has each object and this rank's state of it, by place."""
+
+    def __init__(
+        self,
+        pairs: Mapping[str, tuple[Any, Any]],
+        objects: Mapping[str, Any],
+        record: Mapping[str, Any],
+        script: Script,
+    ) -> None:
+        self._pairs, self._script = pairs, script
+        self._frozen, self._lambdas = record.get("frozen", {}), record.get("lambdas", {})
+        self._regroupings = {
+            place: Regrouping(place, pairs[place][0], saved, objects, script)
+            for place, saved in record.get("groups", {}).items()
+            if place in pairs and isinstance(pairs[place][0], Optimizer)
+        }
+
+    def __contains__(self, wanted: Any) -> bool:
+        return any(each is wanted for each, _ in self._pairs.values())
+
+    def load(self, *, is_last: bool) -> None:
+        for place, (each, state) in self._pairs.items():
+            if not is_last:
+                state = _copy_for(each, state)
+            if place in self._regroupings:
+                state = self._regroupings[place].regroup(state)
+            elif isinstance(each, LRScheduler):
+                state = self._for_scheduler(place, each, state, is_last)
+            payload.load(each, state)
+            if place in self._frozen:
+                replay_freezing(each, self._frozen[place], self._script)
+
+    def _for_scheduler(self, place: str, scheduler: Any, state: Any, is_last: bool) -> Any:
+        # Or torch would warn that the optimizer has yet to step, if the scheduler's step comes first now.
+        scheduler.optimizer._opt_called = True
+        regroupings = (each for each in self._regroupings.values() if each.optimizer is scheduler.optimizer)
+        if (sources := next((each.sources for each in regroupings), None)) is not None:
+            return fitted_to_groups(state, scheduler.state_dict(), sources)
+        if place in self._lambdas and hasattr(scheduler, "lr_lambdas"):
+            replay_lambdas(place, scheduler.lr_lambdas, self._lambdas[place], is_last)
+            return {**state, "lr_lambdas": state["lr_lambdas"][: len(scheduler.lr_lambdas)]}
+        return state
+
+
+def _copy_for(each: Any, state: Any) -> Any:
+    """Many objects keep the lists and tensors that they load, and handlers would change the saved state.
+
+    A model copies what it loads, and an optimizer's tensors are large and change only when it steps.
+    """
+    if isinstance(each, Module):
+        return state
+    return map_tensors(lambda tensor: tensor, state) if isinstance(each, Optimizer) else copy.deepcopy(state)

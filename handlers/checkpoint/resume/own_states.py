@@ -1,0 +1,98 @@
+"""The states in ``to_save`` that differ by rank, such as a loader's. The payload has the writer's."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ....common.nested import spell
+from ....distributed.exchange.channel import Channel
+from .. import payload
+from .differences import digest, send_to_writer, unlike_the_writers, unpack
+
+
+def capture_own_states(
+    objects: Mapping[str, Any], states: Mapping[str, Any], channel: Channel, writer: int, tag: str
+) -> dict[str, Any]:
+    """Every rank calls it. ``nan`` and ``unloadable`` say where some rank's own state has such a fault."""
+    found = {spell(place): (place, each) for place, each in payload.objects_in(objects)}
+    parts = {name: _own_part(each, payload.state_at(states, place)) for name, (place, each) in found.items()}
+    own = unlike_the_writers(parts, channel, writer)
+    nans = (payload.find_nan_in(found[name][1], state, found[name][0]) for name, state in own.items())
+    unloadable = (payload.find_unloadable(state, found[name][0]) for name, state in own.items())
+    by_rank = channel.gather(
+        tag, (list(own), next(filter(None, nans), None), next(filter(None, unloadable), None))
+    )
+    names, nans, unloadable = zip(*by_rank, strict=True)
+    return {
+        "differing": sorted({name for each in names for name in each}),
+        "by_rank": send_to_writer(own, channel, writer, tag),
+        "nan": _on_first_rank(nans),
+        "unloadable": _on_first_rank(unloadable),
+    }
+
+
+def with_own_states(
+    pairs: Mapping[str, tuple[Any, Any]],
+    saved: Mapping[str, Any],
+    saved_size: int,
+    channel: Channel,
+    tag: str,
+) -> dict[str, tuple[Any, Any]]:
+    """Takes each object and the writer's state, by place, and gives it this rank's. Every rank calls it."""
+    if saved_size != channel.size:
+        return _for_another_size(pairs, saved["differing"], saved_size, channel, tag)
+    own = unpack(saved["by_rank"].get(channel.rank))
+    return {
+        name: (each, _joined(each, state, own[name]) if name in own else state)
+        for name, (each, state) in pairs.items()
+    }
+
+
+def _for_another_size(
+    pairs: Mapping[str, tuple[Any, Any]], differing: list[str], saved_size: int, channel: Channel, tag: str
+) -> dict[str, tuple[Any, Any]]:
+    """With the writer's state of a loader, all ranks would read the writer's data. So that is left out."""
+    loaders = {name: each for name, (each, _) in pairs.items() if payload.is_loader(each)}
+    lost = [name for name in loaders if name in differing]
+    if saved_size == 1:
+        # One rank had nobody to differ from.
+        by_rank = channel.gather(tag, {name: digest(each.state_dict()) for name, each in loaders.items()})
+        lost = [name for name in loaders if len({digests.get(name) for digests in by_rank}) > 1]
+    outcomes = [f"to_save{name} is not restored, and may repeat or skip samples" for name in lost]
+    outcomes += [
+        f"every rank gets the writer's state of to_save{name}"
+        for name in differing
+        if name in pairs and name not in lost
+    ]
+    if outcomes:
+        warnings.warn(
+            f"The checkpoint is from a world size of {saved_size} and this job's is {channel.size}, so "
+            f"states that differ by rank cannot be restored: {'; '.join(outcomes)}. To keep them, resume at "
+            "the same world size.",
+            stacklevel=1,
+        )
+    return {name: pair for name, pair in pairs.items() if name not in lost}
+
+
+def _own_part(each: Any, state: Any) -> Any:
+    """Parameters and optimizers are the writer's, and buffers are in `rank_state`."""
+    if isinstance(each, Module):
+        return {key: value for key, value in state.items() if key.endswith("_extra_state")}
+    return None if isinstance(each, Optimizer) or payload.is_consolidated(each) else state
+
+
+def _joined(each: Any, writers: Any, own: Any) -> Any:
+    if not isinstance(each, Module):
+        return own
+    # A copy keeps the modules' versions.
+    state = copy.copy(writers)
+    state.update(own)
+    return state
+
+
+def _on_first_rank(places: Iterable[str | None]) -> str | None:
+    return next((f"{place} on rank {rank}" for rank, place in enumerate(places) if place), None)
