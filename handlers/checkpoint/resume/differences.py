@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....common.nested import leaves
+from ....common.nested import leaves, map_tensors
 from ....distributed.exchange import wire
 from ....distributed.exchange.channel import Channel
 from ....distributed.group import Group
@@ -20,7 +20,7 @@ _MOST_BYTES_PER_GATHER = 1 << 24
 def digest(state: Any) -> str:
     """Unlike the wire's, it takes any state, and does not make a sparse tensor dense."""
     total = hashlib.sha256()
-    for keys, leaf in leaves(state):
+    for keys, leaf in leaves(state, _is_flat):
         total.update(repr(keys).encode() + _bytes_of(leaf))
     return total.hexdigest()[:24]
 
@@ -56,12 +56,18 @@ def unpack(packed: torch.Tensor | None) -> dict[str, Any]:
 
 def _pack(values: Mapping[str, Any]) -> bytes:
     """The wire takes less than a checkpoint does. The writer stores these bytes without opening them."""
-    torch.save(dict(values), buffer := io.BytesIO())
+    torch.save(map_tensors(lambda tensor: tensor.cpu(), dict(values)), buffer := io.BytesIO())
     return buffer.getvalue()
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+def _is_flat(container: Any) -> bool:
+    """Such as a long list of indices, which is quicker to take whole."""
+    is_list = isinstance(container, list | tuple)
+    return not container or (is_list and all(type(each) in (int, float, str) for each in container))
 
 
 def _bytes_of(leaf: Any) -> bytes:

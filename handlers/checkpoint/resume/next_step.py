@@ -27,7 +27,6 @@ def capture_next_step(trainer: Engine, progress: Progress | None, observer: Obse
         return {}
     has_started = trainer.state.iteration > progress.iteration
     return {
-        "has_batch": observer.fetched_for > progress.iteration,
         "has_started": has_started,
         "is_half_done": observer.stepped_for > progress.iteration,
         "ends_epoch": not has_started and trainer.should_terminate_single_epoch,
@@ -44,16 +43,7 @@ class RepeatedStart:
         add_in_phase(trainer, Events.ITERATION_STARTED, self._look, Phase.CLEAR)
         add_in_phase(trainer, Events.ITERATION_STARTED, self._compare, Phase.MEASURE)
 
-    def expect(
-        self, saved: Mapping[str, Any], objects: Mapping[str, Any], backend: Backend, loses_batch: bool
-    ) -> None:
-        """``loses_batch``: the data goes on from its saved state, and so after any batch that was fetched."""
-        if saved.get("has_batch") and loses_batch:
-            warnings.warn(
-                "The checkpoint was saved after the loader in to_save had given the next batch, so that "
-                f"batch is skipped. {_CURE}",
-                stacklevel=1,
-            )
+    def expect(self, saved: Mapping[str, Any], objects: Mapping[str, Any], backend: Backend) -> None:
         if saved.get("is_half_done"):
             warnings.warn(
                 "The checkpoint was saved in the middle of a step, which is now done again. What it had done "

@@ -49,6 +49,12 @@ class SavedObjects:
             if place in self._frozen:
                 replay_freezing(each, self._frozen[place], self._script)
 
+    def renumbered(self, hyperparameters: Mapping[str, str]) -> Mapping[str, str]:
+        """The saved ones, by the numbers that their parameter groups have now."""
+        for regrouping in self._regroupings.values():
+            hyperparameters = regrouping.renumbered(hyperparameters)
+        return hyperparameters
+
     def _for_scheduler(self, place: str, scheduler: Any, state: Any, is_last: bool) -> Any:
         # Or torch would warn that the optimizer has yet to step, if the scheduler's step comes first now.
         scheduler.optimizer._opt_called = True

@@ -23,16 +23,14 @@ class Observer:
     Attributes:
         script: How the script set the objects up.
         optimizers: Those in ``to_save``, and those that the trainer's step refers to.
-        fetched_for: The last iteration for which a batch was fetched.
         stepped_for: The last iteration for which the step was called.
     """
 
     def __init__(self, trainer: Engine) -> None:
         self.script = Script()
         self.optimizers: WeakSet[Optimizer] = WeakSet()
-        self.fetched_for = self.stepped_for = 0
+        self.stepped_for = 0
         add_in_phase(trainer, Events.STARTED, self._started, Phase.CLEAR)
-        add_in_phase(trainer, Events.GET_BATCH_COMPLETED, self._fetched, Phase.CLEAR)
         add_in_phase(trainer, Events.ITERATION_STARTED, self._stepping, Phase.LAST)
         internals.around_each_run(trainer, self._running)
 
@@ -51,14 +49,11 @@ class Observer:
         watch_steps(optimizer)
 
     def _started(self, trainer: Engine) -> None:
-        self.fetched_for = self.stepped_for = 0
+        self.stepped_for = 0
         self.script.run_started()
         if not self.optimizers:
             for _, optimizer in reachable([("the step", internals.step_of(trainer))], Optimizer):
                 self._watch(optimizer)
-
-    def _fetched(self, trainer: Engine) -> None:
-        self.fetched_for = trainer.state.iteration + 1
 
     def _stepping(self, trainer: Engine) -> None:
         if not (trainer.should_terminate or trainer.should_terminate_single_epoch):

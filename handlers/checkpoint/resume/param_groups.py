@@ -75,6 +75,17 @@ class Regrouping:
             optimizer.add_param_group({**options, "params": parameters})
         return state if self.sources is None else self._fitted(state, self.sources)
 
+    def renumbered(self, hyperparameters: Mapping[str, str]) -> Mapping[str, str]:
+        if self.sources is None:
+            return hyperparameters
+        prefix = f"{self._place}.param_groups"
+        return {name: value for name, value in hyperparameters.items() if not name.startswith(prefix)} | {
+            f"{prefix}[{number}]{name.removeprefix(old)}": value
+            for number, source in enumerate(self.sources)
+            for name, value in hyperparameters.items()
+            if name.startswith(old := f"{prefix}[{source}]")
+        }
+
     def _find(
         self, number: int, names: Sequence[Any], by_name: Mapping[str, torch.Tensor], scripted: _Groups
     ) -> list[torch.Tensor]:

@@ -15,7 +15,6 @@ from ignite.engine import Engine, EventEnum, Events
 from ignite.handlers import FastaiLRFinder
 
 from ....common.nested import spell
-from ....distributed.data.training import TrainLoader
 from ....distributed.discovery import GroupLike, channel_of
 from ....distributed.exchange.channel import Channel
 from ...engine import internals
@@ -187,21 +186,19 @@ class Resumer:
                 restore_gradients(
                     {**companions, **objects}, record["gradients"], len(record["ranks"]), channel
                 )
-            loses_batch = is_saved and not isinstance(trainer.state.dataloader, TrainLoader)
-            self._repeated_start.expect(record.get("next_step", {}), objects, channel.backend, loses_batch)
+            self._repeated_start.expect(record.get("next_step", {}), objects, channel.backend)
         self._saved, self._record = None, NO_RECORD
         self._run.finish_resuming(self.resumed_at)
         channel.gather(_TAG)
-        self._fire_resumed(trainer, record.get("hyperparameters"))
+        self._fire_resumed(trainer, saved.objects.renumbered(record.get("hyperparameters", {})))
 
-    def _fire_resumed(self, trainer: Engine, saved_start: Mapping[str, str] | None) -> None:
+    def _fire_resumed(self, trainer: Engine, saved_start: Mapping[str, str]) -> None:
         objects, event = self._objects(), trainer.last_event_name
         restored = hyperparameters_now(objects)
         trainer.fire_event(ResumeEvents.RESUMED)
         # The handlers that follow may ask which event this is.
         trainer.last_event_name = event
-        if saved_start is not None:
-            warn_of_overruled(objects, Observer.of(self._run, objects).script, saved_start, restored)
+        warn_of_overruled(objects, Observer.of(self._run, objects).script, saved_start, restored)
 
 
 def _terminate_epoch(trainer: Engine, steps: int, skips_completed: bool) -> None:

@@ -316,3 +316,19 @@ def test_ddp_keeps_each_ranks_buffers_until_it_next_syncs(ranks, tmp_path):
 
     for whole, _, resumed in ranks.run(lambda: [run("whole", 9), run("parts", 1), run("parts", 9)]):
         assert resumed == whole
+
+
+@pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
+@pytest.mark.filterwarnings("ignore:`TorchScript`:DeprecationWarning")
+def test_with_a_sharded_optimizer_and_gradients_in_ddps_buckets(ranks, tmp_path):
+    def build():
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        bare = seeded(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1)))
+        model = nn.parallel.DistributedDataParallel(bare, gradient_as_bucket_view=True)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.125)
+        trainer = create_supervised_trainer(model, optimizer, nn.MSELoss(), gradient_accumulation_steps=EVERY)
+        return {"trainer": trainer, "model": model, "optimizer": optimizer}
+
+    for whole, parts in ranks.run(one_step_at_a_time, build, tmp_path):
+        assert parts == whole

@@ -199,7 +199,6 @@ def test_a_function_that_the_run_gave_to_a_scheduler_is_reported(tmp_path):
     assert build("cured").on(Events.STARTED, own_function).run() == build("whole").run()
 
 
-@pytest.mark.filterwarnings("default::UserWarning")
 def test_a_changed_rate_is_reported_at_each_resume_until_it_is_changed_back(ranks, tmp_path):
     def rates(lr, stop_at):
         return Job(tmp_path, lr=lr).run(stop_at)[1]

@@ -9,8 +9,9 @@ from ignite.engine import Engine, Events
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from instep.distributed import launch, world
-from instep.handlers import Checkpoint
+from instep.distributed import launch, train_loader, world
+from instep.handlers import Checkpoint, EarlyStopping
+from instep.metrics import Average
 
 from checkpoints import counting_job, names_in, preempt
 
@@ -140,6 +141,29 @@ def test_on_another_world_size_other_objects_are_the_writers(ranks, tmp_path):
     with pytest.warns(UserWarning, match=r"every rank gets the writer's state of to_save\['held'\]\[0\]"):
         assert ranks.run(lambda: hold(tmp_path / "own", Holder(0)).value) == [10] * ranks.size
     assert ranks.run(lambda: hold(tmp_path / "alike", Holder(0)).value) == [10] * ranks.size
+    assert ranks.warnings == [[]] * ranks.size
+
+
+def test_states_that_are_alike_load_at_any_world_size_without_a_word(ranks, tmp_path):
+    def run(stop_at):
+        (trainer, model), loader = counting_job(), train_loader(torch.arange(24.0), 6)
+        optimizer = torch.optim.SGD(model.parameters())
+        to_save = {
+            "trainer": trainer,
+            "model": model,
+            "optimizer": optimizer,
+            "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
+            "stopper": EarlyStopping(2, "mean"),
+            "loader": loader,
+            "mean": Average(lambda batch: batch[:, None]),
+        }
+        to_save["mean"].attach(trainer, "mean")
+        Checkpoint(to_save, tmp_path, resume=True)
+        preempt(trainer, STEP(once=stop_at))
+        return trainer.run(loader).metrics.get("mean")
+
+    launch(run, 2, backend="threads", nprocs=4)
+    assert [float(mean) for mean in ranks.run(run, 9)] == [11.5] * ranks.size
     assert ranks.warnings == [[]] * ranks.size
 
 

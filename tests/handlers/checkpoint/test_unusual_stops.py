@@ -37,14 +37,14 @@ def test_an_epoch_that_was_ended_at_the_step_of_the_file_stays_ended(ranks, tmp_
         assert parts == whole
 
 
-def stopped_at(folder, event, set_up, data=range(4)):
+def stopped_at(folder, event, set_up):
     trainer, model = counting_job()
     to_save = {"trainer": trainer, "model": model}
     set_up(trainer, to_save)
     Checkpoint(to_save, folder, resume=True)
     if event is not None:
         preempt(trainer, event)
-    trainer.run(to_save.get("loader", data))
+    trainer.run(range(4))
     return trainer.seen
 
 
@@ -75,33 +75,6 @@ def test_those_that_change_nothing_are_not(tmp_path):
     assert stopped_at(tmp_path, None, reading) == [1, 2, 3]
 
 
-@pytest.mark.parametrize("event", [Events.GET_BATCH_COMPLETED(once=2), Events.ITERATION_STARTED(once=2)])
-def test_a_batch_that_a_saved_loader_had_already_given_is_reported(tmp_path, event):
-    class Loader:
-        given = 0
-
-        def __len__(self):
-            return 4
-
-        def __iter__(self):
-            while True:
-                self.given += 1
-                yield self.given
-
-        def state_dict(self):
-            return {"given": self.given}
-
-        def load_state_dict(self, state):
-            self.given = state["given"]
-
-    def set_up(trainer, to_save):
-        to_save["loader"] = Loader()
-
-    assert stopped_at(tmp_path, event, set_up) == [1]
-    with pytest.warns(UserWarning, match="that batch is skipped"):
-        assert stopped_at(tmp_path, None, set_up) == [3, 4, 5]
-
-
 def test_a_file_from_the_middle_of_a_step_is_reported(tmp_path):
     def build():
         trainer = Engine(lambda engine, batch: 1 / batch)
@@ -115,13 +88,13 @@ def test_a_file_from_the_middle_of_a_step_is_reported(tmp_path):
         assert build()[0].run([1, 1, 1]).iteration == 3
 
 
-@pytest.mark.filterwarnings("ignore:Run completed without loss diverging")
 def test_the_trial_of_a_rate_finder_is_neither_saved_nor_resumed(tmp_path):
     def run(epochs):
         trainer, model = counting_job()
         objects = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
         Checkpoint({"trainer": trainer, **objects}, tmp_path, n_saved=None, resume=True).attach(trainer)
-        with FastaiLRFinder().attach(trainer, objects, num_iter=3) as trial:
+        finding = FastaiLRFinder().attach(trainer, objects, num_iter=3)
+        with pytest.warns(UserWarning, match="without loss diverging"), finding as trial:
             trial.run([1.0] * 5)
         trainer.run([2.0] * 2, max_epochs=epochs)
         return trainer.seen.count(1.0), trainer.seen.count(2.0), model.steps.item()
