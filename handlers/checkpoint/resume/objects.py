@@ -43,10 +43,10 @@ class SavedObjects:
                 state = _copy_for(each, state)
             if place in self._regroupings:
                 state = self._regroupings[place].regroup(state)
-            elif isinstance(each, LRScheduler):
+            elif isinstance(each, LRScheduler) and hasattr(each, "optimizer"):
                 state = self._for_scheduler(place, each, state, is_last)
             payload.load(each, state)
-            if place in self._frozen:
+            if isinstance(each, Module) and place in self._frozen:
                 replay_freezing(each, self._frozen[place], self._script)
 
     def renumbered(self, hyperparameters: Mapping[str, str]) -> Mapping[str, str]:
