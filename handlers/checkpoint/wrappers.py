@@ -40,7 +40,8 @@ def bare_name(model: Module, name: str) -> str:
     for part in name.split("."):
         if holder is None or part != _wrapped_as(holder):
             parts.append(part)
-        holder = None if holder is None else holder._modules.get(part)
+        # The modules of a TorchScript model have no `get`.
+        holder = holder._modules[part] if holder is not None and part in holder._modules else None
     return ".".join(parts)
 
 

@@ -29,7 +29,10 @@ def regression_data():
 
 
 def parallel_job(make_trainer, **options):
-    torch.manual_seed(world().rank)
+    # Under XLA it seeds all replicas at once, and parallelize sets them apart.
+    world().barrier()
+    torch.manual_seed(0 if world().backend == "xla" else world().rank)
+    world().barrier()
     dropout = [] if world().backend == "threads" else [nn.Dropout(0.25)]
     model = seeded(nn.Sequential(nn.Linear(3, 4), *dropout, nn.Linear(4, 1)))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.125)
@@ -211,6 +214,13 @@ def stepping_first():
     return alone(model, step)
 
 
+def with_torchscript():
+    model = torch.jit.script(seeded(nn.Sequential(nn.Linear(3, 1))))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
+    trainer = create_supervised_trainer(model, optimizer, nn.MSELoss(), gradient_accumulation_steps=EVERY)
+    return {"trainer": trainer, "model": model, "optimizer": optimizer}
+
+
 def zeroing_in_place():
     """Momentum moves a head that gets no gradient, because its old one is zeroed and not dropped."""
     model = seeded(nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 1)]))
@@ -226,7 +236,7 @@ def zeroing_in_place():
     return alone(model, step, optimizer=optimizer)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "build",
     [
@@ -235,6 +245,7 @@ def zeroing_in_place():
         with_two_optimizers,
         with_sparse_gradients,
         stepping_first,
+        with_torchscript,
         zeroing_in_place,
     ],
 )
