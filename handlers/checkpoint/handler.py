@@ -25,7 +25,8 @@ from ..engine.scores import Scorer, ScoreSource, check_score_source, metric_name
 from . import loading, payload
 from .agreement import describe, keys_of, warn_if_keys_differ
 from .naming import Naming, default_pattern
-from .resume.resumer import Resumer
+from .resume.observer import Observer
+from .resume.resumer import ResumeEvents, Resumer
 from .retention import Item, Retention, items_from, state_of
 from .series import Kept, Save, Series, load_newest
 from .stores import store_for
@@ -55,6 +56,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
     """
 
     SAVED_CHECKPOINT = CheckpointEvents.SAVED_CHECKPOINT
+    RESUMED = ResumeEvents.RESUMED
     Item = Item
     load_objects = staticmethod(loading.load_objects)
     get_default_score_fn = staticmethod(loading.get_default_score_fn)
@@ -224,6 +226,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             self._trainer.track_progress()
             self._trainer.check_handlers_before_training()
             self._wants_check = True
+            Observer.of(self._trainer, objects)
             _register_events(self._trainer.engine)
 
     @property
@@ -370,5 +373,6 @@ def _as_step(step: Any) -> float:
 
 
 def _register_events(engine: Engine) -> None:
-    if not engine.has_registered_events(CheckpointEvents.SAVED_CHECKPOINT):
-        engine.register_events(*CheckpointEvents)
+    for event in (*CheckpointEvents, *ResumeEvents):
+        if not engine.has_registered_events(event):
+            engine.register_events(event)

@@ -14,15 +14,28 @@ from ....common.generators import forked_generators, generator_states
 from ....distributed.backends.base import Backend
 from ....distributed.data.fingerprints import fingerprint
 from ....distributed.data.training import TrainLoader, snapshots
+from ....distributed.exchange.channel import Channel
 from ...engine import internals
 from ...engine.data import DataPlace, PlainPass
 from ...engine.progress import Progress
 from ...engine.run import Run
 from .. import payload
+from .differences import send_to_writer, unlike_the_writers, unpack
+
+_NO_PLACE: Mapping[str, Any] = {"place": {}, "is_ahead": False, "state": None}
 
 
-def capture_data(trainer: Run, objects: Mapping[str, Any]) -> dict[str, Any] | None:
-    """This rank's place. A loader with a state of its own gives that too, unless it is in ``objects``."""
+def capture_data(
+    trainer: Run, objects: Mapping[str, Any], channel: Channel, writer: int, tag: str
+) -> dict[str, Any]:
+    """The writer's place, and by rank those that are unlike it. Every rank calls it."""
+    own = _own_place(trainer, objects) or _NO_PLACE
+    differing = unlike_the_writers({"own": own}, channel, writer)
+    return {"writer": own, "by_rank": send_to_writer(differing, channel, writer, tag)}
+
+
+def _own_place(trainer: Run, objects: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A loader with a state of its own gives that too, unless it is in ``objects``."""
     if (progress := trainer.progress) is None or (place := progress.data) is None:
         return None
     data: Any = trainer.engine.state.dataloader
@@ -49,29 +62,37 @@ def rewind_data(
     trainer: Run, progress: Progress, record: Mapping[str, Any], objects: Mapping[str, Any], backend: Backend
 ) -> None:
     """Makes the next batch the one after the last that was trained on."""
-    engine, tracker, by_rank = trainer.engine, trainer.data_tracker, record.get("data") or [None]
-    saved = by_rank[backend.rank % len(by_rank)] or {"place": {}, "is_ahead": False, "state": None}
+    engine, tracker, is_same_world = (
+        trainer.engine,
+        trainer.data_tracker,
+        len(record["ranks"]) == backend.size,
+    )
+    saved = record["data"]["writer"] if "data" in record else _NO_PLACE
+    if "data" in record and is_same_world:
+        saved = unpack(record["data"]["by_rank"].get(backend.rank)).get("own", saved)
     place, data = DataPlace(**saved["place"]), engine.state.dataloader
+    # Version 1 has the state of a train_loader among the progress, and nothing of any other data.
     place = place._replace(train_loader=place.train_loader or (record["progress"] or {}).get("loader"))
     internals.set_steps_already_done(engine, progress.steps or 0)
 
     plain, unmet = PlainPass(), place.others
     lacks_swap = place.is_swapped and not tracker.is_swapped(engine)
+    has_steps_left = not (engine.should_terminate or internals.is_done(engine))
     if lacks_swap:
         unmet = (*unmet, place.train_loader) if place.train_loader else unmet
     elif isinstance(data, TrainLoader):
         _rewind_train_loader(engine, data, place.train_loader, progress)
-    elif data is not None and not internals.winds_its_data_forward(engine):
+    elif data is not None and has_steps_left and not internals.winds_its_data_forward(engine):
         # With another epoch length, the progress has been scaled to fit it.
         if place.plain is not None and progress.iteration == record["progress"]["iteration"]:
             plain = PlainPass(**place.plain)
         else:
             plain = _guessed_pass(engine, data, progress)
         if _is_among(data, objects) or saved["state"] is not None:
-            _use_own_state(engine, data, plain, saved, is_same_world=len(by_rank) == backend.size)
+            _use_own_state(engine, data, plain, saved, is_same_world)
         else:
             plain = _skip_seen(engine, data, plain, progress, backend)
-    tracker.go_on(engine, plain, unmet, lacks_swap)
+    tracker.go_on(engine, plain, unmet, lacks_swap and has_steps_left)
 
 
 def _rewind_train_loader(engine: Engine, loader: TrainLoader, state: Any, progress: Progress) -> None:

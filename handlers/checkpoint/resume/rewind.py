@@ -15,9 +15,16 @@ from ...engine import internals
 from ...engine.phases import owner_of
 from ...engine.progress import Progress
 
+# The place in the data differs by rank, and is stored apart.
+_STORED_FIELDS = ("epoch", "iteration", "steps", "stop")
+
+
+def fields_of(progress: Progress) -> dict[str, Any]:
+    return {name: getattr(progress, name) for name in _STORED_FIELDS}
+
 
 def progress_from(fields: Mapping[str, Any]) -> Progress:
-    return Progress(fields["epoch"], fields["iteration"], fields["steps"], fields["stop"])
+    return Progress(**{name: fields[name] for name in _STORED_FIELDS})
 
 
 def progress_in(saved: Mapping[str, Any]) -> Progress:
