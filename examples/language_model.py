@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLan
 from instep.distributed import launch, parallelize, train_loader, world
 from instep.handlers import Checkpoint, Every, Preemption, ProgressBar
 
-BATCH_SIZE, ACCUMULATION, EPOCHS = 8, 4, 2
+BATCH_SIZE, ACCUMULATION, EPOCHS = 8, 4, 3
 
 
 class LengthBuckets:
@@ -64,7 +64,7 @@ def train(text, folder, name="distilbert/distilgpt2"):
     latest = Checkpoint(state, folder, resume=True)
     latest.attach(trainer, event=Events.ITERATION_COMPLETED(Every(minutes=30)))
     Preemption(latest, exit_code=75).attach(trainer)
-    ProgressBar().attach(trainer)
+    ProgressBar(persist=True).attach(trainer)
     trainer.run(loader, max_epochs=EPOCHS)
 
 

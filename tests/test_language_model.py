@@ -12,7 +12,7 @@ import torch
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "language_model.py"
 WORDS = [f"word{index}" for index in range(30)]
-LINES = 1200
+LINES = 1000
 
 
 def save_tiny_model(folder):
@@ -40,6 +40,7 @@ def test_preempted_and_run_again_it_ends_with_the_same_bits(tmp_path):
         command += [tmp_path / name for name in ("lines.txt", folder, "model")]
         environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
         with subprocess.Popen(command, stderr=subprocess.PIPE, env=environ) as job:
+            # Without a terminal, the progress bar prints a line at the end of each epoch.
             shown = b""
             while is_preempted and b"Epoch" not in shown and job.poll() is None:
                 shown += os.read(job.stderr.fileno(), 4096)
@@ -51,7 +52,7 @@ def test_preempted_and_run_again_it_ends_with_the_same_bits(tmp_path):
         (file,) = (tmp_path / folder).glob("*.pt")
         return torch.load(file, weights_only=True)
 
-    assert 0 < run("stopped", is_preempted=True)["trainer"]["iteration"] < 2 * LINES // 8
+    assert 0 < run("stopped", is_preempted=True)["trainer"]["iteration"] < 3 * LINES // 8
     resumed, undisturbed = run("stopped")["model"], run("undisturbed")["model"]
     assert resumed.keys() == undisturbed.keys()
     assert all(torch.equal(resumed[name], undisturbed[name]) for name in resumed)

@@ -59,7 +59,8 @@ def parallelize(
             raise ValueError("XLA has no sparse gradients. Build the model's embeddings with sparse=False.")
         if backend.device.type != "cpu":
             _move(model, optimizer, backend.device)
-        shared = SharedParameters(model, optimizer, group)
+    shared = SharedParameters(model, optimizer, group)
+    with channel.guard("parallelize"):
         facts = _facts(model, shared, averaging, seed) if group.size > 1 else {}
     check_alike(facts, group, "parallelize", "Give parallelize the same model and options on every rank.")
 
@@ -92,12 +93,12 @@ def _average_gradients(
 ) -> Module:
     """Returns the model to train, which starts from rank 0's weights."""
     backend = group._channel.backend
+    buffers = [buffer for _, buffer in replicated(model, model.named_buffers())]
     if backend.has_ddp:
-        copy_from_rank_zero(list(shared.others), group)
+        copy_from_rank_zero([each for each in buffers if each.is_sparse], group)
         model = DdpWatch(shared, averaging, backend).wrap(model, optimizer)
     elif group.size > 1:
-        buffers = [buffer for _, buffer in replicated(model, model.named_buffers())]
-        copy_from_rank_zero([*shared.names, *buffers], group)
+        copy_from_rank_zero([*shared.of_model, *buffers], group)
         PlainWatch(shared, backend.averager(model, averaging), NoSync.of(model), backend).watch(optimizer)
     else:
         offer_no_sync(model, nullcontext)

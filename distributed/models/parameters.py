@@ -1,9 +1,10 @@
 """The parameters that ranks share, which may be frozen, unfrozen and added to as the job goes on."""
 
+import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, count
+from itertools import chain, count, zip_longest
 from typing import Any
 
 from torch import Tensor
@@ -30,7 +31,9 @@ class SharedParameters:
         self._model, self._optimizer, self._group = weakref.ref(model), weakref.ref(optimizer), group
         self.of_model: dict[Tensor, str] = {}
         self.others: dict[Tensor, str] = {}
+        self._each_ranks_own: set[Tensor] = set()
         self._look()
+        self._leave_what_differs(list(self.others), "parallelize")
         for parameter in self.of_model:
             _holders[parameter] = count_holders(parameter) + 1
         self._counter = count()
@@ -51,10 +54,12 @@ class SharedParameters:
     def follow(self) -> bool:
         """Whether there was a change of a kind not seen before. Only then do the ranks communicate."""
         self._look()
-        self.state = state = self._state()
-        if state in self._agreed:
+        self.state = self._state()
+        if self.state in self._agreed:
             return False
         doing = "a change in which parameters train"
+        self._leave_what_differs([each for each in self.others if each not in self.numbers], doing)
+        self.state = state = self._state()
         check_alike(
             self.facts(), self._group, doing, "Freeze, unfreeze and add parameters on all ranks alike."
         )
@@ -76,6 +81,22 @@ class SharedParameters:
         self._look()
         return any(parameter not in self.numbers for parameter in self.names)
 
+    def _leave_what_differs(self, outside: list[Tensor], doing: str) -> None:
+        """Outside the model, unequal values may be meant, as in a classifier that is split over the ranks."""
+        if self._group.size == 1:
+            return
+        by_rank = self._group._channel.gather(doing, list(map(digest, outside)))
+        is_alike = [len(set(digests)) == 1 for digests in zip_longest(*by_rank)]
+        if not all(is_alike):
+            self._each_ranks_own |= {each for each, same in zip(outside, is_alike, strict=False) if not same}
+            self._look()
+            warnings.warn(
+                "The optimizer has parameters that are not in the model and that differ between ranks, so "
+                "parallelize leaves them to each rank and does not average their gradients. To share them, "
+                "put them in the model or start them alike. Otherwise give them an optimizer of their own.",
+                stacklevel=1,
+            )
+
     def _look(self) -> None:
         """Ranks collect garbage at different times, so what is gone counts as it was last seen."""
         if (model := self._model()) is not None:
@@ -84,6 +105,7 @@ class SharedParameters:
             in_optimizer = (each for group in optimizer.param_groups for each in group["params"])
             outside = [each for each in in_optimizer if each not in self.of_model]
             left_out = set(model.parameters()) if outside and model is not None else set()
+            left_out |= self._each_ranks_own
             self.others = {
                 each: "the optimizer's own"
                 for each in outside

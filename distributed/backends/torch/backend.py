@@ -7,6 +7,8 @@ beside NCCL: its data is on the host already, and a Gloo wait can be given up wi
 import json
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -68,13 +70,14 @@ class TorchBackend(Backend):
 
     def ddp(self, model: Module, averaging: Averaging, init_sync: bool) -> DistributedDataParallel:
         device_ids = [self.device] if self.device.type == "cuda" else None
-        ddp = DistributedDataParallel(
-            model,
-            device_ids=device_ids,
-            init_sync=init_sync,
-            process_group=self._group(),
-            find_unused_parameters=averaging.find_unused_parameters,
-        )
+        with _without_sparse_buffers(model):
+            ddp = DistributedDataParallel(
+                model,
+                device_ids=device_ids,
+                init_sync=init_sync,
+                process_group=self._group(),
+                find_unused_parameters=averaging.find_unused_parameters,
+            )
         if averaging.reproducible:
             ddp.register_comm_hook(HookState(self._group()), average_bucket_in_rank_order)
         return ddp
@@ -92,6 +95,21 @@ class TorchBackend(Backend):
         if self._open_link is not None:
             self._open_link.close()
             self._open_link = None
+
+
+@contextmanager
+def _without_sparse_buffers(model: Module) -> Iterator[None]:
+    """DDP cannot broadcast them. It reads the list of what to ignore only as it is built."""
+    sparse = [name for name, buffer in model.named_buffers() if buffer.layout != torch.strided]
+    if not sparse:
+        yield
+        return
+    users_own = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = [*users_own, *sparse]
+    try:
+        yield
+    finally:
+        vars(model)["_ddp_params_and_buffers_to_ignore"] = users_own
 
 
 def _local_rank() -> int:

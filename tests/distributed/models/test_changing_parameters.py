@@ -127,7 +127,7 @@ def test_a_new_layer_with_an_optimizer_of_its_own(ranks):
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_the_weights_of_a_loss(ranks, options, when):
     def job():
-        bare, loss = Lines(0), Lines(8 + world().rank, 8 + world().rank).to(world().device)
+        bare, loss = Lines(0), Lines(8, 8).to(world().device)
         optimizer = sgd(bare)
         if when == "before":
             optimizer.add_param_group({"params": loss.parameters()})
@@ -140,6 +140,26 @@ def test_the_weights_of_a_loss(ranks, options, when):
 
     mean = mean_input(ranks)
     assert ranks.run(job) == [[-mean, 8 - mean, 7]] * ranks.size
+
+
+@pytest.mark.ranks(min_size=2)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_weights_outside_the_model_that_differ_by_rank_stay_each_ranks_own(ranks, when):
+    def job():
+        bare, own = Lines(0), Lines(8 * world().rank).to(world().device)
+        optimizer = sgd(bare)
+        if when == "before":
+            optimizer.add_param_group({"params": own.parameters()})
+        model, optimizer = parallelize(bare, optimizer)
+        if when == "after":
+            optimizer.add_param_group({"params": own.parameters()})
+        (model(own_input()) + own(own_input())).backward()
+        optimizer.step()
+        return weights_of(bare), weights_of(own)[0] + own_input().item()
+
+    with pytest.warns(UserWarning, match="leaves them to each rank.*put them in the model"):
+        assert ranks.run(job) == [([-mean_input(ranks)], 8 * rank) for rank in range(ranks.size)]
+    assert [len(caught) for caught in ranks.warnings] == [1] * ranks.size
 
 
 def test_a_head_outside_a_model_that_runs_without_gradients(ranks):

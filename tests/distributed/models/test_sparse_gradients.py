@@ -1,8 +1,10 @@
 import pytest
 import torch
+from ignite.engine import Engine
 from torch import nn
 
 from instep.distributed import parallelize, world
+from instep.handlers import Checkpoint
 
 from helpers import on_device
 from lines import line, sgd
@@ -100,3 +102,24 @@ def test_a_model_that_looks_rows_up_by_itself(ranks, reproducible, kind):
         return bare.weight.grad.to_dense().flatten().tolist()
 
     assert ranks.run(job) == [[ranks.size, *[2] * ranks.size, 0]] * ranks.size
+
+
+@pytest.mark.ranks(backends=["gloo", "threads", "horovod"])
+def test_a_model_with_a_sparse_buffer_trains_and_resumes(ranks, tmp_path):
+    def job(epochs):
+        bare = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(bare.weight)
+        bare.register_buffer("graph", torch.tensor([[0.0, 1 + world().rank]]).to_sparse())
+        model, optimizer = parallelize(bare, torch.optim.SGD(bare.parameters(), lr=1))
+
+        def step(engine, batch):
+            optimizer.zero_grad()
+            model(torch.ones(1)).backward()
+            optimizer.step()
+
+        trainer = Engine(step)
+        Checkpoint({"trainer": trainer, "model": model}, tmp_path, resume=True).attach(trainer)
+        trainer.run([0], max_epochs=epochs)
+        return bare.weight.item(), bare.graph.to_dense().tolist()
+
+    assert [ranks.run(job, 1), ranks.run(job, 3)] == [[(w, [[0, 1]])] * ranks.size for w in (-1, -3)]
