@@ -63,7 +63,16 @@ OF_BACKENDS = {
 OF_DDP = {"a DDP": "_comm_hooks", "its module": "_ddp_params_and_buffers_to_ignore"}
 OF_PYTEST = {"a Parser": "_anonymous _groups"}
 # Python documents the first six, and the last is pytest's, on an object that only a hook is given.
-NOT_LOOKED_UP = {"_current_frames", "_exit", "_fields", "_getframe", "_make", "_replace", "_arg2fixturedefs"}
+NOT_LOOKED_UP = {
+    "_asdict",
+    "_current_frames",
+    "_exit",
+    "_fields",
+    "_getframe",
+    "_make",
+    "_replace",
+    "_arg2fixturedefs",
+}
 
 
 def examples(folder):

@@ -32,6 +32,7 @@ class SharedParameters:
         self.of_model: dict[Tensor, str] = {}
         self.others: dict[Tensor, str] = {}
         self._each_ranks_own: set[Tensor] = set()
+        self._untold: set[Tensor] = set()
         self._look()
         self._leave_what_differs(list(self.others), "parallelize")
         for parameter in self.of_model:
@@ -54,6 +55,7 @@ class SharedParameters:
     def follow(self) -> bool:
         """Whether there was a change of a kind not seen before. Only then do the ranks communicate."""
         self._look()
+        self._tell_of_what_is_left()
         self.state = self._state()
         if self.state in self._agreed:
             return False
@@ -87,9 +89,15 @@ class SharedParameters:
             return
         by_rank = self._group._channel.gather(doing, list(map(digest, outside)))
         is_alike = [len(set(digests)) == 1 for digests in zip_longest(*by_rank)]
-        if not all(is_alike):
-            self._each_ranks_own |= {each for each, same in zip(outside, is_alike, strict=False) if not same}
-            self._look()
+        differing = {each for each, same in zip(outside, is_alike, strict=False) if not same}
+        self._each_ranks_own |= differing
+        self._untold |= differing
+        self._look()
+
+    def _tell_of_what_is_left(self) -> None:
+        """Not before training, since another call of `parallelize` may be about to take them."""
+        untold, self._untold = self._untold, set()
+        if any(each not in _holders and each not in self.of_model for each in untold):
             warnings.warn(
                 "The optimizer has parameters that are not in the model and that differ between ranks, so "
                 "parallelize leaves them to each rank and does not average their gradients. To share them, "

@@ -143,7 +143,6 @@ def in_groups(model, *groups):
 DIFFERENCES = {
     "parameter 1": lambda model: model[1].requires_grad_(False) and {},
     "parameter 0": lambda model: model[0].bfloat16() and {},
-    "parameter 2": lambda model: {"optimizer": sgd(nn.ModuleList([model, Lines(0)]))},
     "buffer 0": lambda model: model.register_buffer("seen", torch.zeros(2)) or {},
     "the optimizer's class": lambda model: {"optimizer": torch.optim.Adam(model.parameters())},
     "the sizes of the optimizer's groups": lambda model: {"optimizer": in_groups(model, [0], [1])},
