@@ -33,6 +33,7 @@ class SharedParameters:
         self.others: dict[Tensor, str] = {}
         self._each_ranks_own: set[Tensor] = set()
         self._untold: set[Tensor] = set()
+        self._outside: list[Tensor] = []
         self._look()
         self._leave_what_differs(list(self.others), "parallelize")
         for parameter in self.of_model:
@@ -97,7 +98,7 @@ class SharedParameters:
     def _tell_of_what_is_left(self) -> None:
         """Not before training, since another call of `parallelize` may be about to take them."""
         untold, self._untold = self._untold, set()
-        if any(each not in _holders and each not in self.of_model for each in untold):
+        if untold and any(each in untold and each not in _holders for each in self._outside):
             warnings.warn(
                 "The optimizer has parameters that are not in the model and that differ between ranks, so "
                 "parallelize leaves them to each rank and does not average their gradients. To share them, "
@@ -111,7 +112,7 @@ class SharedParameters:
             self.of_model = {each: name for name, each in replicated(model, model.named_parameters())}
         if (optimizer := self._optimizer()) is not None:
             in_optimizer = (each for group in optimizer.param_groups for each in group["params"])
-            outside = [each for each in in_optimizer if each not in self.of_model]
+            self._outside = outside = [each for each in in_optimizer if each not in self.of_model]
             left_out = set(model.parameters()) if outside and model is not None else set()
             left_out |= self._each_ranks_own
             self.others = {
