@@ -77,7 +77,9 @@ def rewind_data(
 
     plain, unmet = PlainPass(), place.others
     lacks_swap = place.is_swapped and not tracker.is_swapped(engine)
-    has_steps_left = not (engine.should_terminate or internals.is_done(engine))
+    # The engine counts itself done as soon as its last epoch has started.
+    is_mid_epoch = progress.steps not in (None, engine.state.epoch_length)
+    has_steps_left = not engine.should_terminate and (is_mid_epoch or not internals.is_done(engine))
     if lacks_swap:
         unmet = (*unmet, place.train_loader) if place.train_loader else unmet
     elif isinstance(data, TrainLoader):
