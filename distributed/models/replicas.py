@@ -40,6 +40,10 @@ def count_replicas(channel: Channel) -> int:
     return len(_replicas.get(channel, []))
 
 
+def has_replicas(channel: Channel) -> bool:
+    return any(reference() is not None for reference in _replicas.get(channel, []))
+
+
 @contextmanager
 def replicas_alike(given: Models, found: Models, group: Group) -> Iterator[None]:
     """Gives rank 0's buffers to the replicas, and keeps DDP from communicating.
@@ -67,7 +71,7 @@ def replicas_alike(given: Models, found: Models, group: Group) -> Iterator[None]
 
 def _even_out(replicas: _Buffers, others: _Buffers, by_rank: Sequence[_Outlines], group: Group) -> None:
     buffers = others | replicas
-    differing = [key for key in by_rank[0] if _has_drifted([each.get(key) for each in by_rank])]
+    differing = [key for key in by_rank[0] if has_drifted([each.get(key) for each in by_rank])]
     if drifted := [replicas[key] for key in differing if key in replicas]:
         copy_from_rank_zero(drifted, group)
     evened = set(map(id, drifted))
@@ -81,11 +85,15 @@ def _even_out(replicas: _Buffers, others: _Buffers, by_rank: Sequence[_Outlines]
         )
 
 
+def buffer_outlines(models: Models) -> _Outlines:
+    return {key: _outline(each) for key, each in _statistics_of(models).items()}
+
+
 def _outline(buffer: torch.Tensor) -> tuple[str, str]:
     return f"{buffer.dtype} {tuple(buffer.shape)}", digest(buffer)
 
 
-def _has_drifted(outlines: Sequence[tuple[str, str] | None]) -> bool:
+def has_drifted(outlines: Sequence[tuple[str, str] | None]) -> bool:
     """A buffer that some rank lacks, or has in another shape, is a cache."""
     present = [each for each in outlines if each is not None]
     return len(present) == len(outlines) and len({form for form, _ in present}) == 1 and len(set(present)) > 1

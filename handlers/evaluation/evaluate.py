@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,10 +13,11 @@ from torch.nn import Module
 from ...common.nested import leaves, spell
 from ...distributed.data.coverage import first_batch_digest, warn_if_all_equal, warn_if_miscounting
 from ...distributed.discovery import GroupLike, channel_of, resolve
-from ...distributed.models.replicas import replicas_alike
+from ...distributed.models.replicas import has_replicas, replicas_alike
 from ..engine import internals
 from ..engine.lockstep import gather_at_event
 from ..engine.run import Run
+from .hidden_models import warn_of_hidden_drift, watching_first_step
 from .models import models_behind
 
 Models = Module | Iterable[Module] | Mapping[Any, Module] | None
@@ -48,6 +50,8 @@ def evaluate_for(
         warn_if_miscounting(loader)
         _forget_last_run(evaluator)
 
+        found, hidden = models_behind(evaluator), {}
+        is_blind = channel.size > 1 and not (given or found or has_replicas(channel))
         digests: list[str | None] = []
 
         def look_at_first_batch() -> None:
@@ -59,15 +63,17 @@ def evaluate_for(
 
         with (
             run.evaluating(trainer),
-            replicas_alike(given, models_behind(evaluator), resolve(group)),
+            replicas_alike(given, found, resolve(group)),
+            watching_first_step(evaluator, hidden) if is_blind else nullcontext(),
             evaluator.add_event_handler(Events.GET_BATCH_COMPLETED, look_at_first_batch),
             evaluator.add_event_handler(Events.ITERATION_COMPLETED, listen),
         ):
             # The engine refuses data whose length is 0, but takes an iterator that turns out empty.
             _run(evaluator, chain(loader) if internals.length_of(evaluator, loader) == 0 else loader)
         gather = channel.gather if trainer is None else partial(gather_at_event, trainer.engine, channel)
-        by_rank = gather("the end of evaluate", digests[0] if digests else None)
-    warn_if_all_equal(loader, by_rank)
+        by_rank = gather("the end of evaluate", (digests[0] if digests else None, hidden))
+    warn_if_all_equal(loader, [digest for digest, _ in by_rank])
+    warn_of_hidden_drift([outlines for _, outlines in by_rank])
     return dict(evaluator.state.metrics)
 
 

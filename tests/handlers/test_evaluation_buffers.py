@@ -10,7 +10,7 @@ from ignite.engine import Engine
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from instep.distributed import eval_loader, parallelize, world
+from instep.distributed import eval_loader, launch, parallelize, world
 from instep.handlers import Validation, evaluate
 from instep.metrics import MeanAbsoluteError
 
@@ -176,3 +176,19 @@ def test_caches_are_left_alone(ranks, is_replica):
 
     expected = [([int(is_replica)] * 2, 2 + rank, rank, rank == 0) for rank in range(ranks.size)]
     assert ranks.run(job) == expected
+
+
+@pytest.mark.parametrize("drift", [0, 1])
+def test_a_model_beyond_the_search_is_noticed_as_it_is_called(drift, recwarn):
+    def job():
+        norm = nn.Sequential(nn.BatchNorm1d(1)).eval()
+        norm[0].running_mean += drift * world().rank
+        far = [None] * 300 + [norm]
+        evaluate(Engine(lambda engine, batch: far[300](torch.ones(1, 1))), [0, 0] * (world().rank < 2))
+
+    # A new world, since the matrix's workers may hold models that earlier tests gave to parallelize.
+    launch(job, backend="threads", nprocs=3)
+    texts = {str(each.message).partition(" differs")[0] for each in recwarn}
+    assert texts == (
+        {"The evaluator's step calls a Sequential whose buffer 0.running_mean"} if drift else set()
+    )
