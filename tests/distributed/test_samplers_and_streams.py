@@ -247,3 +247,91 @@ def test_a_sharded_state_belongs_to_its_rank_and_world(ranks):
     with pytest.warns(UserWarning, match=f"sharded over {ranks.size} ranks and is now over 1"):
         alone.load_state_dict(states[1])
     assert len(listed(alone)) == 6
+
+
+class Reshuffling(Bookmarked):
+    """Each pass that it begins has another order."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += not self.bookmark
+        self.values = random.Random(self.passes).sample(sorted(self.values), len(self.values))
+        return super().__iter__()
+
+    def state_dict(self):
+        return {**super().state_dict(), "passes": self.passes}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.passes = state["passes"]
+
+
+class Sticky(Bookmarked):
+    """Every pass begins at the state that it has loaded."""
+
+    def __iter__(self):
+        for position, value in enumerate(self.values[self.bookmark :], self.bookmark + 1):
+            self.position = position
+            yield value
+
+
+@pytest.mark.ranks(min_size=2, max_size=2)
+@pytest.mark.parametrize("kind", [Stateful, Reshuffling])
+@pytest.mark.parametrize("surplus", [4, 4 * READ_AHEAD])
+def test_the_longer_shard_has_a_new_order_in_each_pass_and_after_a_resume(ranks, kind, surplus):
+    def build():
+        start = 100 * world().rank
+        return train_loader(kind(start, start + 6 + surplus * world().rank), 4, sharded=True)
+
+    def job():
+        loader, resumed = build(), build()
+        passes = [listed(loader), listed(loader)]
+        resumed.load_state_dict(loader.state_dict())
+        passes += [listed(loader), listed(loader)]
+        return (
+            list(map(len, passes)),
+            len(set(map(str, passes))),
+            [listed(resumed) for _ in "ab"] == passes[2:],
+        )
+
+    assert ranks.run(job) == [([3] * 4, 4, True)] * 2
+
+
+def test_a_stream_that_goes_on_does_so_after_a_pass_that_was_cut_short():
+    loader = train_loader(Stateful(30), 2)
+    assert [batch for _ in range(3) for batch in listed(islice(loader, 5))] == listed(
+        train_loader(Stateful(30), 2)
+    )
+
+
+@pytest.mark.parametrize(("kind", "orders"), [(Stateful, 3), (Reshuffling, 3), (Bookmarked, 1), (Sticky, 1)])
+def test_a_state_from_before_a_pass_holds_where_the_last_one_stopped(kind, orders):
+    loader, resumed = train_loader(kind(30), 2), train_loader(kind(30), 2)
+    passes = [listed(islice(loader, 3)) for _ in range(2)]
+    loader.set_epoch(2)
+    resumed.load_state_dict(loader.state_dict())
+    passes.append(listed(islice(loader, 3)))
+    assert listed(islice(resumed, 3)) == passes[2]
+    assert len(set(map(str, passes))) == orders
+
+
+@pytest.mark.parametrize("kind", [Stateful, Reshuffling, Bookmarked, Sticky])
+def test_a_peek_between_passes_or_inside_one_changes_no_batch(kind):
+    class Shared(kind):
+        """As with a place that is kept in an attribute, only its latest iterator is sound."""
+
+        def __iter__(self):
+            self.latest = own = super().__iter__()
+            while (value := next(self.latest, None)) is not None:
+                yield value if self.latest is own else -1
+
+    loader, reference, seen = train_loader(Shared(12), 2), train_loader(kind(12), 2), []
+    for _ in range(3):
+        next(iter(loader))
+        for batch in loader:
+            seen.append(batch.tolist())
+            if len(seen) % 6 == 3:
+                next(iter(loader))
+    expected = [batch for _ in range(3) for batch in listed(reference)]
+    assert seen == expected

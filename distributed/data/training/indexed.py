@@ -72,7 +72,7 @@ class IndexedLoader(TrainLoader):
             else None
         )
 
-    def _read(self, start: Place, ended: Place | None) -> Iterator[tuple[Any, Place]]:
+    def _read(self, start: Place) -> Iterator[tuple[Any, Place]]:
         channel = channel_of(self._group)
         share = slice(None) if self._is_sharded else self._own_share()
         digest, order = self._order.draw(self._drawing(), start.epoch, is_resumed=start.digest is not None)

@@ -4,7 +4,7 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from itertools import chain, starmap
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch.utils.data import DistributedSampler, SequentialSampler
@@ -50,7 +50,6 @@ class TrainLoader(RankLoader, ABC):
         self._next_epoch = self._batches_asked_for = 0
         self._place: Place | None = None
         self._loaded: Place | None = None
-        self._last_handed_out: Place | None = None
         self._is_untouched, self._awaits_others = True, True
         self._has_warned_of_equal_parts = False
         self._built_at = time.monotonic()
@@ -67,8 +66,7 @@ class TrainLoader(RankLoader, ABC):
         else:
             self._place = loaded
         self._assume(self._facts if self._is_sharded else self._facts | {checks.EPOCH: self._place.epoch})
-        ended = loaded if loaded is not None and loaded.is_over else None
-        read = starmap(self._read, [(self._place, ended)])
+        read = map(self._read, [self._place])
         batches = chain.from_iterable(iter(list(read)) if self._starts_at_once else read)
         if self._is_sharded:
             batches = ending_together(batches, channel_of(self._group), self._warn_of_equal_parts)
@@ -88,8 +86,7 @@ class TrainLoader(RankLoader, ABC):
         """Makes the next pass that epoch, counted from 0. Without it, each pass is the next epoch."""
         self._next_epoch = check_int("epoch", epoch, minimum=0)
         self._is_untouched &= epoch == 0
-        if self._loaded is None or not self._loaded.is_over:
-            self._place = self._loaded = None
+        self._place = self._loaded = None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the next batch is. Unless the data is sharded, it loads on any rank at any world size."""
@@ -121,11 +118,14 @@ class TrainLoader(RankLoader, ABC):
         self._next_epoch = saved["next_epoch"]
 
     @abstractmethod
-    def _read(self, start: Place, ended: Place | None) -> Iterator[tuple[Any, Place]]:
-        """This rank's batches from there on, each with the place after it.
+    def _read(self, start: Place) -> Iterator[tuple[Any, Place]]:
+        """This rank's batches from there on, each with the place after it."""
 
-        ``ended`` is where the pass before it ended, if that was in an earlier process.
-        """
+    def _reached(self, place: Place) -> None:
+        """A pass has handed out a batch, or said that there are no more."""
+        # A set_epoch since the last batch stands.
+        if self._place is not None or not place.is_over:
+            self._place = place
 
     def _settings(self) -> dict[str, Any]:
         """What a saved state must match. ``shard`` is the rank and the world size."""
@@ -206,10 +206,9 @@ class TrainPass:
         except StopIteration:
             if not self.place.is_over:
                 self.place = self.place._replace(is_over=True)
-                # A set_epoch since the last batch stands.
-                loader._place = loader._place and self.place
+                loader._reached(self.place)
             raise
-        loader._place = loader._last_handed_out = self.place
+        loader._reached(self.place)
         return loader._on_device(batch)
 
 

@@ -53,8 +53,9 @@ def _own_place(trainer: Run, objects: Mapping[str, Any]) -> dict[str, Any] | Non
         )
         saved["state"] = None
         for loader in (saved["place"]["train_loader"], *saved["place"]["others"]):
-            if loader is not None and loader["place"] is not None:
-                loader["place"]["stream"] = None
+            for key in ("place", "left_at"):
+                if loader is not None and loader.get(key) is not None:
+                    loader[key]["stream"] = None
     return saved
 
 

@@ -276,3 +276,36 @@ def test_torchdatas_loader_resumes(ranks, tmp_path, form, data):
         return differing_stops(tmp_path, build, stops, saves_data=form == "in to_save", draws=True)
 
     assert ranks.run(job) == [[]] * ranks.size
+
+
+@pytest.mark.parametrize("source", ["stateful stream", "bookmarked stream"])
+@pytest.mark.parametrize("how", ["ends epochs early", "validates", "peeks"])
+@pytest.mark.filterwarnings("ignore:train_loader drops")
+def test_a_stream_with_a_state_resumes_among_other_passes(tmp_path, source, how):
+    def prepare(trainer, loader):
+        event = Events.ITERATION_COMPLETED(every=3) | Events.EPOCH_COMPLETED
+        if how == "validates":
+            Validation(Engine(lambda engine, batch: None), loader, event=event).attach(trainer)
+        elif how == "peeks":
+            trainer.add_event_handler(event, lambda: next(iter(loader)))
+        else:
+            trainer.add_event_handler(Events.ITERATION_COMPLETED(every=3), trainer.terminate_epoch)
+
+    stops = [*range(1, 9), *(Events.EPOCH_COMPLETED(once=n) for n in (1, 2))]
+    assert differing_stops(tmp_path, lambda: loader_of(source), stops, prepare=prepare, epoch_length=4) == []
+
+
+@pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
+def test_torchdatas_loader_shuffles_anew_on_the_rank_that_has_more(ranks, tmp_path):
+    def build():
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        part = range(100 * world().rank, 104 * world().rank + 6)
+        return train_loader(StatefulDataLoader(part, 2, shuffle=True), sharded=True)
+
+    def job():
+        stops = [3, 4, 6, Events.EPOCH_COMPLETED(once=1), Events.EPOCH_COMPLETED(once=2)]
+        seen = run(tmp_path / "orders", build)
+        return differing_stops(tmp_path, build, stops), len({str(seen[at : at + 3]) for at in (0, 3, 6)})
+
+    assert ranks.run(job) == [([], 3)] * 2
