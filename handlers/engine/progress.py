@@ -18,7 +18,7 @@ class Progress:
     Attributes:
         epoch: The last epoch that started.
         iteration: The last step that was completed.
-        steps: How many steps of ``epoch`` are done, or None once its EPOCH_COMPLETED has fired.
+        steps: How many steps of ``epoch`` are done, or None once EPOCH_COMPLETED has fired or been skipped.
         stop: The fields of the `StopReason`, if there is one.
         data: This rank's place in the data. The other fields are the same on all ranks.
     """
@@ -37,15 +37,18 @@ class ProgressTracker:
         self._is_resuming = is_resuming
         self.latest: Progress | None = None
         self.data = DataTracker(trainer)
+        self._skips_completed = False
         add_in_phase(trainer, Events.STARTED, self._started, Phase.CLEAR)
         add_in_phase(trainer, Events.EPOCH_STARTED, self._epoch_started, Phase.CLEAR)
         add_in_phase(trainer, Events.ITERATION_COMPLETED, self._stepped, Phase.CLEAR)
         add_in_phase(trainer, Events.EPOCH_COMPLETED, self._epoch_completed, Phase.CLEAR)
         points = Events.EPOCH_STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
         add_in_phase(trainer, points, self._handlers_have_run, Phase.MEASURE)
+        trainer.add_event_handler(Events.TERMINATE_SINGLE_EPOCH, self._epoch_terminated)
+        add_in_phase(trainer, Events.TERMINATE | Events.COMPLETED, self._ended, Phase.CLEAR)
 
     def _started(self, trainer: Engine) -> None:
-        self.latest = None
+        self.latest, self._skips_completed = None, False
 
     def _epoch_started(self, trainer: Engine) -> None:
         # As the engine counts, where a run begins with a loaded state.
@@ -66,12 +69,21 @@ class ProgressTracker:
     def _epoch_completed(self, trainer: Engine) -> None:
         self._note(trainer, None)
 
+    def _epoch_terminated(self, trainer: Engine, iter_counter: int = 0) -> None:
+        self._skips_completed = trainer.should_terminate_single_epoch == "skip_epoch_completed"
+
+    def _ended(self, trainer: Engine) -> None:
+        """``terminate_epoch`` can end the last epoch with no EPOCH_COMPLETED."""
+        if self._skips_completed:
+            self._note(trainer, None)
+
     def _handlers_have_run(self, trainer: Engine) -> None:
         """They may have set the loader's epoch, swapped it, or validated on it."""
         if self.latest is not None:
             self.latest = replace(self.latest, data=self.data.place(trainer))
 
     def _note(self, trainer: Engine, steps: int | None) -> None:
+        self._skips_completed = False
         self.latest = Progress(
             trainer.state.epoch, trainer.state.iteration, steps, data=self.data.place(trainer)
         )

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from contextlib import nullcontext
 from fractions import Fraction
 
 import pytest
@@ -280,7 +281,6 @@ def test_torchdatas_loader_resumes(ranks, tmp_path, form, data):
 
 @pytest.mark.parametrize("source", ["stateful stream", "bookmarked stream"])
 @pytest.mark.parametrize("how", ["ends epochs early", "validates", "peeks"])
-@pytest.mark.filterwarnings("ignore:train_loader drops")
 def test_a_stream_with_a_state_resumes_among_other_passes(tmp_path, source, how):
     def prepare(trainer, loader):
         event = Events.ITERATION_COMPLETED(every=3) | Events.EPOCH_COMPLETED
@@ -289,10 +289,14 @@ def test_a_stream_with_a_state_resumes_among_other_passes(tmp_path, source, how)
         elif how == "peeks":
             trainer.add_event_handler(event, lambda: next(iter(loader)))
         else:
-            trainer.add_event_handler(Events.ITERATION_COMPLETED(every=3), trainer.terminate_epoch)
+            trainer.add_event_handler(Events.ITERATION_COMPLETED(every=3), lambda: trainer.terminate_epoch())
 
     stops = [*range(1, 9), *(Events.EPOCH_COMPLETED(once=n) for n in (1, 2))]
-    assert differing_stops(tmp_path, lambda: loader_of(source), stops, prepare=prepare, epoch_length=4) == []
+    with pytest.warns(UserWarning, match="train_loader drops") if how == "validates" else nullcontext():
+        differing = differing_stops(
+            tmp_path, lambda: loader_of(source), stops, prepare=prepare, epoch_length=4
+        )
+    assert differing == []
 
 
 @pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)

@@ -37,6 +37,21 @@ def test_an_epoch_that_was_ended_at_the_step_of_the_file_stays_ended(ranks, tmp_
         assert parts == whole
 
 
+@pytest.mark.parametrize("skips_completed", [False, True])
+@pytest.mark.parametrize("data", [lambda: range(4), lambda: train_loader(torch.arange(20), 5)])
+def test_a_run_whose_last_epoch_was_ended_early_is_finished(tmp_path, data, skips_completed):
+    def run(folder, epochs):
+        trainer, _ = counting_job()
+        trainer.add_event_handler(STEP(once=6), lambda: trainer.terminate_epoch(skips_completed))
+        Checkpoint({"trainer": trainer}, tmp_path / folder, resume=True)
+        trainer.run(data(), max_epochs=epochs)
+        return trainer.seen
+
+    first, again, longer = run("parts", 2), run("parts", 2), run("parts", 3)
+    assert (len(first), again) == (6, [])
+    assert first + longer == run("whole", 3)
+
+
 def stopped_at(folder, event, set_up):
     trainer, model = counting_job()
     to_save = {"trainer": trainer, "model": model}
