@@ -20,7 +20,7 @@ from ..group import Group
 from .agreement import check_alike, laid_out, layout_of
 
 _Place = tuple[str, Any, Any]
-"""Such as ("param_groups", 0, "lr"), or ("state", the parameter's place in the groups, "exp_avg")."""
+"""Such as ("param_groups", 0, "lr"), or ("state", the parameter's place in `_parameters`, "exp_avg")."""
 
 _Digests = Mapping[_Place, str | None]
 """None for a value that cannot be sent."""
@@ -43,15 +43,16 @@ def start_from_rank_zero(optimizer: Optimizer, names: Mapping[Tensor, str], grou
         )
         return
     cure = "Build the same optimizer, with the same groups, on every rank."
-    check_alike(_facts(optimizer, names), group, _DOING, cure)
+    check_alike(_facts(optimizer, names, places), group, _DOING, cure)
+    parameters = _parameters(optimizer.param_groups, places)
 
     with group._channel.guard(_DOING):
-        own = _entries(optimizer, names)
+        own = _entries(optimizer, parameters, names)
         digests = {place: _digest(value) for place, value in own.items()}
     by_rank: list[_Digests] = group._channel.gather(_DOING, digests)
-    if not _has_layers_of_state(by_rank) and not _has_slices_of_state(optimizer, own, group):
+    if not _has_layers_of_state(by_rank) and not _has_slices_of_state(parameters, own, group):
         _warn_of_what_stays(by_rank)
-        _take_rank_zeros(optimizer, own, by_rank, group)
+        _take_rank_zeros(optimizer, parameters, own, by_rank, group)
 
 
 def _are_shares(members_by_rank: list[list[list[int | None]]]) -> bool:
@@ -65,9 +66,9 @@ def _has_layers_of_state(by_rank: list[_Digests]) -> bool:
     return bool(first) and any(each and each.isdisjoint(first) for each in others)
 
 
-def _has_slices_of_state(optimizer: Optimizer, own: Mapping[_Place, Any], group: Group) -> bool:
+def _has_slices_of_state(parameters: list[Tensor], own: Mapping[_Place, Any], group: Group) -> bool:
     """The ranks' tensors for some parameter are all smaller than it, and make it up, but for padding."""
-    sizes = [parameter.numel() for parameter in _parameters(optimizer)]
+    sizes = [parameter.numel() for parameter in parameters]
     tensors = {place: each for place, each in own.items() if place[0] == "state" and isinstance(each, Tensor)}
     small = {place: t.numel() for place, t in tensors.items() if t.ndim and t.numel() < sizes[place[1]]}
     by_rank = group._channel.gather(_DOING, small)
@@ -75,7 +76,7 @@ def _has_slices_of_state(optimizer: Optimizer, own: Mapping[_Place, Any], group:
     return any(0 <= total - sizes[place[1]] < group.size for place, total in totals.items())
 
 
-def _facts(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, str]:
+def _facts(optimizer: Optimizer, names: Mapping[Tensor, str], places: Mapping[Tensor, int]) -> dict[str, str]:
     facts = {
         "the optimizer's class": type(optimizer).__name__,
         "the sizes of the optimizer's groups": str([len(part["params"]) for part in optimizer.param_groups]),
@@ -83,18 +84,22 @@ def _facts(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, str]:
     return facts | {
         f"member {place} of the optimizer's group {index}": names.get(each, "not shared")
         for index, part in enumerate(optimizer.param_groups)
-        for place, each in enumerate(part["params"])
+        for place, each in enumerate(_parameters([part], places))
     }
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for part in optimizer.param_groups for parameter in part["params"]]
+def _parameters(groups: list[dict[str, Any]], places: Mapping[Tensor, int]) -> list[Tensor]:
+    """In the model's order. A group that was made from a set has another on each rank."""
+    members = (parameter for part in groups for parameter in part["params"])
+    return sorted(members, key=lambda parameter: places.get(parameter, len(places)))
 
 
-def _entries(optimizer: Optimizer, shared: Mapping[Tensor, str]) -> dict[_Place, Any]:
+def _entries(
+    optimizer: Optimizer, parameters: list[Tensor], shared: Mapping[Tensor, str]
+) -> dict[_Place, Any]:
     tables: dict[tuple[str, Any], Any] = {("defaults", 0): getattr(optimizer, "defaults", {})}
     tables |= {("param_groups", index): part for index, part in enumerate(optimizer.param_groups)}
-    for index, parameter in enumerate(_parameters(optimizer)):
+    for index, parameter in enumerate(parameters):
         if parameter in shared and parameter in optimizer.state:
             tables["state", index] = optimizer.state[parameter]
     # Some optimizers keep more in their state, under names.
@@ -104,7 +109,7 @@ def _entries(optimizer: Optimizer, shared: Mapping[Tensor, str]) -> dict[_Place,
         for where, table in tables.items()
         if isinstance(table, Mapping)
         for key, value in table.items()
-        if isinstance(key, str) and key != "params"
+        if isinstance(key, str) and key not in ("params", "param_names")
     }
 
 
@@ -127,9 +132,13 @@ def _digest(value: Any) -> str | None:
 
 
 def _take_rank_zeros(
-    optimizer: Optimizer, own: Mapping[_Place, Any], by_rank: list[_Digests], group: Group
+    optimizer: Optimizer,
+    parameters: list[Tensor],
+    own: Mapping[_Place, Any],
+    by_rank: list[_Digests],
+    group: Group,
 ) -> None:
-    first, parameters = by_rank[0], _parameters(optimizer)
+    first = by_rank[0]
     differing = [
         place for place, text in first.items() if text and any(each.get(place) != text for each in by_rank)
     ]

@@ -9,7 +9,7 @@ from instep.distributed import local, parallelize, world
 from instep.handlers import evaluate
 
 from helpers import error_of, on_device
-from lines import Lines, mean_input, sgd, step, weights_of
+from lines import Lines, line, mean_input, sgd, step, weights_of
 
 pytestmark = [pytest.mark.ranks(min_size=2), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -140,13 +140,31 @@ def in_groups(model, *groups):
     return torch.optim.SGD([{"params": [model[index].weight for index in each]} for each in groups])
 
 
+def test_a_group_may_have_another_order_on_each_rank(ranks):
+    """As one from ``set(model.parameters()) - set(head.parameters())`` has."""
+
+    def job():
+        bare = Lines(0, 0)
+        named = list(bare.named_parameters())[:: -1 if world().rank else 1]
+        optimizer = torch.optim.SGD(named, lr=1.0, momentum=0.5)
+        if world().rank == 0:
+            for part, momentum in zip(bare, (2.0, 4.0), strict=True):
+                optimizer.state[part.weight]["momentum_buffer"] = torch.full((1, 1), momentum)
+        step_by_one(*parallelize(bare, optimizer))
+        return weights_of(bare), optimizer.param_groups[0]["param_names"] == [name for name, _ in named]
+
+    assert ranks.run(job) == [([-2, -3], True)] * ranks.size
+
+
 DIFFERENCES = {
     "parameter 1": lambda model: model[1].requires_grad_(False) and {},
     "parameter 0": lambda model: model[0].bfloat16() and {},
     "buffer 0": lambda model: model.register_buffer("seen", torch.zeros(2)) or {},
     "the optimizer's class": lambda model: {"optimizer": torch.optim.Adam(model.parameters())},
     "the sizes of the optimizer's groups": lambda model: {"optimizer": in_groups(model, [0], [1])},
-    "member 0 of the optimizer's group 0": lambda model: {"optimizer": in_groups(model, [1, 0])},
+    "member 1 of the optimizer's group 0": lambda model: {
+        "optimizer": in_groups([model[0], line(0)], [0, 1])
+    },
     "reproducible": lambda model: {"reproducible": True},
     "find_unused_parameters": lambda model: {"find_unused_parameters": True},
     "the seed": lambda model: {"seed": 0},
