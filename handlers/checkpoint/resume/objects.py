@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ....common.nested import map_tensors
+from ....common.nested import map_tensors, spell
 from .. import payload
 from .freezing import replay_freezing
 from .param_groups import Regrouping
@@ -26,13 +26,18 @@ class SavedObjects:
         record: Mapping[str, Any],
         script: Script,
     ) -> None:
-        self._pairs, self._script = pairs, script
+        self._pairs, self._script, self._groups = dict(pairs), script, record.get("groups", {})
         self._frozen, self._lambdas = record.get("frozen", {}), record.get("lambdas", {})
-        self._regroupings = {
-            place: Regrouping(place, pairs[place][0], saved, objects, script)
-            for place, saved in record.get("groups", {}).items()
-            if place in pairs and isinstance(pairs[place][0], Optimizer)
-        }
+        self._regroupings: dict[str, Regrouping] = {}
+        for place in pairs:
+            self._plan_groups(place, objects)
+
+    def follow(self, objects: Mapping[str, Any]) -> None:
+        """A repeated handler may have put a new object in ``to_save``, such as another optimizer."""
+        for keys, each in payload.objects_in(objects):
+            if (place := spell(keys)) in self._pairs and each is not self._pairs[place][0]:
+                self._pairs[place] = each, self._pairs[place][1]
+                self._plan_groups(place, objects)
 
     def load(self, *, is_last: bool) -> None:
         for place, (each, state) in self._pairs.items():
@@ -45,12 +50,19 @@ class SavedObjects:
             payload.load(each, state)
             if isinstance(each, Module) and place in self._frozen:
                 replay_freezing(each, self._frozen[place], self._script)
+        if is_last:
+            for regrouping in self._regroupings.values():
+                regrouping.warn_of_dropped()
 
     def renumbered(self, hyperparameters: Mapping[str, str]) -> Mapping[str, str]:
         """The saved ones, by the numbers that their parameter groups have now."""
         for regrouping in self._regroupings.values():
             hyperparameters = regrouping.renumbered(hyperparameters)
         return hyperparameters
+
+    def _plan_groups(self, place: str, objects: Mapping[str, Any]) -> None:
+        if isinstance(each := self._pairs[place][0], Optimizer) and place in self._groups:
+            self._regroupings[place] = Regrouping(place, each, self._groups[place], objects, self._script)
 
     def _for_scheduler(self, place: str, scheduler: Any, state: Any, is_last: bool) -> Any:
         # Or torch would warn that the optimizer has yet to step, if the scheduler's step comes first now.

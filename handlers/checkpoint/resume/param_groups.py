@@ -23,7 +23,7 @@ def capture_groups(objects: Mapping[str, Any], script: Script) -> dict[str, Any]
     names = first_names(model_parameters(objects))
     return {
         place: {
-            "start": _named(script.settings_of(optimizer)[GROUPS], names),
+            "start": _named(script.groups_of(optimizer, place), names),
             "now": _named(settings_now(optimizer)[GROUPS], names),
         }
         for place, optimizer in of_kind(objects, Optimizer).items()
@@ -47,18 +47,17 @@ class Regrouping:
         script: Script,
     ) -> None:
         self._place, self.optimizer = place, optimizer
-        by_name, ids = model_parameters(objects), script.settings_of(optimizer)[GROUPS]
+        by_name, ids = model_parameters(objects), script.groups_of(optimizer, place)
         by_id = {id(each): each for each in chain(by_name.values(), optimized_by(optimizer))}
         scripted = [[by_id[key] for key in group if key in by_id] for group in ids]
         self._saved = [
             self._find(number, names, by_name, scripted) for number, names in enumerate(saved["now"])
         ]
-        self._groups = self._saved
-        if _named(ids, first_names(by_name)) != saved["start"]:
+        self._groups, self._names = self._saved, first_names(by_name)
+        if _named(ids, self._names) != saved["start"]:
             taken = set(chain(*ids))
             added = ([p for p in group if id(p) not in taken] for group in self._saved[len(saved["start"]) :])
             self._groups = [*scripted, *filter(None, added)]
-            self._warn_of_dropped(first_names(by_name))
         self.sources = None if _ids(self._groups) == _ids(self._saved) else self._match()
         if replayed := set(chain(*_ids(self._groups))) - set(chain(*ids)):
             _pass_over_again(optimizer, replayed)
@@ -125,8 +124,9 @@ class Regrouping:
             "param_groups": groups,
         }
 
-    def _warn_of_dropped(self, names: Mapping[int, str]) -> None:
-        kept = set(chain(*_ids(self._groups)))
+    def warn_of_dropped(self) -> None:
+        """Call it once the layers that the saved run had unfrozen train again."""
+        kept, names = set(chain(*_ids(self._groups))), self._names
         if dropped := [p for p in chain(*self._saved) if id(p) not in kept and p.requires_grad]:
             warnings.warn(
                 f"The saved to_save{self._place} trained {len(dropped)} tensors that this one lacks, such as "

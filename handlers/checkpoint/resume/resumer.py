@@ -173,6 +173,7 @@ class Resumer:
             return
         channel, objects, record = channel_of(self._group), self._objects(), self._record
         with channel.guard(_TAG):
+            saved.objects.follow(objects)
             saved.objects.load(is_last=True)
             saved.stoppers.load()
             vars(trainer.state).update(saved.user_state)

@@ -31,11 +31,15 @@ class Script:
     def __init__(self) -> None:
         self._settings: WeakKeyDictionary[Any, Settings] = WeakKeyDictionary()
         self._after_last_run: WeakKeyDictionary[Any, Settings] = WeakKeyDictionary()
+        self._places: WeakKeyDictionary[Optimizer, str] = WeakKeyDictionary()
+        self._groups_at: dict[str, list[list[int]]] = {}
 
     def watch(self, objects: Mapping[str, Any]) -> None:
-        for _, each in objects_in(objects):
+        for place, each in objects_in(objects):
             if isinstance(each, Module | HAS_HYPERPARAMETERS):
                 self._settings.setdefault(each, {})
+            if isinstance(each, Optimizer):
+                self._places[each] = spell(place)
 
     def knows(self, each: Any) -> bool:
         return bool(self._settings.get(each))
@@ -44,11 +48,17 @@ class Script:
         """Of an object that was first met during the run, all that is known is how it is now."""
         return self._settings.get(each) or settings_now(each)
 
+    def groups_of(self, optimizer: Optimizer, place: str) -> list[list[int]]:
+        """If the run has put a new optimizer in that place, they are those of the one that it replaced."""
+        is_replacement = not self.knows(optimizer) and place in self._groups_at
+        return self._groups_at[place] if is_replacement else self.settings_of(optimizer)[GROUPS]
+
     def run_started(self) -> None:
         for each, earlier in list(self._settings.items()):
             now, left = settings_now(each), self._after_last_run.pop(each, {})
             by_script = {key: value for key, value in now.items() if key not in left or left[key] != value}
             self._settings[each] = earlier | by_script if earlier and left else now
+        self._groups_at = {place: self._settings[each][GROUPS] for each, place in self._places.items()}
 
     def run_ended(self) -> None:
         self._after_last_run.update({each: settings_now(each) for each in self._settings})

@@ -89,6 +89,12 @@ def drop_group(job):
         del job.optimizer.state[parameter]
 
 
+def new_optimizer(job):
+    unfreeze(job)
+    job.optimizer = job.to_save["optimizer"] = torch.optim.Adam(job.bare.parameters(), lr=0.25)
+    job.scheduler = job.to_save["scheduler"] = lr_scheduler.StepLR(job.optimizer, 1, 0.75)
+
+
 def unfreezing(folder):
     return Job(folder).on(Events.EPOCH_STARTED(once=2), unfreeze)
 
@@ -132,6 +138,15 @@ def test_other_changes_by_the_run(tmp_path, build):
     assert parts == whole
 
 
+@pytest.mark.parametrize("groups", [head_only, lambda body, head: [body, head]])
+@pytest.mark.parametrize("event", [Events.STARTED, Events.EPOCH_STARTED(once=2), EPOCH(once=1), STEP(once=3)])
+def test_an_optimizer_and_a_scheduler_that_the_run_replaced(tmp_path, groups, event):
+    whole, parts = whole_and_parts(
+        lambda folder: Job(folder, groups, "step").on(event, new_optimizer), tmp_path
+    )
+    assert parts == whole
+
+
 @pytest.mark.parametrize("build", [unfreezing, adding])
 def test_what_an_earlier_run_left_in_the_objects_is_not_taken_for_the_scripts(tmp_path, build):
     job = build(tmp_path / "parts")
@@ -171,6 +186,12 @@ def test_parameters_that_the_script_leaves_out_of_the_optimizer(tmp_path):
     assert Job(tmp_path / "frozen", head_only).run() == Job(tmp_path / "whole").run()
     with pytest.warns(UserWarning, match=r"trained 2 tensors that this one lacks.*\['model'\]\.1\.weight"):
         Job(tmp_path / "trainable", lambda body, head: [body]).run()
+
+
+def test_a_layer_that_the_run_unfroze_and_the_script_leaves_out_is_reported(tmp_path):
+    unfreezing(tmp_path).run(5)
+    with pytest.warns(UserWarning, match=r"trained 2 tensors that this one lacks.*\['model'\]\.0\.weight"):
+        Job(tmp_path, head_only).run()
 
 
 def test_an_added_parameter_that_is_in_no_model_is_an_error_with_a_cure(tmp_path):
