@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ....common.nested import spell
 from ..payload import objects_in
-from ..wrappers import bare_name
+from ..wrappers import bare_name, unwrap
 
 T = TypeVar("T")
 
@@ -22,6 +22,14 @@ def of_kind(objects: Mapping[str, Any], kind: type[T]) -> dict[str, T]:
 def parameters_of(model: Module) -> dict[str, torch.Tensor]:
     named = Module.named_parameters(model, remove_duplicate=False)
     return {bare_name(model, name): parameter for name, parameter in named}
+
+
+def modes_of(model: Module) -> dict[str, Module]:
+    """Its parts, by the names of their ``training`` flags. Its own is ".training"."""
+    model = unwrap(model)
+    # torch.jit.freeze removes the flag.
+    parts = ((name, part) for name, part in model.named_modules() if hasattr(part, "training"))
+    return {f"{bare_name(model, name)}.training": part for name, part in parts}
 
 
 def model_parameters(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ....common.nested import leaves, spell
 from ..payload import objects_in
-from .parameters import parameters_of
+from .parameters import modes_of, parameters_of
 
 Settings = dict[str, Any]
 
@@ -65,9 +65,10 @@ class Script:
 
 
 def settings_now(each: Any) -> Settings:
-    """A model's are ``requires_grad`` by name. Hyperparameters are texts, by their places."""
+    """A model's are ``requires_grad`` and ``training`` by name. Hyperparameters are texts, by place."""
     if isinstance(each, Module):
-        return {name: parameter.requires_grad for name, parameter in parameters_of(each).items()}
+        modes = {name: part.training for name, part in modes_of(each).items()}
+        return {name: parameter.requires_grad for name, parameter in parameters_of(each).items()} | modes
     if not isinstance(each, Optimizer):
         return _plain_values(".state_dict()", each.state_dict())
     groups = [[id(parameter) for parameter in group["params"]] for group in each.param_groups]

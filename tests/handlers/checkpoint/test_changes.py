@@ -159,6 +159,29 @@ def test_what_an_earlier_run_left_in_the_objects_is_not_taken_for_the_scripts(tm
     assert build(tmp_path / "parts").run() == build(tmp_path / "whole").run()
 
 
+def normalizing(folder, stop_at=99, epochs=3, trains_first=True, event=Events.EPOCH_STARTED(once=2)):  # noqa: B008
+    """Returns how many batches BatchNorm has learnt from. Its mode is turned at ``event``."""
+    model = nn.Sequential(nn.BatchNorm1d(1).train(trains_first))
+    trainer = Engine(lambda engine, batch: model(torch.tensor([[0.0], [1.0]])))
+    trainer.add_event_handler(event, lambda: model[0].train(not trains_first))
+    trainer.add_event_handler(Events.COMPLETED, lambda: model.eval() if epochs == 1 else None)
+    Checkpoint({"trainer": trainer, "model": model}, folder, resume=True)
+    preempt(trainer, STEP(once=stop_at))
+    trainer.run([0, 1], max_epochs=epochs)
+    return model[0].num_batches_tracked.item()
+
+
+@pytest.mark.parametrize(("trains_first", "expected"), [(True, 2), (False, 4)])
+@pytest.mark.parametrize("stop_at", [1, 3, 5])
+def test_a_layer_that_the_run_froze_with_eval_or_thawed_with_train(tmp_path, trains_first, expected, stop_at):
+    normalizing(tmp_path, stop_at, trains_first=trains_first)
+    assert normalizing(tmp_path, trains_first=trains_first) == expected
+
+
+def test_the_mode_that_a_last_validation_left_does_not_come_back(tmp_path):
+    assert [normalizing(tmp_path, epochs=epochs, event=STEP(once=99)) for epochs in (1, 2)] == [2, 4]
+
+
 def test_what_the_script_freezes_or_unfreezes_wins(tmp_path):
     before, _ = Job(tmp_path).run(3)
     job = Job(tmp_path)
