@@ -1,7 +1,7 @@
 """Notices replicas whose weights have come apart, whatever the cause, from a sample of them."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import torch
 from torch.nn import Module
@@ -18,9 +18,14 @@ def sample_weights(models: Mapping[str, Module], replicas: Iterable[Module]) -> 
     """A digest for each model, of what it shares with the replicas. The rest may differ on purpose."""
     bare = (each.module if isinstance(each, DistributedDataParallel) else each for each in replicas)
     shared = {each for model in bare for _, each in replicated(model, model.named_parameters())}
+    return sample_among(models, shared)
+
+
+def sample_among(models: Mapping[str, Module], chosen: Container[torch.Tensor]) -> dict[str, str]:
+    """A digest for each model that has any of the chosen parameters."""
     digests = {}
     for name, model in models.items():
-        if samples := [_sample(each) for each in model.parameters() if each in shared and _is_plain(each)]:
+        if samples := [_sample(each) for each in model.parameters() if each in chosen and _is_plain(each)]:
             digests[name] = digest(torch.cat([each.to(samples[0].device) for each in samples]))
     return digests
 

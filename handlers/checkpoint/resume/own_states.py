@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 
 from ....common.nested import spell
 from ....distributed.exchange.channel import Channel
+from ....distributed.models.drift import sample_among
 from .. import payload
 from .differences import digest, send_to_writer, unlike_the_writers, unpack
+from .parameters import of_kind, optimized_by
 
 
 def capture_own_states(
@@ -23,12 +25,18 @@ def capture_own_states(
     own = unlike_the_writers(parts, channel, writer)
     nans = (payload.find_nan_in(found[name][1], state, found[name][0]) for name, state in own.items())
     unloadable = (payload.find_unloadable(state, found[name][0]) for name, state in own.items())
+    samples = _sample_trained(objects) if channel.size > 1 else {}
     by_rank = channel.gather(
-        tag, (list(own), next(filter(None, nans), None), next(filter(None, unloadable), None))
+        tag, (list(own), next(filter(None, nans), None), next(filter(None, unloadable), None), samples)
     )
-    names, nans, unloadable = zip(*by_rank, strict=True)
+    names, nans, unloadable, samples = zip(*by_rank, strict=True)
     return {
         "differing": sorted({name for each in names for name in each}),
+        "own_weights": [
+            name
+            for name, text in samples[writer].items()
+            if any(each.get(name, text) != text for each in samples)
+        ],
         "by_rank": send_to_writer(own, channel, writer, tag),
         "nan": _on_first_rank(nans),
         "unloadable": _on_first_rank(unloadable),
@@ -43,6 +51,13 @@ def with_own_states(
     tag: str,
 ) -> dict[str, tuple[Any, Any]]:
     """Takes each object and the writer's state, by place, and gives it this rank's. Every rank calls it."""
+    if lost := [f"to_save{name}" for name in saved.get("own_weights", ()) if name in pairs]:
+        warnings.warn(
+            f"The weights of {' and '.join(lost)} differed between the ranks of the saved run. The "
+            "checkpoint has only the writer's, and every rank now gets those. If they are meant to differ, "
+            "give Checkpoint group=local() and a folder for each rank. If not, train them with parallelize.",
+            stacklevel=1,
+        )
     if saved_size != channel.size:
         return _for_another_size(pairs, saved["differing"], saved_size, channel, tag)
     own = unpack(saved["by_rank"].get(channel.rank))
@@ -76,6 +91,14 @@ def _for_another_size(
             stacklevel=1,
         )
     return {name: pair for name, pair in pairs.items() if name not in lost}
+
+
+def _sample_trained(objects: Mapping[str, Any]) -> dict[str, str]:
+    """Other weights may differ in a sound job, such as an average that only the writer keeps."""
+    optimized = (
+        each for optimizer in of_kind(objects, Optimizer).values() for each in optimized_by(optimizer)
+    )
+    return sample_among(of_kind(objects, Module), {each for each in optimized if each.requires_grad})
 
 
 def _own_part(each: Any, state: Any) -> Any:

@@ -271,7 +271,7 @@ def test_only_gradients_that_await_a_step_are_saved_and_equal_ones_once(ranks, t
 
 def own_gradient(folder, start):
     """Each rank's gradient is ``start`` plus four times its rank. Returns what it has at the end."""
-    model = nn.Linear(1, 1, bias=False).to(world().device)
+    model = seeded(nn.Linear(1, 1, bias=False)).to(world().device)
     trainer = Engine(lambda engine, batch: model(on_device([start + 4.0 * world().rank])).sum().backward())
     to_save = {"trainer": trainer, "model": model, "optimizer": torch.optim.SGD(model.parameters())}
     Checkpoint(to_save, folder, resume=True, save_on_rank=world().size - 1)

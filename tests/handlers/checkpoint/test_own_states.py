@@ -93,6 +93,23 @@ def test_torchdatas_loader_and_the_draws_beside_it(ranks, tmp_path, is_stream):
         assert [batch for batch, _ in whole[:3]] == [100 * rank + 1, 100 * rank + 2, 100 * rank + 3]
 
 
+@pytest.mark.ranks(min_size=2)
+def test_trained_weights_that_differed_by_rank_are_reported_at_the_resume(ranks, tmp_path):
+    def run():
+        trainer, models = Engine(lambda engine, batch: None), {}
+        for name in ("alike", "own", "average"):
+            models[name] = nn.Linear(1, 1, bias=False)
+            nn.init.constant_(models[name].weight, name != "alike" and world().rank)
+        optimizer = torch.optim.SGD([models["alike"].weight, models["own"].weight])
+        Checkpoint({"trainer": trainer, "optimizer": optimizer, **models}, tmp_path, resume=True)
+        trainer.run([0])
+
+    ranks.run(run)
+    assert ranks.warnings == [[]] * ranks.size
+    with pytest.warns(UserWarning, match=r"weights of to_save\['own'\] differed between the ranks"):
+        ranks.run(run)
+
+
 def test_user_keys_and_extra_states_are_each_ranks_own_and_parameters_the_writers(ranks, tmp_path):
     class Model(nn.Linear):
         def get_extra_state(self):
