@@ -37,12 +37,13 @@ def test_an_epoch_that_was_ended_at_the_step_of_the_file_stays_ended(ranks, tmp_
         assert parts == whole
 
 
+@pytest.mark.parametrize("event", [Events.ITERATION_STARTED, STEP])
 @pytest.mark.parametrize("skips_completed", [False, True])
 @pytest.mark.parametrize("data", [lambda: range(4), lambda: train_loader(torch.arange(20), 5)])
-def test_a_run_whose_last_epoch_was_ended_early_is_finished(tmp_path, data, skips_completed):
+def test_a_run_whose_last_epoch_was_ended_early_is_finished(tmp_path, data, skips_completed, event):
     def run(folder, epochs):
         trainer, _ = counting_job()
-        trainer.add_event_handler(STEP(once=6), lambda: trainer.terminate_epoch(skips_completed))
+        trainer.add_event_handler(event(once=6), lambda: trainer.terminate_epoch(skips_completed))
         Checkpoint({"trainer": trainer}, tmp_path / folder, resume=True)
         trainer.run(data(), max_epochs=epochs)
         return trainer.seen
