@@ -153,7 +153,8 @@ def test_a_late_rank_is_named_in_a_warning_and_then_waited_for(ranks, monkeypatc
 def test_at_the_deadline_the_wait_ends_and_the_group_refuses_more(ranks, monkeypatch, tmp_path):
     def job():
         if world().rank == 0:
-            wait_for(tmp_path / "1")
+            for rank in range(1, world().size):
+                wait_for(tmp_path / str(rank))
             return error_of(world().broadcast, "x" * 9000)
         errors = error_of(world().broadcast), error_of(world().barrier)
         (tmp_path / str(world().rank)).touch()
