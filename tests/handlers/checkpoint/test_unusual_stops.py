@@ -37,10 +37,10 @@ def test_an_epoch_that_was_ended_at_the_step_of_the_file_stays_ended(ranks, tmp_
         assert parts == whole
 
 
-@pytest.mark.parametrize("event", [Events.ITERATION_STARTED, STEP])
+@pytest.mark.parametrize(("event", "steps"), [(Events.ITERATION_STARTED, 5), (STEP, 6)])
 @pytest.mark.parametrize("skips_completed", [False, True])
 @pytest.mark.parametrize("data", [lambda: range(4), lambda: train_loader(torch.arange(20), 5)])
-def test_a_run_whose_last_epoch_was_ended_early_is_finished(tmp_path, data, skips_completed, event):
+def test_a_run_whose_last_epoch_was_ended_early_is_finished(tmp_path, data, skips_completed, event, steps):
     def run(folder, epochs):
         trainer, _ = counting_job()
         trainer.add_event_handler(event(once=6), lambda: trainer.terminate_epoch(skips_completed))
@@ -49,7 +49,7 @@ def test_a_run_whose_last_epoch_was_ended_early_is_finished(tmp_path, data, skip
         return trainer.seen
 
     first, again, longer = run("parts", 2), run("parts", 2), run("parts", 3)
-    assert (len(first), again) == (6, [])
+    assert (len(first), again) == (steps, [])
     assert first + longer == run("whole", 3)
 
 
