@@ -28,8 +28,10 @@ test-unit:
 test-package:
 	$(DEV)/pytest -m package
 
+# An idle Horovod job keeps the processor busy, so the world sizes take turns.
 test-horovod:
-	tests/run_horovod_tests.sh
+	tests/run_horovod_tests.sh -k "not horovod3"
+	tests/run_horovod_tests.sh -k horovod3
 
 test-tpu:
 	tests/run_tpu_tests.sh

@@ -21,7 +21,7 @@ jobs:
 
   unit:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       matrix:
         python: ["3.10", "3.11", "3.13"]
@@ -51,7 +51,7 @@ jobs:
       - uses: ./.github/actions/setup
         with:
           environment: horovod
-      - run: tests/run_horovod_tests.sh
+      - run: make test-horovod
 
   tpu:
     runs-on: ubuntu-latest
