@@ -4,17 +4,20 @@ PYTHON ?= python3
 export PYTHON
 
 .PHONY: demo test environments lint test-unit test-package test-horovod test-tpu test-gpu bench faults
-.NOTPARALLEL:
 
 demo:
 	$(DEV)/python examples/demo.py
 
-test: environments lint test-unit test-package test-horovod test-tpu
+# One suite leaves a core idle for much of the time, so two run at once. Horovod keeps both busy.
+test: environments
+	$(MAKE) lint
+	PYTEST_ADDOPTS="--quiet $$PYTEST_ADDOPTS" $(MAKE) --jobs=2 test-unit test-tpu test-package
+	$(MAKE) test-horovod
 
 # Horovod compiles while the others install.
 environments:
 	scripts/env.sh horovod --only-build & horovod=$$!; \
-	scripts/env.sh dev --only-build && scripts/env.sh xla --only-build; others=$$?; \
+	scripts/env.sh dev && scripts/env.sh xla; others=$$?; \
 	wait $$horovod && exit $$others
 
 lint:
