@@ -11,7 +11,7 @@ demo:
 # One suite leaves a core idle for much of the time, so two run at once. Horovod keeps both busy.
 test: environments
 	$(MAKE) lint
-	PYTEST_ADDOPTS="--quiet $$PYTEST_ADDOPTS" $(MAKE) --jobs=2 test-unit test-tpu test-package
+	$(MAKE) --jobs=2 test-unit test-tpu test-package
 	$(MAKE) test-horovod
 
 # Horovod compiles while the others install.
