@@ -9,11 +9,19 @@ import numpy as np
 import torch
 
 
+def torch_state(generator: torch.Generator = torch.default_generator) -> torch.Tensor:
+    """Read from a copy, since torch can collect garbage while it holds the generator's lock.
+
+    That lets another thread run, which waits for the lock without giving up the GIL, for ever.
+    """
+    return generator.clone_state().get_state()
+
+
 def generator_states() -> dict[str, Any]:
     """As plain data, which ``torch.load(weights_only=True)`` opens."""
     kind, words, *rest = np.random.get_state()
     numpy = (kind, np.asarray(words).tolist(), *rest)
-    return {"numpy": numpy, "python": random.getstate(), "torch": torch.get_rng_state()}
+    return {"numpy": numpy, "python": random.getstate(), "torch": torch_state()}
 
 
 def set_generator_states(states: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
+from ...common.generators import torch_state
 from . import monai
 
 Entropy = Sequence[int]
@@ -46,7 +47,7 @@ def seeded(entropy: Entropy, ranks_are_threads: bool) -> Iterator[Callable[[Entr
             stack.enter_context(_DrawingFrom(generator := torch.Generator()))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(generator.set_state, generator.get_state())
+        stack.callback(generator.set_state, torch_state(generator))
         _seed(entropy, generator)
         yield partial(_seed, generator=generator)
 
