@@ -8,6 +8,7 @@ import math
 import pkgutil
 from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import ignite.metrics
 import numpy as np
@@ -97,6 +98,13 @@ def assert_as_released(name, result, released):
     assert {at: (today[at], old) for at, old in released.items() if not is_same(today[at], old)} == {}
 
 
+# torch's root is MKL's, whose last bit depends on the processor. NumPy's is the nearest float everywhere.
+with_nearest_roots = mock.patch.object(
+    torch.Tensor, "sqrt_", lambda squares: squares.copy_(torch.from_numpy(np.sqrt(squares.numpy())))
+)
+
+
+@with_nearest_roots
 def computed(metric, *outputs):
     for output in outputs:
         metric.update(output)
@@ -251,6 +259,7 @@ def before_and_after(name, inputs):
     return [part_of(output, slice(half))], [part_of(output, slice(half, None))]
 
 
+@with_nearest_roots
 def state_after(metric, outputs):
     for output in outputs:
         metric.update(output)
