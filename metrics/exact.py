@@ -15,6 +15,19 @@ _ELEMENTS_IN_CACHE = 1 << 18
 _ELEMENTS_ON_ACCELERATOR = 1 << 24
 
 
+def _settle_kernels() -> None:
+    """MKL picks its kernels at the first call. If threads share that call, one can get half the digits.
+
+    One element takes one thread. See https://github.com/pytorch/pytorch/issues/188792.
+    """
+    one = torch.ones(1, dtype=torch.float64, device="cpu")
+    for function in (torch.exp, torch.expm1, torch.log, torch.log2, torch.sqrt):
+        function(one)
+
+
+_settle_kernels()
+
+
 def sum_each_sample(elements: torch.Tensor) -> torch.Tensor:
     """Sums all but the first dimension, in an order that depends on the sample's shape alone.
 

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 from fractions import Fraction
 
 import pytest
@@ -100,3 +102,21 @@ def test_division_never_rounds_or_raises(numerator, denominator, quotient):
 def test_what_is_too_large_becomes_infinite():
     assert [exact.to_float(value) for value in (HUGE, -HUGE, TINY)] == [inf, -inf, 0]
     assert [exact.exponential(value) for value in (Fraction(710), HUGE, -inf, 0)] == [inf, inf, 0, 1]
+
+
+# Each fork has a first call of its own. Unguarded, about 1 in 50 goes wrong on an Intel Xeon.
+FIRST_CALLS = """
+import os, numpy, torch, instep.metrics
+x, wrong = torch.from_numpy(numpy.linspace(0, 100, 40_000)), 0
+for _ in range(300):
+    if not (child := os.fork()):
+        torch.set_num_threads(8)
+        x + 1, x + 1
+        os._exit(not x.exp().equal(x.exp()))
+    wrong += os.waitpid(child, 0)[1] != 0
+print(wrong)
+"""
+
+
+def test_a_first_exponential_on_several_threads_has_all_its_digits():
+    assert subprocess.check_output([sys.executable, "-c", FIRST_CALLS], text=True, timeout=300) == "0\n"
