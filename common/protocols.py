@@ -26,5 +26,6 @@ class SavedWithRun(Protocol):
 
 def is_training(engine: Engine) -> bool:
     """Its `Run` knows. An engine that no handler of ours has met trains if it runs for more than an epoch."""
-    run = vars(engine).get(RUN_ATTRIBUTE)
+    # vars(engine) would make Python look up all its attributes the slow way from then on.
+    run = getattr(engine, RUN_ATTRIBUTE, None)
     return engine.state.max_epochs != 1 if run is None else run.is_trainer
