@@ -5,6 +5,7 @@ This is also the one place that guards against autograd, autocast, inference mod
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,7 @@ _MOST_BYTES = 1 << 20
 WITHOUT_FLOAT64 = ("xla", "mps")
 # Folding means a transfer to the host there, so it should be rare even for large batches.
 _MOST_BYTES_WITHOUT_FLOAT64 = 1 << 28
+_form_of = attrgetter("shape", "dtype", "device")
 
 
 class Reader(Protocol):
@@ -45,13 +47,10 @@ class Feed:
         self._can_wait = True
         self._layout = ""
 
-    def add(self, output: Any) -> None:
-        self.push(self.accept(output))
-
     def accept(self, output: Any) -> tuple[torch.Tensor, ...]:
         """Raises for a bad batch, before anything has changed."""
         tensors = self._inputs.unpack(output)
-        if [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] != self._form:
+        if [*map(_form_of, tensors)] != self._form:
             self._adapt_to(tensors)
         return tensors
 
@@ -90,7 +89,7 @@ class Feed:
         self._held, self._form = [], None
 
     def _adapt_to(self, tensors: tuple[torch.Tensor, ...]) -> None:
-        form = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        form = [*map(_form_of, tensors)]
         if not any(map(len, tensors)):
             # An empty batch adds nothing, and need not even have the right shape.
             self.release()

@@ -90,7 +90,8 @@ class Metric(StatefulMetric):
 
     def update(self, output: Any) -> None:
         """Adds a batch, without waiting for ranks or devices. A wrong shape raises and changes nothing."""
-        (self._feed or self._own_feed()).add(output)
+        feed = self._feed or self._own_feed()
+        feed.push(feed.accept(output))
 
     def compute(self) -> Any:
         """The result over all ranks, which must all call it. The state stays as it was."""
