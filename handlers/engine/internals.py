@@ -134,10 +134,8 @@ def around_each_run(engine: Engine, context: Callable[[], AbstractContextManager
         with context():
             return run()
 
-    vars(engine).update(
-        _internal_run=partial(inside, engine._internal_run),
-        _internal_run_legacy=partial(inside, engine._internal_run_legacy),
-    )
+    engine._internal_run = partial(inside, engine._internal_run)
+    engine._internal_run_legacy = partial(inside, engine._internal_run_legacy)
 
 
 def step_of(engine: Engine) -> Handler:

@@ -77,17 +77,18 @@ class Run:
         self._stated_parent: Run | None = None
         self._validated: Callable[[], Run | None] = lambda: None
         self._tracker: ProgressTracker | None = None
-        vars(engine.state).setdefault("stop_reason", None)
+        _set_stop_reason(engine, getattr(engine.state, "stop_reason", None))
         add_in_phase(engine, Events.STARTED, self._started, Phase.CLEAR)
 
     @staticmethod
     def of(engine: Engine, argument: str = "engine") -> "Run":
         if not isinstance(engine, Engine):
             raise TypeError(f"{argument} must be an ignite Engine, got {engine!r}")
-        run = vars(engine).get(RUN_ATTRIBUTE)
+        run = getattr(engine, RUN_ATTRIBUTE, None)
         # A copy of an engine is another engine.
         if run is None or run._engine() is not engine:
-            run = vars(engine)[RUN_ATTRIBUTE] = Run(engine)
+            run = Run(engine)
+            setattr(engine, RUN_ATTRIBUTE, run)
         return run
 
     @property
@@ -269,7 +270,7 @@ class Run:
         """Every rank calls it at the same step. The weightiest reason stands, and rank 0 logs each."""
         engine, state = self.engine, self.engine.state
         if outweighs(reason, self.stop_reason if engine.should_terminate else None):
-            vars(state)["stop_reason"] = reason
+            _set_stop_reason(engine, reason)
         if rank == 0:
             message = "%s stops the run at epoch %d, iteration %d: %s"
             log.log(level, message, reason.handler, state.epoch, state.iteration, reason.message)
@@ -279,6 +280,12 @@ class Run:
         self.starts += 1
         self._has_checked_handlers = False
         self.is_resuming = False
-        vars(engine.state)["stop_reason"] = None
+        _set_stop_reason(engine, None)
         if (parent := self.parent) is not None:
             self._has_had_parent = parent._has_been_parent = True
+
+
+def _set_stop_reason(engine: Engine, reason: StopReason | None) -> None:
+    # vars() of an engine or its state would slow every later lookup of their attributes.
+    state: Any = engine.state
+    state.stop_reason = reason
