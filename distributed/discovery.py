@@ -6,7 +6,7 @@ from typing import Any
 
 from .backends import horovod, threads, xla
 from .backends import torch as torch_backend
-from .backends.base import Backend, default_device
+from .backends.base import Backend
 from .backends.single import SingleBackend
 from .exchange.channel import Channel
 from .group import Group
@@ -23,8 +23,7 @@ class _Local(Group):
 
     @property
     def _channel(self) -> Channel:  # pyright: ignore[reportIncompatibleVariableOverride]
-        job = running_backend()
-        return Channel(SingleBackend(job.device, job.local_rank) if job else SingleBackend(default_device()))
+        return Channel(SingleBackend(running_backend()))
 
 
 def world() -> Group:

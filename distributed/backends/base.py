@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from .devices import generator_state, set_generator_state
 from .gradients import Averager, Averaging
 
 Pending = Callable[[float], np.ndarray | None]
@@ -33,7 +34,7 @@ class Board(Protocol):
 
 
 class Backend(ABC):
-    """One rank's place in a group. Building one never communicates.
+    """One rank's place in a group. Building one never communicates, and asks nothing of CUDA.
 
     The exchange starts an operation only once the one before it has finished.
     """
@@ -72,11 +73,10 @@ class Backend(ABC):
         """Gives this rank's device a stream of its own, where ``torch.manual_seed`` does not."""
 
     def device_rng_state(self) -> Any:
-        return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
+        return generator_state(self.device)
 
     def set_device_rng_state(self, state: Any) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.set_rng_state(state, self.device)
+        set_generator_state(self.device, state)
 
 
 class Launcher(ABC):
@@ -104,14 +104,6 @@ class Launcher(ABC):
 
     def leave(self) -> None:  # noqa: B027
         """Undoes `join`, after a job that ended well."""
-
-
-def default_device(local_rank: int | None = None) -> torch.device:
-    """This rank's GPU, if there are any."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
-    return torch.device("cuda", index)
 
 
 def loopback_interface() -> str:

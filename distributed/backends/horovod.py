@@ -17,7 +17,8 @@ import torch
 from torch.nn import Module
 
 from ...common.optional import require
-from .base import Backend, Launcher, Pending, TransportError, default_device, loopback_interface
+from .base import Backend, Launcher, Pending, TransportError, loopback_interface
+from .devices import default_device
 from .gradients import AllReduceAverager, Averager, Averaging, Numbered, sparse_parameters
 
 _INSTALL = "scripts/build_horovod.sh (in instep's repository)"

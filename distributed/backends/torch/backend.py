@@ -5,7 +5,6 @@ beside NCCL: its data is on the host already, and a Gloo wait can be given up wi
 """
 
 import json
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,10 +16,11 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from ..base import Backend, Pending, default_device
+from ..base import Backend, Pending
 from ..gradients import Averager, Averaging
 from .gradients import HookState, ProcessGroupAverager, average_bucket_in_rank_order
 from .link import Link, as_transport_error
+from .placement import Placement
 
 _backends: "weakref.WeakKeyDictionary[Any, TorchBackend]" = weakref.WeakKeyDictionary()
 
@@ -33,17 +33,18 @@ class TorchBackend(Backend):
         self._group = weakref.ref(group)
         self._open_link: Link | None = None
         self.rank, self.size = group.rank(), group.size()
-        self.name = "nccl" if "nccl" in str(dist.get_backend_config(group)) else "gloo"
-        self.local_rank = _local_rank()
+        self._placement = Placement(group)
+        self.name = self._placement.backend_name
         self.board = self
         weakref.finalize(group, self._close)
 
     @property
     def device(self) -> torch.device:  # pyright: ignore[reportIncompatibleVariableOverride]
-        if self.name != "nccl" or not torch.cuda.is_available():
-            return torch.device("cpu")
-        # A script that has not picked its GPU is on GPU 0 on every rank.
-        return default_device(torch.cuda.current_device() or self.local_rank)
+        return self._placement.device
+
+    @property
+    def local_rank(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self._placement.local_rank
 
     def gather(self, data: np.ndarray) -> Pending:
         rows = np.empty((self.size, len(data)), np.uint8)
@@ -69,7 +70,7 @@ class TorchBackend(Backend):
         return ProcessGroupAverager(averaging, self._group, self.device)
 
     def ddp(self, model: Module, averaging: Averaging, init_sync: bool) -> DistributedDataParallel:
-        device_ids = [self.device] if self.device.type == "cuda" else None
+        device_ids = None if self.device.type == "cpu" else [self.device]
         with _without_sparse_buffers(model):
             ddp = DistributedDataParallel(
                 model,
@@ -110,14 +111,6 @@ def _without_sparse_buffers(model: Module) -> Iterator[None]:
         yield
     finally:
         vars(model)["_ddp_params_and_buffers_to_ignore"] = users_own
-
-
-def _local_rank() -> int:
-    for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"):
-        if name in os.environ:
-            return int(os.environ[name])
-    gpus = torch.cuda.device_count()
-    return dist.get_rank() % gpus if gpus else dist.get_rank()
 
 
 def current() -> Backend | None:

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from ..base import Launcher, default_device, loopback_interface
+from ..base import Launcher, loopback_interface
+from ..devices import default_device
 
 
 class TorchLauncher(Launcher):

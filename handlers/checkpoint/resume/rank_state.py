@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ....common.generators import generator_states, set_generator_states
 from ....distributed.backends.base import Backend
+from ....distributed.backends.devices import generator_state, set_generator_state
 from ....distributed.exchange import wire
 from ....distributed.exchange.channel import Channel
 from ...engine.stopping import logger
 from ..payload import objects_in
 from ..wrappers import bare_name
-from .parameters import of_kind
+from .parameters import all_parameters, of_kind
 from .sparse import packed, unpacked
 
 _DROPOUTS = nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d | nn.AlphaDropout
@@ -24,7 +25,7 @@ _DROPOUTS = nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d | nn.AlphaDr
 
 def gather_rank_states(objects: Mapping[str, Any], channel: Channel, writer: int, tag: str) -> list[Any]:
     """Each rank's state. A buffer is in it only if it differs from the writer's, which is in the payload."""
-    generators = _generators(channel.backend)
+    generators = _generators(objects, channel.backend)
     is_writer = channel.rank == writer
     # DDP gives rank 0's buffers to all before each step, so those of the others do not matter.
     own = _buffers(objects, with_broadcast=is_writer or channel.rank == 0) if channel.size > 1 else {}
@@ -50,7 +51,7 @@ def restore_rank_state(objects: Mapping[str, Any], states: list[Any], backend: B
         for name, ddp in _ddps(objects).items():
             if name in state.get("unsynced", ()):
                 ddp.require_forward_param_sync = False
-    _set_generators(state["generators"], backend)
+    _set_generators(state["generators"], objects, backend)
 
 
 def _report_losses(objects: Mapping[str, Any], states: list[Any], backend: Backend) -> None:
@@ -94,16 +95,28 @@ def _digests(tensors: Mapping[str, Any]) -> dict[str, str]:
     return {name: wire.digest(tensor) for name, tensor in tensors.items()}
 
 
-def _generators(backend: Backend) -> dict[str, Any]:
+def _model_devices(objects: Mapping[str, Any]) -> list[torch.device]:
+    """On Gloo, and in one process, the script places its models, so these need not be the rank's device."""
+    tensors = *all_parameters(objects).values(), *_buffers(objects, with_broadcast=True).values()
+    return list(dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_cpu))
+
+
+def _generators(objects: Mapping[str, Any], backend: Backend) -> dict[str, Any]:
     states = {"device_type": backend.device.type, "device": backend.device_rng_state()}
+    # In the models' order and not by number, since a resumed rank may be given another GPU.
+    if devices := _model_devices(objects):
+        states["model_devices"] = [(device.type, generator_state(device)) for device in devices]
     # Threads draw from the host's generators in no fixed order, so their states would mean nothing.
     if not backend.shares_process:
         states |= generator_states()
     return states
 
 
-def _set_generators(states: Mapping[str, Any], backend: Backend) -> None:
+def _set_generators(states: Mapping[str, Any], objects: Mapping[str, Any], backend: Backend) -> None:
     if states["device_type"] == backend.device.type:
         backend.set_device_rng_state(states["device"])
+    for device, (kind, state) in zip(_model_devices(objects), states.get("model_devices", ()), strict=False):
+        if device.type == kind:
+            set_generator_state(device, state)
     if "torch" in states and not backend.shares_process:
         set_generator_states(states)
