@@ -7,6 +7,7 @@ from typing import Any
 from .backends import horovod, threads, xla
 from .backends import torch as torch_backend
 from .backends.base import Backend
+from .backends.launcher_variables import claim_for_this_process
 from .backends.single import SingleBackend
 from .exchange.channel import Channel
 from .group import Group
@@ -70,5 +71,8 @@ def is_local(group: GroupLike) -> bool:
 def _group_of(backend: Backend) -> Group:
     """A backend has one channel for as long as it lives, since the channel counts the exchanges."""
     if "group" not in vars(backend):
+        # No launcher starts the ranks of these two.
+        if backend.name not in ("threads", "xla"):
+            claim_for_this_process()
         vars(backend)["group"] = Group(Channel(backend))
     return vars(backend)["group"]

@@ -16,17 +16,27 @@ import torch
 
 from ...common.arguments import check_callable, check_int
 from ..backends import threads
+from ..backends.base import Launcher
+from ..backends.horovod_build import horovod_has_mpi
+from ..backends.launcher_variables import OPEN_MPI
 from ..discovery import channel_of, running_backend
 from ..errors import JobExit, OutOfStepError
 from ..exchange import wire
 from ..horovod_config import horovod_env, launch_env
-from .external import outer_launcher, torch_environ_under_srun
+from .external import OuterLauncher, outer_launcher
 from .job import Job
 from .main_thread import ThreadHost
 from .outcomes import Outcome, Outcomes, is_in_step, run_in_step
 from .registry import launcher_for
 
 T = TypeVar("T")
+
+_BACKENDS_UNDER = {
+    "torchrun": ("gloo", "nccl"),
+    "srun": ("gloo", "nccl"),
+    "horovodrun": ("horovod",),
+    "mpirun": ("gloo", "nccl", "horovod"),
+}
 
 
 def launch(
@@ -38,27 +48,28 @@ def launch(
 ) -> list[T]:
     """Runs ``fn(*args)`` on each rank of this machine, and returns the results by rank.
 
-    Inside a running job, or under torchrun, horovodrun or srun, it joins that job instead. Call it
-    under ``if __name__ == "__main__":``, because new ranks import the script. Signals are passed on
-    to the ranks. A rank's exception comes back as an `OutOfStepError` with its rank and traceback.
+    Inside a running job, or under torchrun, horovodrun, mpirun or srun, it joins that job instead, and
+    warns if that overrules ``backend`` or ``nprocs``. Call it under ``if __name__ == "__main__":``,
+    because new ranks import the script. Signals are passed on to the ranks. A rank's exception comes
+    back as an `OutOfStepError` with its rank and traceback.
     Where `Preemption` ends the ranks with its ``exit_code``, this raises SystemExit with that code.
 
     Args:
         backend: "gloo", "nccl", "horovod", "xla" or "threads". By default NCCL if there is a GPU,
-            else Gloo, or Horovod if there is a ``config``.
+            else Gloo, or Horovod if there is a ``config``. Under Open MPI, Horovod if it has MPI.
         nprocs: The number of ranks. By default one for each device.
         config: Horovod's YAML file, or a mapping like it. See `horovod_env`.
     """
     check_callable("fn", fn)
     if nprocs is not None:
         check_int("nprocs", nprocs, minimum=1)
-    outer = outer_launcher()
+    outer, asked = outer_launcher(), backend
     backend = backend or _default_backend(outer, config)
     launcher = launcher_for(backend)
     if config is not None and backend != "horovod":
         warnings.warn(f"config is Horovod's, and has no effect on the {backend} backend", stacklevel=2)
-    # Under horovodrun the controller is not ours to choose.
-    translate = horovod_env if outer == "horovodrun" else launch_env
+    # Under a launcher the controller is not ours to choose.
+    translate = launch_env if outer is None else horovod_env
     environ = translate(config) if backend == "horovod" else {}
     call = partial(fn, *args)
 
@@ -67,9 +78,12 @@ def launch(
     if _is_in_a_job(backend, nprocs):
         if not environ.items() <= os.environ.items():
             warnings.warn("config has no effect, since the job is already running", stacklevel=2)
+        _warn_if_overruled("This job is already running", outer, asked, nprocs)
         return _run_as_member(call)
     if outer is not None:
-        return _join(outer, backend, environ, call)
+        launcher = _join(outer, backend, environ)
+        _warn_if_overruled(f"{outer.name} started this job", outer, backend, nprocs)
+        return _run_as_joined(launcher, call)
 
     nprocs = nprocs or launcher.default_nprocs()
     if reason := launcher.missing(nprocs):
@@ -78,10 +92,27 @@ def launch(
         return job.run(call)
 
 
-def _default_backend(outer: str | None, config: object) -> str:
-    if outer == "horovodrun" or config is not None:
+def _default_backend(outer: OuterLauncher | None, config: object) -> str:
+    if config is not None or (outer is not None and outer.name == "horovodrun"):
+        return "horovod"
+    if outer is not None and outer.variables is OPEN_MPI and horovod_has_mpi():
         return "horovod"
     return "nccl" if torch.cuda.is_available() else "gloo"
+
+
+def _warn_if_overruled(
+    cause: str, outer: OuterLauncher | None, backend: str | None, nprocs: int | None
+) -> None:
+    """In a job that this call did not start. ``nprocs`` may count all its ranks, or this machine's."""
+    job = channel_of(None).backend
+    if backend not in (None, job.name):
+        warnings.warn(f"{cause}, so it runs on {job.name} and not on {backend}", stacklevel=3)
+    if job.name == "xla":
+        local_size = launcher_for("xla").default_nprocs()
+    else:
+        local_size = outer.local_size if outer is not None and outer.size == job.size else None
+    if nprocs not in (None, job.size, local_size):
+        warnings.warn(f"{cause}, so its size is {job.size} and nprocs={nprocs} has no effect", stacklevel=3)
 
 
 def _is_in_a_job(wanted: str, nprocs: int | None) -> bool:
@@ -108,13 +139,31 @@ def _run_on_threads(fn: Callable[..., T], args: tuple[Any, ...], size: int) -> l
     return outcomes.results()
 
 
-def _join(outer: str, backend: str, environ: Mapping[str, str], call: Callable[[], T]) -> list[T]:
-    if backend not in (("horovod",) if outer == "horovodrun" else ("gloo", "nccl")):
-        asked, backend = backend, _default_backend(outer, None)
-        warnings.warn(f"{outer} started this job, so it runs on {backend} and not on {asked}", stacklevel=3)
-    os.environ.update(torch_environ_under_srun() if outer == "srun" else environ)
+def _join(outer: OuterLauncher, backend: str, horovod_environ: Mapping[str, str]) -> Launcher:
+    """On that backend, or on the default one if this launcher cannot run it."""
+    if backend not in _BACKENDS_UNDER[outer.name]:
+        backend = _default_backend(outer, None)
+    is_horovod_on_mpi = backend == "horovod" and outer.name == "mpirun"
+    if is_horovod_on_mpi and not horovod_has_mpi():
+        raise _horovod_outside_mpi("it is not installed with MPI")
+    os.environ.update(horovod_environ if backend == "horovod" else outer.torch_environ())
     launcher = launcher_for(backend)
     launcher.join()
+    # With another MPI library than mpirun's, each process takes itself for a whole job.
+    if is_horovod_on_mpi and (size := channel_of(None).size) != outer.size:
+        launcher.leave()
+        raise _horovod_outside_mpi(f"it finds {size} of the {outer.size} ranks")
+    return launcher
+
+
+def _horovod_outside_mpi(cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"Horovod cannot join the job that mpirun started: {cause}. Build it against this MPI library, "
+        'with HOROVOD_WITH_MPI=1, or start the job with horovodrun --gloo, or pass backend="gloo" or "nccl".'
+    )
+
+
+def _run_as_joined(launcher: Launcher, call: Callable[[], T]) -> list[T]:
     try:
         results = _run_as_member(call)
     except JobExit:

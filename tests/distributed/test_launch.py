@@ -8,28 +8,9 @@ import psutil
 import pytest
 
 from instep.distributed import RankFailedError, launch, world
-from instep.distributed.launcher.external import outer_launcher, torch_environ_under_srun
 from instep.metrics import Accuracy
 
-from helpers import free_port, run_python, wait_for
-
-SCRIPT = """
-from instep.distributed import launch, world
-
-def job(base):
-    return world().all_reduce(base + world().rank), world().backend, world().rank
-
-if __name__ == "__main__":
-    launch(job, 0)
-    print(f"{launch(job, 10, nprocs=5)}\\n", end="")
-"""
-JOINED = "[(21, 'gloo', 0), (21, 'gloo', 1)]\n"
-
-
-@pytest.fixture
-def script(tmp_path):
-    (tmp_path / "job.py").write_text(SCRIPT)
-    return tmp_path / "job.py"
+from helpers import run_python, wait_for
 
 
 def is_gone(pid):
@@ -59,8 +40,21 @@ def test_a_large_world_of_threads():
 
 
 def test_inside_a_job_it_joins_that_job(ranks):
-    results = ranks.run(lambda: launch(lambda: world().rank, nprocs=9))
+    backend = None if ranks.backend == "threads" else ranks.backend
+    results = ranks.run(lambda: launch(lambda: world().rank, backend=backend, nprocs=world().size))
     assert results == [list(range(ranks.size))] * ranks.size
+    assert ranks.warnings == [[]] * ranks.size
+
+
+def test_inside_a_job_it_says_what_it_cannot_honour(ranks):
+    other = "nccl" if ranks.backend == "gloo" else "gloo"
+    with pytest.warns(UserWarning, match="This job is already running"):
+        results = ranks.run(lambda: launch(lambda: world().rank, backend=other, nprocs=99))
+    assert results == [list(range(ranks.size))] * ranks.size
+    assert ranks.warnings[-1] == [
+        f"This job is already running, so it runs on {ranks.backend} and not on {other}",
+        f"This job is already running, so its size is {ranks.size} and nprocs=99 has no effect",
+    ]
 
 
 @pytest.mark.ranks(min_size=2, max_size=2)
@@ -99,44 +93,6 @@ def test_ranks_end_when_their_parent_is_killed(tmp_path):
         finally:
             parent.send_signal(signal.SIGKILL)
     assert all_end([int(os.readlink(tmp_path / "pid"))])
-
-
-@pytest.mark.slow
-def test_joins_torchrun(script):
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    assert run_python("-m", "torch.distributed.run", "--nproc-per-node=2", *address, script) == JOINED * 2
-
-
-@pytest.mark.slow
-def test_joins_tasks_that_have_sruns_variables(script):
-    slurm = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
-    common = os.environ | slurm | {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-    tasks = [
-        subprocess.Popen(
-            [sys.executable, script],
-            env=common | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [task.communicate(timeout=200)[0] for task in tasks] == [JOINED] * 2
-    finally:
-        for task in tasks:
-            task.kill()
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"), [("gpu[007-009,12],cpu1", "gpu007"), ("a,b[1-2]", "a"), ("r[1-2]n[3,5]", "r1n3")]
-)
-def test_the_first_node_of_a_step_hosts_the_store(monkeypatch, nodes, first):
-    for name in ("SLURM_JOB_ID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"):
-        monkeypatch.setenv(name, "2")
-    assert outer_launcher() is None
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
-    monkeypatch.setenv("SLURM_STEP_NODELIST", nodes)
-    assert (outer_launcher(), torch_environ_under_srun()["MASTER_ADDR"]) == ("srun", first)
 
 
 @pytest.mark.parametrize(

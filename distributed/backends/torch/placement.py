@@ -8,13 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ..devices import default_device, device_count, picked_index
-
-# The variables for the rank, the size and the local rank: of Open MPI, of MPICH and Intel MPI, and of srun.
-_LAUNCHERS = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-)
+from ..launcher_variables import MPICH, OPEN_MPI, SRUN
 
 
 class Placement:
@@ -29,10 +23,10 @@ class Placement:
         if "LOCAL_RANK" in os.environ:
             return int(os.environ["LOCAL_RANK"])
         # Ranks that a script starts itself all inherit the variables of the script's own task.
-        for rank, size, local_rank in _LAUNCHERS:
-            place = os.environ.get(rank), os.environ.get(size)
-            if place == (str(self._world_rank), str(self._world_size)) and local_rank in os.environ:
-                return int(os.environ[local_rank])
+        for launcher in (OPEN_MPI, MPICH, SRUN):
+            place = os.environ.get(launcher.rank), os.environ.get(launcher.size)
+            if place == (str(self._world_rank), str(self._world_size)) and launcher.local_rank in os.environ:
+                return int(os.environ[launcher.local_rank])
         count = device_count("cuda" if self._kind == "cpu" else self._kind)
         return self._world_rank % count if count else self._world_rank
 
