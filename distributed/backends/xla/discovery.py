@@ -18,6 +18,12 @@ def current() -> XlaBackend | None:
     torch_xla = sys.modules.get("torch_xla")
     if torch_xla is None or not torch_xla._XLAC._xla_runtime_is_initialized():
         return None
+    if xla("runtime").is_spmd() and (hosts := xla("runtime").process_count()) > 1:
+        raise RuntimeError(
+            f"instep does not support XLA's SPMD mode on several hosts, and this job has {hosts}. Each would "
+            "take itself for rank 0, report its own metrics and write the same checkpoints. Leave out "
+            'use_spmd(), and start a rank for each device with launch(fn, backend="xla").'
+        )
     # world_size() would remember 1 for good if it were asked before the replicas are set up.
     if torch_xla._XLAC._xla_get_replication_devices_count() == 0:
         return _backend_of(0, 1)
