@@ -47,11 +47,20 @@ class HookState:
 
 def average_bucket_in_rank_order(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """A ring all-reduce sums each element in an order that depends on its place in the bucket."""
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(state.group.size())]
-    gathered: Any = dist.all_gather(parts, bucket.buffer(), group=state.group, async_op=True)
+    own, size = bucket.buffer(), state.group.size()
+    length = own.numel()
+    gathered = _all_gather_single(own.new_empty(size * length), own, group=state.group, async_op=True)
 
-    def mean(done: torch.futures.Future[Any]) -> torch.Tensor:
-        done.value()
-        return reduce(torch.add, parts) / len(parts)
+    def mean(done: torch.futures.Future[list[Tensor]]) -> Tensor:
+        # This may run on another CUDA stream, for which the future keeps only its own value alive.
+        # That is the one tensor on NCCL, and a view of it for each rank on Gloo.
+        parts = (part for tensor in done.value() for part in tensor.split(length))
+        return reduce(torch.add, parts) / size
 
     return gathered.get_future().then(mean)
+
+
+def _all_gather_single(output: Tensor, own: Tensor, **options: Any) -> Any:
+    """Newer versions of torch warn of the older name."""
+    gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return gather(output, own, **options)
