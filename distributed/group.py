@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..common.arguments import check_choice, check_int
-from .exchange import wire
+from .exchange.broadcast import broadcast
 from .exchange.channel import Channel
 from .exchange.reduce import OPERATIONS, combine
 
@@ -41,7 +40,7 @@ class Group:
 
     @property
     def backend(self) -> str:
-        """One of "single", "threads", "gloo", "nccl", "horovod" and "xla"."""
+        """One of "single", "threads", "horovod", "xla", or the process group's, such as "gloo" or "nccl"."""
         return self._channel.backend.name
 
     def all_gather(self, value: Any) -> list[Any]:
@@ -57,13 +56,7 @@ class Group:
         """Returns the value of rank ``src``. What the others pass is ignored."""
         if check_int("src", src, minimum=0) >= self.size:
             raise ValueError(f"src must be a rank from 0 to {self.size - 1}, got {src}")
-        tag = f"broadcast(src={src})"
-        with self._channel.guard(tag):
-            data = wire.join([wire.encode(value)]) if self.rank == src else b""
-        # A sum to which only one rank adds takes the same memory at any world size. A gather does not.
-        words = np.frombuffer(data + bytes(-len(data) % 8), np.int64)
-        sums, *_ = self._channel.merge(tag, {"value": words} if data else {})
-        return wire.decode(wire.split(sums["value"].view(np.uint8).data)[0], self.device)
+        return broadcast(self._channel, f"broadcast(src={src})", value, src)
 
     def barrier(self) -> None:
         """Returns once every rank has called it."""

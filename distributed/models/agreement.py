@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import MismatchError, table_by_rank
+from ..exchange.broadcast import broadcast
 from ..exchange.wire import digest
 from ..group import Group
 
@@ -28,9 +29,11 @@ def describe(tensor: torch.Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
 
 
-def copy_from_rank_zero(tensors: Sequence[torch.Tensor], group: Group) -> None:
+def copy_from_rank_zero(tensors: Sequence[torch.Tensor], group: Group, doing: str) -> None:
     if group.size > 1 and tensors:
-        values = group.broadcast([tensor.cpu() for tensor in tensors] if group.rank == 0 else None)
+        values = broadcast(
+            group._channel, doing, [tensor.cpu() for tensor in tensors] if group.rank == 0 else None
+        )
         with torch.no_grad():
             for tensor, value in zip(tensors, values, strict=True):
                 tensor.copy_(laid_out(value, layout_of(tensor)))

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from ...common.nested import leaves
 from ..backends.torch import is_distributed_tensor
 from ..errors import name_ranks
+from ..exchange.broadcast import broadcast
 from ..exchange.wire import digest
 from ..group import Group
 from .agreement import check_alike, laid_out, layout_of
@@ -144,7 +145,7 @@ def _take_rank_zeros(
     ]
     if differing:
         sent = [(own[place], layout_of(own[place])) for place in differing] if group.rank == 0 else None
-        for place, (value, layout) in zip(differing, group.broadcast(sent), strict=True):
+        for place, (value, layout) in zip(differing, broadcast(group._channel, _DOING, sent), strict=True):
             if by_rank[group.rank].get(place) != first[place]:
                 _put(_table(optimizer, parameters, place), place[2], laid_out(value, layout))
     for place in own.keys() - first.keys():

@@ -95,10 +95,10 @@ def _average_gradients(
     backend = group._channel.backend
     buffers = [buffer for _, buffer in replicated(model, model.named_buffers())]
     if backend.has_ddp:
-        copy_from_rank_zero([each for each in buffers if each.is_sparse], group)
+        copy_from_rank_zero([each for each in buffers if each.is_sparse], group, "parallelize")
         model = DdpWatch(shared, averaging, backend).wrap(model, optimizer)
     elif group.size > 1:
-        copy_from_rank_zero([*shared.of_model, *buffers], group)
+        copy_from_rank_zero([*shared.of_model, *buffers], group, "parallelize")
         PlainWatch(shared, backend.averager(model, averaging), NoSync.of(model), backend).watch(optimizer)
     else:
         offer_no_sync(model, nullcontext)

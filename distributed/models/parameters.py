@@ -77,7 +77,7 @@ class SharedParameters:
             # Writing to a parameter spoils a graph that holds it, so those that are alike are left.
             by_rank = self._group._channel.gather(doing, list(map(digest, new)))
             differing = [each for each, *digests in zip(new, *by_rank, strict=True) if len(set(digests)) > 1]
-            copy_from_rank_zero(differing, self._group)
+            copy_from_rank_zero(differing, self._group, doing)
         return True
 
     def has_new(self) -> bool:

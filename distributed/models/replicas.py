@@ -29,6 +29,7 @@ AnyModule = TypeVar("AnyModule", bound=Module)
 _Buffers = dict[tuple[str, str], torch.Tensor]
 _Outlines = dict[tuple[str, str], tuple[str, str]]
 
+_DOING = "the start of evaluate"
 _replicas: "weakref.WeakKeyDictionary[Channel, list[weakref.ref[Module]]]" = weakref.WeakKeyDictionary()
 
 
@@ -60,7 +61,7 @@ def replicas_alike(given: Models, found: Models, group: Group) -> Iterator[None]
         own, foreign = _statistics_of(replicas), _statistics_of(others)
         outlines = {key: _outline(each) for key, each in (foreign | own).items()}
         samples = sample_weights({**found, **given}, (each for each in ours.values() if each is not None))
-        by_rank = group._channel.gather("the start of evaluate", (outlines, samples))
+        by_rank = group._channel.gather(_DOING, (outlines, samples))
         _even_out(own, foreign, [each for each, _ in by_rank], group)
         warn_of_drift([each for _, each in by_rank])
     with ExitStack() as stack:
@@ -73,7 +74,7 @@ def _even_out(replicas: _Buffers, others: _Buffers, by_rank: Sequence[_Outlines]
     buffers = others | replicas
     differing = [key for key in by_rank[0] if has_drifted([each.get(key) for each in by_rank])]
     if drifted := [replicas[key] for key in differing if key in replicas]:
-        copy_from_rank_zero(drifted, group)
+        copy_from_rank_zero(drifted, group, _DOING)
     evened = set(map(id, drifted))
     if left := [key for key in differing if id(buffers[key]) not in evened]:
         model, buffer = left[0]

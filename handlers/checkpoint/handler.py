@@ -16,7 +16,7 @@ from ignite.engine import Engine, Events, State
 from ignite.handlers.checkpoint import CheckpointEvents
 
 from ...common.arguments import check_callable, check_choice, check_int
-from ...distributed.discovery import GroupLike, channel_of, resolve, running_backend
+from ...distributed.discovery import GroupLike, channel_of, running_backend
 from ..engine import internals
 from ..engine.lockstep import gather_at_event
 from ..engine.phases import Phase, add_in_phase, keep_in_order
@@ -327,7 +327,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             if is_ranked and other is not self and other._kept.serial is None:
                 other._series().take_over(None, refuses_later=False)
         both = [self._series()] if self.score_function is None else [self._series(), self._endings()]
-        return load_newest(both, resolve(self._group))
+        return load_newest(both)
 
     def _series(self) -> Series:
         """As the attributes are now."""

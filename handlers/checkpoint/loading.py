@@ -8,10 +8,12 @@ from typing import Any
 from ignite.engine import Engine
 
 from ...common.arguments import check_choice
+from ...distributed.exchange.long_work import long_work
 from . import payload
 from .stores import zip_format
 
 
+@long_work("loading a checkpoint")
 def load_objects(
     to_load: Mapping[str, Any], checkpoint: str | os.PathLike[str] | Mapping[str, Any], **kwargs: Any
 ) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ...common.nested import map_tensors
 from ...distributed.exchange.channel import Channel
-from ...distributed.group import Group
+from ...distributed.exchange.long_work import long_work
 from ..engine.run import Run
 from . import payload
 from .naming import Naming
@@ -69,6 +69,7 @@ class Series:
     writer: int
     tag: str
 
+    @long_work("saving a checkpoint")
     def save(self, save: Save, serial: int) -> bool:
         """Returns whether a checkpoint was written, and raises on all ranks if that failed."""
         channel, record = self.channel, None
@@ -135,12 +136,13 @@ class Series:
     def claimed(self) -> Iterator[None]:
         """Warns if another job is using the series, and lets the next one find this one."""
         with ExitStack() as stack:
-            with self.channel.guard(self.tag):
+            with long_work("looking through its checkpoints"), self.channel.guard(self.tag):
                 if self._is_writer and stack.enter_context(self.store.claim(self.naming)):
                     problem = f"Another job that is still running writes {self._files}"
                     warnings.warn(f"{problem}. {_CURE_FOR_TWO_JOBS}", stacklevel=1)
             yield
 
+    @long_work("looking through its checkpoints")
     def check_writable(self) -> None:
         """On the writer. The others hear of an error in place of their next exchange."""
         with self.channel.guard(self.tag):
@@ -151,6 +153,7 @@ class Series:
     def _files(self) -> str:
         return os.path.join(os.path.dirname(self.store.locate("_")), self.naming.series)
 
+    @long_work("looking through its checkpoints")
     def take_over(self, step: float | None, refuses_later: bool) -> None:
         """Before the first save of a run that did not resume, takes over the files of earlier runs.
 
@@ -221,7 +224,7 @@ class Series:
         return self.channel.gather(self.tag, value)[self.writer]
 
 
-def load_newest(all_series: Sequence[Series], group: Group) -> tuple[Path | str, Contents] | None:
+def load_newest(all_series: Sequence[Series]) -> tuple[Path | str, Contents] | None:
     """The newest intact checkpoint, if any. Each series also takes over the files of earlier runs."""
     first = all_series[0]
 
@@ -235,7 +238,9 @@ def load_newest(all_series: Sequence[Series], group: Group) -> tuple[Path | str,
             series._recall(listing)
         if (filename := first._from_writer(newest)) is None:
             return None
-        return first.store.locate(filename), first.store.load(filename, group, first.writer)
+        return first.store.locate(filename), first.store.load(
+            filename, first.channel, first.writer, first.tag
+        )
 
     return _despite_removals(load)
 

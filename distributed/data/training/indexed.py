@@ -2,12 +2,14 @@
 
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import count, islice
 from typing import Any
 
 from ...discovery import channel_of
+from ...exchange.long_work import long_work
 from .. import checks, monai
 from ..seeding import SeededIndices, seeded
 from .loader import Place, TrainLoader
@@ -89,7 +91,9 @@ class IndexedLoader(TrainLoader):
             with seeded(entropy(index), channel.backend.shares_process) if needs_seeds else nullcontext():
                 return next(batches), Place(start.epoch, index + 1, digest)
 
-        rest = islice(enumerate(order), start.batches, None)
+        with long_work("resuming"):
+            deque(islice(order, start.batches), maxlen=0)
+        rest = enumerate(order, start.batches)
         shares = (SeededIndices(self._share_of(batch, share), entropy(index)) for index, batch in rest)
         batches = self._start_loading(shares, owner=load)
         # Unlike a generator, this goes on after a batch that failed to load, as a DataLoader does.

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
+from ...exchange.long_work import long_work
 from ..fingerprints import fingerprint
 from ..seeding import seeded
 
@@ -70,12 +71,13 @@ class SampledOrder:
     def draw(self, how: Drawing, epoch: int, is_resumed: bool) -> tuple[str, Iterator[list[Any]]]:
         """The batches, after a digest of their first chunk."""
         owed, self.saved_history, resumed = self.saved_history[len(self.history) :], (), None
-        for earlier, drawn in owed:
-            chunks = self._chunks(how, earlier)
-            if is_resumed and earlier == epoch:
-                resumed = chain([next(chunks)], chunks)
-            else:
-                deque(islice(chunks, drawn), maxlen=0)
+        with long_work("resuming"):
+            for earlier, drawn in owed:
+                chunks = self._chunks(how, earlier)
+                if is_resumed and earlier == epoch:
+                    resumed = chain([next(chunks)], chunks)
+                else:
+                    deque(islice(chunks, drawn), maxlen=0)
         chunks = resumed or self._chunks(how, epoch)
         first = next(chunks)
         return fingerprint(first), chain(first, chain.from_iterable(chunks))

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 from ...discovery import channel_of
+from ...exchange.long_work import long_work
 from .. import checks
 from . import snapshots
 from .loader import Place, TrainLoader
@@ -82,13 +84,15 @@ class StreamLoader(TrainLoader):
     def _start(self, start: Place, is_retry: bool = False) -> Iterator[tuple[Any, Place]]:
         reader, name = self._reader(), type(self.dataset).__name__
         items = self._load_stream(partial(reader.batches, start=start))
-        while (digest := next(items)) == READS_AGAIN:
-            warnings.warn(
-                f"The state_dict of {name} leaves something out, such as a shuffle buffer. To resume "
-                f"exactly, train_loader reads its first {start.batches} batches again. If that takes too "
-                "long, make the state whole, or shuffle the data beforehand.",
-                stacklevel=1,
-            )
+        # The first digest comes once the stream has been skipped forward.
+        with long_work("resuming") if start.batches else nullcontext():
+            while (digest := next(items)) == READS_AGAIN:
+                warnings.warn(
+                    f"The state_dict of {name} leaves something out, such as a shuffle buffer. To resume "
+                    f"exactly, train_loader reads its first {start.batches} batches again. If that takes "
+                    "too long, make the state whole, or shuffle the data beforehand.",
+                    stacklevel=1,
+                )
         if digest == NO_MORE and not start.batches and self._first_state is not None and not is_retry:
             # It does not go back to its start by itself.
             snapshots.load(self.dataset, self._first_state)

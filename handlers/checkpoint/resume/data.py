@@ -30,7 +30,7 @@ def capture_data(
 ) -> dict[str, Any]:
     """The writer's place, and by rank those that are unlike it. Every rank calls it."""
     own = _own_place(trainer, objects) or _NO_PLACE
-    differing = unlike_the_writers({"own": own}, channel, writer)
+    differing = unlike_the_writers({"own": own}, channel, writer, tag)
     return {"writer": own, "by_rank": send_to_writer(differing, channel, writer, tag)}
 
 

@@ -11,8 +11,8 @@ import torch
 
 from ....common.nested import leaves, map_tensors
 from ....distributed.exchange import wire
+from ....distributed.exchange.broadcast import broadcast
 from ....distributed.exchange.channel import Channel
-from ....distributed.group import Group
 
 _MOST_BYTES_PER_GATHER = 1 << 24
 
@@ -25,12 +25,12 @@ def digest(state: Any) -> str:
     return total.hexdigest()[:24]
 
 
-def unlike_the_writers(values: Mapping[str, Any], channel: Channel, writer: int) -> dict[str, Any]:
+def unlike_the_writers(values: Mapping[str, Any], channel: Channel, writer: int, tag: str) -> dict[str, Any]:
     """Those of this rank's values that the writer has too, but with other contents. Every rank calls it."""
     if channel.size == 1:
         return {}
     digests = {name: digest(value) for name, value in values.items()}
-    writers = Group(channel).broadcast(digests, writer)
+    writers = broadcast(channel, tag, digests, writer)
     return {name: values[name] for name, own in digests.items() if writers.get(name, own) != own}
 
 
@@ -44,7 +44,7 @@ def send_to_writer(values: Mapping[str, Any], channel: Channel, writer: int, tag
         arriving = enumerate(channel.gather(tag, data))
     else:
         # One at a time, so that only the writer's memory grows with the world.
-        arriving = ((rank, Group(channel).broadcast(data, rank)) for rank, size in enumerate(sizes) if size)
+        arriving = ((rank, broadcast(channel, tag, data, rank)) for rank, size in enumerate(sizes) if size)
     return {rank: _as_tensor(each) for rank, each in arriving if each and channel.rank == writer}
 
 

@@ -46,7 +46,7 @@ def capture_gradients(
         for key, name in first_names(parameters).items()
         if parameters[name].is_leaf
     }
-    own = unlike_the_writers(gradients, channel, writer)
+    own = unlike_the_writers(gradients, channel, writer, tag)
     return {
         "writer": {name: each for name, each in gradients.items() if each is not None},
         "frozen": [name for name in gradients if not parameters[name].requires_grad],

@@ -22,7 +22,7 @@ def capture_own_states(
     """Every rank calls it. ``nan`` and ``unloadable`` say where some rank's own state has such a fault."""
     found = {spell(place): (place, each) for place, each in payload.objects_in(objects)}
     parts = {name: _own_part(each, payload.state_at(states, place)) for name, (place, each) in found.items()}
-    own = unlike_the_writers(parts, channel, writer)
+    own = unlike_the_writers(parts, channel, writer, tag)
     nans = (payload.find_nan_in(found[name][1], state, found[name][0]) for name, state in own.items())
     unloadable = (payload.find_unloadable(state, found[name][0]) for name, state in own.items())
     samples = _sample_trained(objects) if channel.size > 1 else {}

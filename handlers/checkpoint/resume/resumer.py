@@ -17,6 +17,7 @@ from ignite.handlers import FastaiLRFinder
 from ....common.nested import spell
 from ....distributed.discovery import GroupLike, channel_of
 from ....distributed.exchange.channel import Channel
+from ....distributed.exchange.long_work import long_work
 from ...engine import internals
 from ...engine.phases import Phase, add_in_phase
 from ...engine.progress import Progress
@@ -110,7 +111,7 @@ class Resumer:
             # Its trial is no part of the training. As during a resume, nothing is scored or saved.
             self._run.is_resuming = True
             return
-        with channel.guard(_TAG):
+        with long_work("resuming"), channel.guard(_TAG):
             if (fetched := self._fetch()) is None:
                 return
             path, contents = fetched
@@ -172,7 +173,7 @@ class Resumer:
         if (saved := self._saved) is None or self.resumed_at is None:
             return
         channel, objects, record = channel_of(self._group), self._objects(), self._record
-        with channel.guard(_TAG):
+        with long_work("resuming"), channel.guard(_TAG):
             saved.objects.follow(objects)
             saved.objects.load(is_last=True)
             saved.stoppers.load()

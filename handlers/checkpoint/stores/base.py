@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ....distributed.group import Group
+from ....distributed.exchange.channel import Channel
 from ..naming import Naming
 
 
@@ -79,7 +79,7 @@ class Store(ABC):
         """Once the result is there, the checkpoint is safe. ``metadata`` is ignite's, for users' handlers."""
 
     @abstractmethod
-    def load(self, filename: str, group: Group, writer: int) -> Contents:
+    def load(self, filename: str, channel: Channel, writer: int, tag: str) -> Contents:
         """Raises FileNotFoundError on all ranks if it is gone."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from typing import Any
 
 from ignite.handlers.checkpoint import BaseSaveHandler
 
-from ....distributed.group import Group
+from ....distributed.exchange.channel import Channel
 from ..naming import Naming
 from .base import Contents, Label, Listing, Store, finished
 
@@ -20,7 +20,7 @@ class CallbackStore(Store):
         call_saver(self.save_handler, contents.payload, label.filename, metadata)
         return finished()
 
-    def load(self, filename: str, group: Group, writer: int) -> Contents:
+    def load(self, filename: str, channel: Channel, writer: int, tag: str) -> Contents:
         raise self._cannot_read(filename)
 
     def list(self, naming: Naming) -> Listing:

@@ -16,7 +16,8 @@ from ignite.handlers.checkpoint import BaseSaveHandler
 
 from ....common.arguments import check_int
 from ....distributed.discovery import running_backend
-from ....distributed.group import Group
+from ....distributed.exchange.broadcast import broadcast
+from ....distributed.exchange.channel import Channel
 from ..naming import Naming
 from . import other_jobs, zip_format
 from .base import Contents, DamagedFileError, Label, Listing, Store, finished
@@ -43,14 +44,14 @@ class DiskStore(Store):
             self._known[label.series][label.filename] = label
         return finished()
 
-    def load(self, filename: str, group: Group, writer: int) -> Contents:
+    def load(self, filename: str, channel: Channel, writer: int, tag: str) -> Contents:
         """The writer sends the file to the others, which may not be able to read the folder."""
-        path, is_writer = self.locate(filename), group.rank == writer
+        path, is_writer = self.locate(filename), channel.rank == writer
         file = _open_if_there(path) if is_writer else io.BytesIO()
-        if not group.broadcast(file is not None, writer) or file is None:
+        if not broadcast(channel, tag, file is not None, writer) or file is None:
             raise FileNotFoundError(f"{path} was removed before it could be loaded")
         with file:
-            while group.size > 1 and (chunk := group.broadcast(file.read(_CHUNK_BYTES), writer)):
+            while channel.size > 1 and (chunk := broadcast(channel, tag, file.read(_CHUNK_BYTES), writer)):
                 if not is_writer:
                     file.write(chunk)
             return zip_format.read(file, path)
