@@ -1,6 +1,7 @@
 """The one file that touches ignite's private names. tests/test_private_names.py lists them."""
 
 import inspect
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -92,10 +93,10 @@ def profiler_edge(handler: Handler) -> int:
     return 0
 
 
-def running_engines() -> list[tuple[Engine, bool]]:
-    """This thread's, innermost first. Each comes with whether it is in a handler, and not in its step."""
+def running_engines(thread: int | None = None) -> list[tuple[Engine, bool]]:
+    """This thread's or that one's, innermost first. Each with whether it is in a handler, not its step."""
     engines, is_in_handler = [], False
-    frame = inspect.currentframe()
+    frame = inspect.currentframe() if thread is None else sys._current_frames().get(thread)
     while frame is not None:
         if frame.f_code is Engine._fire_event.__code__:
             is_in_handler = True

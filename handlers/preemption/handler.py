@@ -14,6 +14,7 @@ from ignite.engine import Engine, Events
 from ...common.arguments import check_callable, check_int
 from ...distributed.discovery import GroupLike, channel_of
 from ...distributed.errors import JobExit
+from ...distributed.exchange.long_work import long_work
 from ...distributed.launcher.main_thread import NoMainThreadError
 from ..engine import internals
 from ..engine.phases import Phase, add_in_phase
@@ -21,6 +22,7 @@ from ..engine.polling import StopPoller
 from ..engine.run import ChecksBeforeTraining, Run
 from ..engine.stopping import logger
 from .signals import check_signals, listening
+from .stuck import InterruptCount
 
 # A third of what SLURM and Kubernetes leave a job by default.
 _SECONDS_UNTIL_LATE = 10.0
@@ -31,6 +33,8 @@ class Preemption(ChecksBeforeTraining):
 
     It listens only while the engine runs. The signal itself just sets a flag, and is passed on to the
     handler that was there before. Where ranks are threads, `launch` must have started them.
+    A further SIGINT raises KeyboardInterrupt if no step has finished in the 2 s or more since the earlier
+    one, and no save is running.
 
     Args:
         checkpoint: A `Checkpoint`, or any function of the engine. All ranks call it before the run ends.
@@ -84,7 +88,7 @@ class Preemption(ChecksBeforeTraining):
         with ExitStack() as stack:
             stack.callback(self._cancel_reminder)
             try:
-                stack.enter_context(listening(self._signals, self._receive))
+                stack.enter_context(listening(self._signals, partial(self._receive, InterruptCount(engine))))
             except NoMainThreadError:
                 warnings.warn(
                     "Preemption cannot hear signals, because this engine does not run in the main thread. "
@@ -105,12 +109,13 @@ class Preemption(ChecksBeforeTraining):
         reason = Run.of(engine).stop_reason
         return self._poller.has_stopped_run and reason is not None and reason.handler == "Preemption"
 
-    def _receive(self, number: signal.Signals) -> None:
+    def _receive(self, interrupts: InterruptCount, number: signal.Signals) -> bool:
         if self._received is None:
             self._received = number
             self._reminder = threading.Timer(_SECONDS_UNTIL_LATE, self._say_that_it_is_late, [number])
             self._reminder.daemon = True
             self._reminder.start()
+        return number == signal.SIGINT and interrupts.finds_it_stuck()
 
     def _say_that_it_is_late(self, number: signal.Signals) -> None:
         """From a thread, since the job may be killed before it reaches another event."""
@@ -133,5 +138,5 @@ class Preemption(ChecksBeforeTraining):
 
     def _save(self, engine: Engine) -> None:
         if self._checkpoint is not None and self._poller.has_stopped_run and not Run.of(engine).has_diverged:
-            with channel_of(self._group).guard("Preemption's checkpoint"):
+            with long_work("saving a checkpoint"), channel_of(self._group).guard("Preemption's checkpoint"):
                 self._checkpoint(engine)

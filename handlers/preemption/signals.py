@@ -10,7 +10,8 @@ from typing import Any
 
 from ...distributed.launcher.main_thread import call_on_main_thread
 
-Listener = Callable[[signal.Signals], None]
+Listener = Callable[[signal.Signals], bool]
+"""Returns whether its run is stuck, and should be ended by a KeyboardInterrupt."""
 
 
 def check_signals(signals: Any) -> tuple[signal.Signals, ...]:
@@ -69,11 +70,13 @@ class _Relay:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._is_active():
-            for listener in self._listeners:
-                listener(self._number)
+            are_stuck = [listener(self._number) for listener in self._listeners]
             # Python's own handler of Ctrl-C would raise in the middle of a step.
             if callable(self._earlier) and self._earlier is not signal.default_int_handler:
                 self._earlier(number, frame)
+            # It ends all ranks of this process, so one that merely waits for another is not enough.
+            if all(are_stuck):
+                raise KeyboardInterrupt
         elif callable(self._earlier):
             self._earlier(number, frame)
         elif signal.getsignal(number) is self:
