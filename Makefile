@@ -3,7 +3,7 @@ DEV = $(shell PYTHON=$(PYTHON) scripts/env.sh dev || echo /the-environment-could
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: demo test environments lint test-unit test-package test-horovod test-tpu test-gpu bench faults
+.PHONY: demo test environments lint test-unit test-hosts test-package test-horovod test-tpu test-gpu bench faults
 
 demo:
 	$(DEV)/python examples/demo.py
@@ -11,7 +11,7 @@ demo:
 # One suite leaves a core idle for much of the time, so two run at once. Horovod keeps both busy.
 test: environments
 	$(MAKE) lint
-	$(MAKE) --jobs=2 test-unit test-tpu test-package
+	$(MAKE) --jobs=2 test-unit test-hosts test-tpu test-package
 	$(MAKE) test-horovod
 
 # Horovod compiles while the others install.
@@ -26,7 +26,11 @@ lint:
 	$(DEV)/pyright --pythonpath $(DEV)/python
 
 test-unit:
-	$(DEV)/pytest --backend gloo --backend threads -m "not (package or horovod or tpu or gpu)"
+	$(DEV)/pytest --backend gloo --backend threads -m "not (hosts or package or horovod or tpu or gpu)"
+
+# Where no network namespace can be made they skip, and -rs gives the reason.
+test-hosts:
+	$(DEV)/pytest -rsfE -m hosts tests/hosts
 
 test-package:
 	$(DEV)/pytest -m package

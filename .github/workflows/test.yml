@@ -8,6 +8,9 @@ on:
 permissions:
   contents: read
 
+env:
+  INSTEP_TESTS_MUST_RUN: "1"
+
 jobs:
   lint:
     runs-on: ubuntu-latest
@@ -31,7 +34,20 @@ jobs:
         with:
           environment: dev
           python: ${{ matrix.python }}
+      - run: .ci/install-packages
       - run: make test-unit
+
+  hosts:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+        with:
+          environment: dev
+      - run: .ci/install-packages
+      # Ubuntu lets only root make network namespaces. The environment is built first, as the cache's owner.
+      - run: sudo INSTEP_TESTS_MUST_RUN=1 "$(scripts/env.sh dev)/bin/pytest" -m hosts tests/hosts
 
   packaging:
     runs-on: ubuntu-latest
