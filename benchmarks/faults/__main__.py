@@ -1,77 +1,86 @@
 """A seeded campaign of faults in the example job, on real processes. It needs Linux.
 
-    python benchmarks/faults --trials 100 --seed 0
+    python benchmarks/faults --trials 200 --seed 0 --xla-python PATH
 
 Each trial runs the job into one fault, resumes it, and checks both runs. The exit status is 1 if any
 promise was broken. The files of such a trial are kept, and --only repeats it.
 """
 
 import argparse
+import re
 import shutil
 import sys
 import tempfile
 import textwrap
 import time
-from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 from campaign import Campaign
-from plan import FAULTS, draw
+from interpreter import has_xla
+from plan import LAUNCHERS, draw
+from summary import print_summary
+from torchrun import why_no_hosts
 
 from instep.distributed.launcher.registry import launcher_for
-
-LAUNCHERS = ("gloo", "horovod", "torchrun")
 
 
 def parse():
     parser = argparse.ArgumentParser(
         "faults", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--only", type=int, nargs="+", metavar="N", help="run just the trials with these numbers"
     )
-    parser.add_argument("--launchers", nargs="+", choices=LAUNCHERS, help="by default all that are installed")
+    parser.add_argument("--launchers", nargs="+", choices=LAUNCHERS, help="by default all that can run")
+    parser.add_argument(
+        "--xla-python", default=sys.executable, metavar="PATH", help="a Python with torch-xla and instep"
+    )
     parser.add_argument("--folder", help="an existing folder in which the trials' files go")
     options = parser.parse_args()
     if options.trials < 1:
         parser.error(f"--trials must be at least 1, got {options.trials}")
-    no_horovod = launcher_for("horovod").missing(2)
-    if options.launchers is None:
-        options.launchers = [name for name in LAUNCHERS if name != "horovod" or not no_horovod]
-        if no_horovod:
-            print(f"No trial runs on Horovod. {no_horovod}")
-    elif "horovod" in options.launchers and no_horovod:
-        parser.error(no_horovod)
+    obstacles = {name: obstacle_to(name, options) for name in options.launchers or LAUNCHERS}
+    for name, obstacle in obstacles.items():
+        if obstacle and (options.launchers or (name == "xla" and options.xla_python != sys.executable)):
+            parser.error(f"No trial can run on {name}: {obstacle}")
+        if obstacle:
+            print(f"No trial runs on {name}: {obstacle}")
+    options.launchers = [name for name, obstacle in obstacles.items() if not obstacle]
     return options
 
 
-def print_summary(verdicts):
-    print("\n| Fault | Trials | Passed | Resumed on another size | Longest time to end | Most steps lost |")
-    print("|---|---|---|---|---|---|")
-    rows = {kind: [verdict for verdict in verdicts if verdict.trial.kind == kind] for kind in FAULTS}
-    for kind, row in (rows | {"all": verdicts}).items():
-        if row:
-            passed = sum(not verdict.breaches for verdict in row)
-            resized = sum(verdict.trial.resume_size != verdict.trial.size for verdict in row)
-            seconds = max(verdict.seconds_to_end for verdict in row)
-            steps = max(verdict.steps_lost for verdict in row)
-            print(f"| {kind} | {len(row)} | {passed} | {resized} | {seconds:.1f} s | {steps} |")
-    launchers = Counter(verdict.trial.launcher for verdict in verdicts)
-    print("\nLaunchers: " + ", ".join(f"{name} {count}" for name, count in launchers.items()))
+def obstacle_to(launcher, options):
+    if launcher == "horovod":
+        return launcher_for("horovod").missing(2)
+    if launcher == "hosts":
+        return why_no_hosts()
+    if launcher == "xla" and not has_xla(options.xla_python):
+        return f"{options.xla_python} is not a Python with torch-xla. Name one with --xla-python."
+    return None
+
+
+def without_tracebacks(text):
+    """The trial's files have them."""
+    return re.sub(r'(?m)^  File ".*\n(?:    .*\n)*', "", text)
 
 
 def main():
     options, start = parse(), time.monotonic()
     folder = Path(tempfile.mkdtemp(prefix="instep-faults-", dir=options.folder)).resolve()
-    campaign, verdicts = Campaign(folder), []
-    for number in options.only or range(options.trials):
-        verdict = campaign.run(draw(options.seed, number, options.launchers))
-        verdicts.append(verdict)
-        print(f"{number:4} {'BROKEN' if verdict.breaches else 'ok':6} {verdict.trial}", flush=True)
-        for breach in verdict.breaches:
-            print(textwrap.indent(breach, " " * 12))
+    verdicts = []
+    with closing(Campaign(folder, options.xla_python)) as campaign:
+        for number in options.only or range(options.trials):
+            began = time.monotonic()
+            verdict = campaign.run(draw(options.seed, number, options.launchers))
+            verdicts.append(verdict)
+            outcome = "BROKEN" if verdict.breaches else "ok"
+            print(f"{number:4} {outcome:6} {time.monotonic() - began:3.0f} s  {verdict.trial}")
+            for breach in verdict.breaches:
+                print(textwrap.indent(without_tracebacks(breach), " " * 12))
+            sys.stdout.flush()
 
     print_summary(verdicts)
     print(f"Seed {options.seed}, {time.monotonic() - start:.0f} s")

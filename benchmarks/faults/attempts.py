@@ -2,11 +2,7 @@
 
 import multiprocessing
 import os
-import pickle
 import signal
-import socket
-import subprocess
-import sys
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -16,15 +12,15 @@ from pathlib import Path
 import files
 import journal
 import rank
+import torchrun
 
 from instep.distributed import OutOfStepError
-from instep.distributed.backends.base import loopback_interface
 from instep.distributed.launcher.job import Job
 
 DEADLINE_SECONDS = 30
 # When a peer is frozen, Horovod can block in the call that starts an operation, until its own timeout.
 HOROVOD_TIMEOUT_SECONDS = 10
-_GIVE_UP_SECONDS = 300
+_GIVE_UP_SECONDS = 180
 _ENVIRON = {
     "INSTEP_TIMEOUT": str(DEADLINE_SECONDS),
     "HOROVOD_GLOO_TIMEOUT_SECONDS": str(HOROVOD_TIMEOUT_SECONDS),
@@ -53,18 +49,27 @@ class Attempt:
     def notes(self, topic):
         return journal.read(self.folder, topic)
 
+    def output(self):
+        return "\n".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("*.log")))
+
 
 def run(launcher, size, order):
-    order.folder.mkdir(parents=True)
+    folders = [each.folder for each in (order, order.after_restart) if each]
+    for folder in folders:
+        folder.mkdir(parents=True)
     failure, has_hung = None, False
     try:
-        failure = (
-            _under_torchrun(size, order) if launcher == "torchrun" else _as_launch_does(launcher, size, order)
-        )
-    except (TimeoutError, subprocess.TimeoutExpired):
+        if launcher == "torchrun":
+            failure = torchrun.on_one_host(size, order, _ENVIRON, _GIVE_UP_SECONDS)
+        elif launcher == "hosts":
+            failure = torchrun.on_hosts(size, order, _ENVIRON, _GIVE_UP_SECONDS)
+        else:
+            failure = _as_launch_does(launcher, size, order)
+    except TimeoutError:
         has_hung = True
     finally:
-        ended_at, left_behind = time.time(), _sweep(order.folder)
+        ended_at, left_behind = time.time(), [pid for folder in folders for pid in _sweep(folder)]
+    left_behind += [pid for note in journal.read(order.folder, "survivors") for pid in note.pids]
     return Attempt(
         size, order.folder, failure, has_hung, ended_at, left_behind, files.survey(order.run_folder)
     )
@@ -77,32 +82,9 @@ def _as_launch_does(backend, size, order):
         try:
             job.run(partial(rank.work, order), _GIVE_UP_SECONDS)
         except OutOfStepError as error:
-            return str(error)
+            (order.folder / "failure.txt").write_text(failure := f"{type(error).__name__}: {error}")
+            return failure
     return None
-
-
-def _under_torchrun(size, order):
-    """Two launchers, as on two machines. The first has all ranks but one."""
-    (order.folder / "order").write_bytes(pickle.dumps(order))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-port={port}"]
-    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--log-dir={order.folder / 'torchrun'}"]
-    # One thread for each rank, as `launch` gives: the model's outputs change with the number.
-    environ = {"OMP_NUM_THREADS": "1", **os.environ} | _ENVIRON | {"GLOO_SOCKET_IFNAME": loopback_interface()}
-    log, launchers = order.folder / "torchrun.log", []
-    try:
-        for node, ranks in enumerate([size - 1, 1]):
-            own = [f"--node-rank={node}", f"--nproc-per-node={ranks}", rank.__file__, order.folder / "order"]
-            with log.open("a") as output:
-                launchers.append(subprocess.Popen(command + own, env=environ, stdout=output, stderr=output))
-        end = time.monotonic() + _GIVE_UP_SECONDS
-        statuses = [launcher.wait(end - time.monotonic()) for launcher in launchers]
-    finally:
-        for launcher in launchers:
-            launcher.kill()
-            launcher.wait()
-    return log.read_text() if any(statuses) else None
 
 
 def _sweep(folder):

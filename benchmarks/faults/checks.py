@@ -1,9 +1,14 @@
 """The promises that every trial must keep. Each check yields a sentence for each breach."""
 
+import re
 from collections import defaultdict
 
+import naming
 from attempts import DEADLINE_SECONDS, HOROVOD_TIMEOUT_SECONDS
-from injection import ERROR_TEXT, LONG_PAUSE_DEADLINE_SECONDS
+from injection import ERROR_TEXT
+from plan import STUCK
+
+from instep.distributed.errors import name_ranks
 
 # For the launcher to collect the ranks' errors and end their processes.
 _GRACE_SECONDS = 15
@@ -32,15 +37,16 @@ def of_a_finished_run(run):
         yield f"the job failed: {run.failure}"
     elif len(ends := run.notes("end")) != run.size or ends[0].stopped_by not in (None, "EarlyStopping"):
         yield f"the job did not finish: {ends}"
+    yield from naming.no_alarm(run)
 
 
 def of_the_faulty_run(run, trial, undisturbed):
     if not (faults := run.notes("fault")):
         yield "the fault never struck"
         return
-    deadline = DEADLINE_SECONDS
-    if trial.kind == "long pause":
-        deadline = HOROVOD_TIMEOUT_SECONDS if trial.backend == "horovod" else LONG_PAUSE_DEADLINE_SECONDS
+    deadline = trial.short_deadline or DEADLINE_SECONDS
+    if trial.kind == "long pause" and trial.backend == "horovod":
+        deadline = HOROVOD_TIMEOUT_SECONDS
     seconds = run.ended_at - faults[0].time
     if trial.kind != "short pause" and seconds > deadline + _GRACE_SECONDS:
         yield f"the job ended only {seconds:.0f} s after the fault"
@@ -55,8 +61,19 @@ def of_the_faulty_run(run, trial, undisturbed):
         yield from of_a_finished_run(run)
     elif trial.kind == "sigterm":
         yield from _stopped_and_saved(run, undisturbed)
+        yield from naming.no_alarm(run)
+    elif trial.kind == "elastic restart":
+        yield from _nobody_waited_for_the_deadline(run)
+    elif run.failure is None:
+        yield "the job reported no failure"
+    elif trial.kind == "unequal steps":
+        yield from _ended_before_the_deadline(run, trial)
+    elif trial.needs_the_watchdog_to_end:
+        yield from _ended_by_the_watchdog(run, trial)
     else:
         yield from _failed_and_said_why(run, trial)
+    if trial.short_deadline:
+        yield from naming.of_a_held_up_run(run, trial)
     yield from _same_batches(run, 0, undisturbed)
     yield from _same_numbers(run, undisturbed)
 
@@ -103,19 +120,44 @@ def _stopped_and_saved(run, undisturbed):
         yield f"the run stopped at step {ends[0].step}, but the checkpoints are at {list(run.saved.latest)}"
 
 
+def _ended_before_the_deadline(run, trial):
+    """The wait can never end, so the deadline is not waited for."""
+    if trial.backend != "gloo":
+        if not run.failure.startswith("MismatchError"):
+            yield f"the launcher should have raised a MismatchError, but said: {run.failure}"
+        longer = [rank for rank in range(run.size) if not trial.has_fewer_steps(rank)]
+        if f"\n  {name_ranks(longer)}: gradient averaging" not in run.failure:
+            yield f"the error does not have just the ranks {longer} in gradient averaging: {run.failure}"
+    elif not run.failure.startswith("DeadlineError"):
+        yield f"the launcher should have raised a DeadlineError, but said: {run.failure}"
+    waits = re.findall(r"(?:Waited|waiting for) (\d+) s", run.failure)
+    if any(int(seconds) >= trial.short_deadline for seconds in waits):
+        yield f"the job ended only at the deadline: {run.failure}"
+
+
+def _ended_by_the_watchdog(run, trial):
+    if run.ended_at - run.notes("fault")[0].time < trial.short_deadline:
+        yield f"the job was ended before the deadline: {run.failure}"
+    if trial.is_under_torchrun:
+        agents = run.size if trial.launcher == "hosts" else 2
+        if (statuses := re.findall(r"failed \(exitcode: (-?\d+)\)", run.failure)) != ["1"] * agents:
+            yield f"a rank of each of the {agents} agents should have exited with status 1: {statuses}"
+    elif not run.failure.startswith("DeadlineError"):
+        yield f"the launcher should have raised a DeadlineError, but said: {run.failure}"
+
+
 def _failed_and_said_why(run, trial):
-    if run.failure is None:
-        yield "the job reported no failure"
-        return
     errors = {note.rank: note.text for note in run.notes("error")}
     everyone = range(run.size)
     # Ranks that wait in gradient averaging hear nothing from instep. Their launcher ends them.
+    late = [rank for rank in everyone if rank != trial.rank], f"s for rank {trial.rank}."
+    killed = "A process that held several ranks" if trial.backend == "xla" else f"Rank {trial.rank}"
     must_know, cause = {
-        "long pause": ([rank for rank in everyone if rank != trial.rank], f"s for rank {trial.rank}."),
+        **dict.fromkeys(("long pause", *STUCK), late),
         "raise in a step": ([trial.rank], ERROR_TEXT),
         "raise in a handler": ([trial.rank] if trial.form == "after an epoch" else everyone, ERROR_TEXT),
         "full disk": (everyone, "File too large"),
-    }.get(trial.kind, ([], f"Rank {trial.rank} was killed"))
+    }.get(trial.kind, ([], f"{killed} was killed"))
     causes = [cause]
     if trial.kind == "long pause" and trial.backend == "horovod":
         # A rank that Horovod has blocked hears only of a lost connection, and others may list it as late.
@@ -127,9 +169,14 @@ def _failed_and_said_why(run, trial):
     for rank in must_know:
         if not any(each in errors.get(rank, "") for each in causes):
             yield f"rank {rank} should have raised {cause!r}, but raised {errors.get(rank)!r}"
-    if trial.launcher != "torchrun" and not any(each in run.failure for each in causes):
+    if not trial.is_under_torchrun and not any(each in run.failure for each in causes):
         yield f"the launcher should have said {cause!r}, but said: {run.failure}"
-    if trial.kind != "long pause" and any(text.startswith("DeadlineError") for text in errors.values()):
+    if not trial.short_deadline:
+        yield from _nobody_waited_for_the_deadline(run)
+
+
+def _nobody_waited_for_the_deadline(run):
+    if errors := [note.text for note in run.notes("error") if note.text.startswith("DeadlineError")]:
         yield f"a rank noticed the fault only at the deadline: {errors}"
 
 

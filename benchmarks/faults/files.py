@@ -18,7 +18,8 @@ class Saved(NamedTuple):
 
 
 def digest(state_dict):
-    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in state_dict.values())).hexdigest()
+    weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in state_dict.values())
+    return hashlib.sha256(weights).hexdigest()
 
 
 def survey(folder):

@@ -7,15 +7,19 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import journal
+import sticking
 from ignite.engine import Events
 
 from instep.distributed import world
+from instep.distributed.launcher.main_thread import call_on_main_thread
 
 ERROR_TEXT = "an injected error"
 SHORT_PAUSE_SECONDS = 1
-LONG_PAUSE_DEADLINE_SECONDS = 3
+# The campaign makes it once it has cut the network.
+CUT_FILE = "cut"
 
 
 class Injector:
@@ -31,9 +35,13 @@ class Injector:
         if self._trial is None:
             return
         kind, form = self._trial.kind, self._trial.form
-        if kind == "long pause":
-            self._job.trainer.add_event_handler(Events.ITERATION_STARTED(once=self._step), _shorten_deadline)
-        if world().rank != self._trial.rank:
+        if self._trial.short_deadline:
+            self._shorten_the_deadline_in_time()
+        if kind == "unequal steps" and self._trial.has_fewer_steps(world().rank):
+            trainer = self._job.trainer
+            end = trainer.terminate if form == "a shorter run" else trainer.terminate_epoch
+            self._at("after a step", end)
+        if kind == "unequal steps" or world().rank != self._trial.rank:
             return
         if kind in ("kill the writer", "full disk"):
             sys.addaudithook(self._watch_files)
@@ -43,8 +51,19 @@ class Injector:
         elif kind == "damage":
             # The campaign damages the file once the job is gone.
             self._at("after a step", _kill)
+        elif kind == "stuck in a step":
+            self._at("in the model", sticking.WAYS[form])
+        elif kind == "stuck in the loader":
+            self._in_the_data_set(sticking.WAYS[form])
+        elif kind == "network cut":
+            self._at("before a step", self._wait_for_the_cut)
         else:
-            actions = {"kill": _kill, "short pause": _pause_briefly, "long pause": _pause}
+            actions = {
+                "kill": _kill,
+                "elastic restart": _kill,
+                "short pause": _pause_briefly,
+                "long pause": _pause,
+            }
             self._at(form, actions.get(kind, _raise))
 
     def __exit__(self, *_):
@@ -53,8 +72,25 @@ class Injector:
     def _free_the_disk(self):
         resource.setrlimit(resource.RLIMIT_FSIZE, self._file_limit)
 
-    def _is_due(self):
-        return not self._has_struck and self._job.trainer.state.iteration >= self._step
+    def _shorten_the_deadline_in_time(self):
+        """On all ranks, and as late as can be, since until the fault a busy machine must cause no alarm."""
+        if self._trial.form == "in validation":
+            engine, event, ahead = self._job.evaluator, Events.STARTED, 0
+        else:
+            engine, event, ahead = self._job.trainer, Events.GET_BATCH_STARTED, 1
+
+        def shorten():
+            if self._is_due(ahead):
+                os.environ["INSTEP_TIMEOUT"] = str(self._trial.short_deadline)
+                if self._trial.needs_the_watchdog_to_end:
+                    os.environ["INSTEP_WATCHDOG"] = "end"
+                # If a rank overstays the deadline, its log shows where it was.
+                faulthandler.dump_traceback_later(5 * self._trial.short_deadline)
+
+        engine.add_event_handler(event, shorten)
+
+    def _is_due(self, ahead=0):
+        return not self._has_struck and self._job.trainer.state.iteration + ahead >= self._step
 
     def _strike(self, action):
         self._has_struck = True
@@ -76,6 +112,23 @@ class Injector:
             "in validation": (self._job.evaluator, Events.ITERATION_COMPLETED),
         }[moment]
         engine.add_event_handler(event, strike_if_due)
+
+    def _in_the_data_set(self, action):
+        dataset, injector = self._job.loader.dataset, self
+
+        class Faulty(type(dataset)):
+            def __getitem__(self, index):
+                # An engine counts an iteration once it has the batch.
+                if injector._is_due(ahead=1):
+                    injector._strike(action)
+                return super().__getitem__(index)
+
+        dataset.__class__ = Faulty
+
+    def _wait_for_the_cut(self):
+        """The campaign watches the journal, and cuts from outside the host."""
+        while not (self._order.folder / CUT_FILE).exists():
+            time.sleep(0.01)
 
     def _give_notice(self):
         if self._trial.form != "to the whole job":
@@ -112,16 +165,10 @@ class Injector:
         """The kernel refuses the write that passes the limit, or kills the writer there."""
         if self._trial.kind == "kill the writer":
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            call_on_main_thread(partial(signal.signal, signal.SIGXFSZ, signal.SIG_DFL))
         # Every checkpoint holds the weights, so the limit is inside the file.
         weights = sum(parameter.nbytes for parameter in self._job.model.parameters())
         resource.setrlimit(resource.RLIMIT_FSIZE, (int(self._trial.where * weights), self._file_limit[1]))
-
-
-def _shorten_deadline():
-    os.environ["INSTEP_TIMEOUT"] = str(LONG_PAUSE_DEADLINE_SECONDS)
-    # If a rank overstays the deadline, its log shows where it was.
-    faulthandler.dump_traceback_later(5 * LONG_PAUSE_DEADLINE_SECONDS)
 
 
 def _kill():

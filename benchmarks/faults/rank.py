@@ -5,22 +5,29 @@ torchrun runs this file as a script, with the file of a pickled `Order`.
 
 import os
 import pickle
+import shutil
 import sys
+import threading
 import warnings
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import journal
+import torch
 from files import digest
 from ignite.engine import Events
 from injection import Injector
-from journal import Journal
 from plan import MAX_EPOCHS, Trial
 from reference import validation_results
 
 from instep.distributed import launch, world
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+# Both belong to the process, which may hold several ranks.
+_warnings = []
+_generator_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -32,23 +39,32 @@ class Order:
     """For this attempt's journals and logs."""
     trial: Trial | None = None
     step: int = 0
+    after_restart: "Order | None" = None
+    """For the ranks that an elastic launcher starts once the fault has struck."""
+
+    @property
+    def left_folder(self):
+        """For a copy of the job's files as the restart found them."""
+        return self.folder / "left"
 
 
 def work(order):
-    sys.path.append(str(EXAMPLES))
-    from train import build
-
-    notes = Journal(order.folder, world().rank)
-    notes.write("process", group=os.getpgrp(), parent=os.getppid())
-    with (order.folder / f"rank-{world().rank}.log").open("w") as log:
+    if order.after_restart and journal.read(order.folder, "fault"):
+        if world().rank == 0:
+            shutil.copytree(order.run_folder, order.left_folder)
+        order = order.after_restart
+    notes = journal.Journal(order.folder, world().rank)
+    _note_process(notes)
+    with (order.folder / f"rank-{world().rank}.log").open("a") as log:
         for stream in sys.stdout, sys.stderr:
             os.dup2(log.fileno(), stream.fileno())
+    warnings.showwarning = lambda message, *_: _warnings.append(str(message))
 
-    job = build(order.task, order.run_folder)
+    job = _build(order)
     _keep_journal(job, order, notes)
     injector = Injector(order, job, notes)
     try:
-        with warnings.catch_warnings(record=True) as caught, injector:
+        with injector:
             state = job.trainer.run(job.loader, max_epochs=MAX_EPOCHS[order.task])
     except Exception as error:
         notes.write("error", text=f"{type(error).__name__}: {error}")
@@ -59,15 +75,40 @@ def work(order):
         epoch_length=state.epoch_length,
         stopped_by=state.stop_reason and state.stop_reason.handler,
         weights=digest(job.model.state_dict()),
-        warnings=[str(warning.message) for warning in caught],
+        warnings=_warnings,
     )
+
+
+def _note_process(notes):
+    notes.write("process", group=os.getpgrp(), parent=os.getppid())
+
+
+def _build(order):
+    sys.path.append(str(EXAMPLES))
+    from tasks import TASKS
+    from train import build
+
+    if world().backend != "xla":
+        return build(order.task, order.run_folder)
+    make = TASKS[order.task]
+
+    def make_alone():
+        """Threads share torch's generator, so their first weights repeat only if they take turns."""
+        world().barrier()
+        with _generator_lock:
+            torch.manual_seed(0)
+            return make()
+
+    world().barrier()
+    TASKS[order.task] = make_alone
+    return build(order.task, order.run_folder)
 
 
 def _keep_journal(job, order, notes):
     @job.trainer.on(Events.ITERATION_COMPLETED)
     def note_step(trainer):
         # Added up over the ranks, it stands for the global batch however that was shared out.
-        samples = sum(zlib.crc32(row.numpy().tobytes()) for row in trainer.state.batch[0])
+        samples = sum(zlib.crc32(row.numpy().tobytes()) for row in trainer.state.batch[0].cpu())
         notes.write("step", step=trainer.state.iteration, samples=samples, loss=trainer.state.output)
 
     @job.trainer.on(Events.EPOCH_STARTED)
@@ -84,4 +125,7 @@ def _keep_journal(job, order, notes):
 
 
 if __name__ == "__main__":
-    launch(work, pickle.loads(Path(sys.argv[1]).read_bytes()), backend="gloo")
+    own_order = pickle.loads(Path(sys.argv[1]).read_bytes())
+    # A rank that never gets to join the job must be found and ended too.
+    _note_process(journal.Journal(own_order.folder, os.environ["RANK"]))
+    launch(work, own_order, backend="gloo")

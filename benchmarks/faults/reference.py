@@ -11,12 +11,13 @@ def validation_results(task, model, loader):
     """Sums are taken in fractions, so the results must match to the last bit."""
     model = getattr(model, "module", model).eval()
     features, targets = loader.dataset.tensors
-    outputs = [model(batch) for batch in features.split(loader.batch_size)]
+    device = next(model.parameters()).device
+    outputs = [model(batch.to(device)) for batch in features.split(loader.batch_size)]
     loss = cross_entropy if task == "digits" else mse_loss
-    batches = zip(outputs, targets.split(loader.batch_size), strict=True)
+    batches = zip(outputs, [batch.to(device) for batch in targets.split(loader.batch_size)], strict=True)
     totals = {"loss": sum(Fraction(loss(output, target).item()) * len(target) for output, target in batches)}
 
-    outputs = torch.cat(outputs).double()
+    outputs = torch.cat([output.cpu() for output in outputs]).double()
     if task == "digits":
         totals["accuracy"] = Fraction((outputs.argmax(1) == targets).sum().item())
     else:
