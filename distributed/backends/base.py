@@ -4,33 +4,22 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Protocol
+from types import FrameType
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from ..errors import RankLostError
+from .board import Board
 from .devices import generator_state, set_generator_state
 from .gradients import Averager, Averaging
+from .waits import JOB, Wait
 
 Pending = Callable[[float], np.ndarray | None]
 """An operation under way. Waits up to that many seconds, and gives the result or None."""
-
-
-class TransportError(Exception):
-    """The connection to some other rank broke."""
-
-
-class Board(Protocol):
-    """Notes beside the collectives, by which ranks learn who is missing and what the others assume.
-
-    Both methods raise `TransportError` if the board is out of reach.
-    """
-
-    def post(self, topic: str, rank: int, text: str) -> None: ...
-
-    def read(self, topic: str) -> dict[int, str]: ...
 
 
 class Backend(ABC):
@@ -45,10 +34,19 @@ class Backend(ABC):
     local_rank: int
     device: torch.device
     board: Board | None = None
+    key = JOB
+    """Tells this group from the job's others, and is the same on all its ranks."""
+    is_closed = False
+    """The group has been destroyed."""
     shares_process = False
     """Ranks are threads, so torch's default generator and the signal handlers are common to them."""
     has_ddp = False
     """Models are wrapped by `ddp`, and `averager` serves the parameters that it leaves."""
+
+    @property
+    def job(self) -> "Backend":
+        """This rank's place among all ranks."""
+        return self
 
     @abstractmethod
     def gather(self, data: np.ndarray) -> Pending:
@@ -57,6 +55,21 @@ class Backend(ABC):
     @abstractmethod
     def add(self, data: np.ndarray) -> Pending:
         """Sums one int64 vector of the same length from each rank. May overwrite ``data``."""
+
+    def collectives_started(self) -> dict[str, int]:
+        """How many, by the key of each group that this rank is in. The exchange's do not count."""
+        return {JOB: 0}
+
+    def wait_of(self, frame: FrameType, cpu_time: float) -> Wait | None:
+        """The collective in which the thread with that innermost frame waits. Another thread asks."""
+        return None
+
+    def connection_advice(self) -> str:
+        """A line to add to an error, while the ranks have met but are not connected."""
+        return ""
+
+    def lost_error(self, text: str) -> RankLostError:
+        return RankLostError(text)
 
     def averager(self, model: Module, averaging: Averaging) -> Averager:
         """The means by which this model's gradients are averaged."""

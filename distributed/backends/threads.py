@@ -11,19 +11,9 @@ import numpy as np
 import torch
 
 from .base import Backend, Launcher, Pending
+from .board import MemoryBoard
 
 _this_thread = threading.local()
-
-
-class MemoryBoard:
-    def __init__(self) -> None:
-        self._topics: dict[str, dict[int, str]] = {}
-
-    def post(self, topic: str, rank: int, text: str) -> None:
-        self._topics.setdefault(topic, {})[rank] = text
-
-    def read(self, topic: str) -> dict[int, str]:
-        return self._topics.get(topic, {}).copy()
 
 
 @dataclass

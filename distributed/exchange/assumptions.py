@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..backends.base import Backend, TransportError
+from ..backends.base import Backend
+from ..backends.board import TransportError
 from ..errors import MismatchError, table_by_rank
 
 
@@ -47,6 +48,7 @@ class Assumptions:
         self._backend = backend
         self._claims: Claims = {}
         self._round = 0
+        self._posted: set[int] = set()
 
     def state(self, claimant: Claimant, values: Mapping[Assumption, object]) -> None:
         if self._backend.size > 1:
@@ -62,25 +64,42 @@ class Assumptions:
         """For a rank that may soon wait in the user's own collective, where no exchange can reach it."""
         if self._claims and self._backend.board is not None:
             lasting = {key: value for key, value in self._claims.items() if not key[1].may_change}
-            with suppress(TransportError):
-                self._backend.board.post(f"assumed.{self._round}", self._backend.rank, encode(lasting))
+            self._posted.add(self._round)
+            self._backend.board.post(f"assumed.{self._round}", self._backend.rank, encode(lasting))
+            self._backend.board.put(f"assumed.{self._round}.by.{self._backend.rank}", encode(lasting))
+
+    def withdraw(self) -> None:
+        """After an exchange, which has compared what was posted."""
+        while self._posted and self._backend.board is not None:
+            number = self._posted.pop()
+            self._backend.board.withdraw(f"assumed.{number}", self._backend.rank)
+            self._backend.board.delete(f"assumed.{number}.by.{self._backend.rank}")
 
     def check_posted(self) -> bool:
         """Compares with what others have posted so far. Returns whether there is no more to wait for."""
         if not self._claims or self._backend.board is None:
             return True
-        posted = _posted(self._backend, self._round) | {self._backend.rank: encode(self._claims)}
-        found = conflicts(posted)
+        found, is_complete = self._compare(self._round, self._claims)
         raise_if_vital(found)
         warn_once(found, self._claims)
-        return len(posted) == self._backend.size
+        return is_complete
 
     def explain_wait(self, taken: Claims) -> str:
         """For a rank that waits in the exchange for which it took those claims."""
-        posted = _posted(self._backend, self._round - 1) if taken else {}
-        return "".join(
-            f"\n{text}" for text in conflicts(posted | {self._backend.rank: encode(taken)}).values()
-        )
+        found, _ = self._compare(self._round - 1, taken) if taken else ({}, True)
+        return "".join(f"\n{text}" for text in found.values())
+
+    def _compare(self, number: int, claims: Claims) -> tuple[Conflicts, bool]:
+        """With rank 0 and both neighbours, which shows any difference to some rank. Then with all."""
+        board, rank, size = self._backend.board, self._backend.rank, self._backend.size
+        own, witnesses = {rank: encode(claims)}, {0, (rank - 1) % size, (rank + 1) % size} - {rank}
+        with suppress(TransportError):
+            if board is not None:
+                texts = {each: board.get(f"assumed.{number}.by.{each}") for each in witnesses}
+                posted = {each: text for each, text in texts.items() if text is not None}
+                found = conflicts(posted | own) and conflicts(board.read(f"assumed.{number}") | posted | own)
+                return found, len(posted) == len(witnesses)
+        return {}, False
 
 
 def encode(claims: Claims) -> str:
@@ -111,9 +130,3 @@ def warn_once(found: Conflicts, claims: Claims) -> None:
         if assumption in found and assumption not in claimant.warned_of:
             claimant.warned_of.add(assumption)
             warnings.warn(found[assumption], stacklevel=1)
-
-
-def _posted(backend: Backend, number: int) -> dict[int, str]:
-    with suppress(TransportError):
-        return backend.board.read(f"assumed.{number}") if backend.board is not None else {}
-    return {}

@@ -16,11 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.base import Backend, Pending, TransportError
+from ..backends.base import Backend, Pending
+from ..backends.board import TransportError
+from ..backends.waits import JOB
 from ..errors import MismatchError, OutOfStepError, RankFailedError, describe_error, table_by_rank
 from . import assumptions, wire
 from .tables import Offer, Tables, add_offers
-from .waiting import POLL_SECONDS, Watch, failure_error
+from .waiting import POLL_SECONDS, Waiting, failure_error
+from .watchdog import Watchdog, watchdog_of
 
 AT_DIFFERENT_OPERATIONS = "The ranks are at different operations"
 
@@ -47,13 +50,16 @@ class Channel:
         self._owed: deque[np.ndarray] = deque()
         self._in_flight: Pending | None = None
         self._polled_at = 0.0
+        self._watchdog: Watchdog | None = None
+        # Those whose texts are still on the board.
+        self._unfinished: list[Waiting] = []
 
     def gather(self, tag: str, value: Any = None, *, has_deadline: bool = True) -> list[Any]:
         """Returns every rank's value. ``tag`` says what this is, and must be the same on all."""
         with self.guard(tag):
             payload = wire.encode(value)
-        with self._exchanging(tag) as watch:
-            payloads = self._gather_payloads(watch, tag, payload, has_deadline)
+        with self._exchanging(tag) as waiting:
+            payloads = self._gather_payloads(waiting, tag, payload, has_deadline)
         return self._decode(payloads)
 
     def merge(
@@ -66,10 +72,10 @@ class Channel:
         with self.guard(tag):
             encoded = wire.encode(value)
             offer = Offer.of(tables, facts or {})
-        with self._exchanging(tag) as watch:
+        with self._exchanging(tag) as waiting:
             payload = wire.join([encoded, *offer.parts(self._room - len(encoded))])
-            parts = [wire.split(each) for each in self._gather_payloads(watch, tag, payload, True)]
-            sums, agreed = add_offers(tag, offer, [each[1:] for each in parts], partial(self._add, watch))
+            parts = [wire.split(each) for each in self._gather_payloads(waiting, tag, payload, True)]
+            sums, agreed = add_offers(tag, offer, [each[1:] for each in parts], partial(self._add, waiting))
         return sums, self._decode([each[0] for each in parts]), agreed
 
     @contextmanager
@@ -78,30 +84,42 @@ class Channel:
         try:
             yield
         except BaseException as error:
-            if self.size > 1 and self.broken_by is None and id(self) not in _channels_told(error):
+            can_tell = self.size > 1 and self.broken_by is None and not self.backend.is_closed
+            if can_tell and id(self) not in _channels_told(error):
                 _channels_told(error).add(id(self))
                 self._announce(f"{describe_error(error)} (in {doing})")
             raise
+
+    def start_watchdog(self) -> Watchdog:
+        """It watches the thread that speaks for the rank in the group of all."""
+        watchdog = self._watchdog = self._watchdog or watchdog_of(self.backend)
+        if self.backend.key == JOB:
+            watchdog.follow_this_thread()
+        else:
+            watchdog.start()
+        return watchdog
 
     def raise_if_others_failed(self, doing: str) -> None:
         """For long stretches without an exchange. Cheap enough for every step."""
         if self.size > 1 and time.monotonic() - self._polled_at > 2 * POLL_SECONDS:
             self._polled_at = time.monotonic()
-            if Watch(self.backend, self._exchanges, doing).failures():
+            if Waiting(self.backend, self._exchanges, doing).failures():
                 self.gather(doing)
 
     @contextmanager
-    def _exchanging(self, tag: str) -> Iterator[Watch]:
+    def _exchanging(self, tag: str) -> Iterator[Waiting]:
         if self.broken_by is not None:
             raise OutOfStepError(f"Cannot run {tag}: the ranks fell out of step before. {self.broken_by}")
         self._claims, self._conflicts = self.assumptions.take(), {}
-        watch = Watch(self.backend, self._exchanges, tag, lambda: self.assumptions.explain_wait(self._claims))
-        self._exchanges += 1
+        waiting = Waiting(
+            self.backend, self._exchanges, tag, lambda: self.assumptions.explain_wait(self._claims)
+        )
+        self._count(waiting)
         try:
             try:
-                yield watch
+                yield waiting
             except TransportError as error:
-                raise watch.explain(error) from error
+                raise waiting.explain(error) from error
         except (MismatchError, RankFailedError) as error:
             # Every rank stops at the same round, so they are still in step.
             _channels_told(error).add(id(self))
@@ -109,18 +127,28 @@ class Channel:
         except BaseException as error:
             self.broken_by = describe_error(error)
             raise
+        # Every rank has come this far, so none needs what was posted before.
+        while self._unfinished:
+            self._unfinished.pop().withdraw()
+        self.assumptions.withdraw()
         # Only now, since a warning may be made an error, which must not cut the rounds short.
         if self._conflicts:
             assumptions.warn_once(self._conflicts, self._claims)
 
+    def _count(self, waiting: Waiting) -> None:
+        self._exchanges += 1
+        if self.size > 1:
+            self._unfinished.append(waiting)
+            self.start_watchdog().observer.exchanges[self.backend.key] = self._exchanges
+
     def _gather_payloads(
-        self, watch: Watch, tag: str, payload: bytes, has_deadline: bool
+        self, waiting: Waiting, tag: str, payload: bytes, has_deadline: bool
     ) -> list[wire.Bytes]:
         if self.size == 1:
             return [payload]
         assumed = assumptions.encode(self._claims).encode()
         self._owed.append(self._frame(tag, False, payload, assumed))
-        frames = [row.data for row in watch.wait(self._send_owed, has_deadline)]
+        frames = [row.data for row in waiting.wait(self._send_owed, has_deadline)]
         headers = map(_HEADER.unpack_from, frames)
         digests, assumed_digests, assumed_lengths, failed, lengths = zip(*headers, strict=True)
         bodies = [frame[_HEADER.size :][:length] for frame, length in zip(frames, lengths, strict=True)]
@@ -130,25 +158,25 @@ class Channel:
             raise failure_error(texts)
         # Before the tags, since data of unequal lengths is why ranks reach different operations.
         if len(set(assumed_digests)) > 1:
-            by_rank = enumerate(self._gather_long(watch, assumed, assumed_lengths))
+            by_rank = enumerate(self._gather_long(waiting, assumed, assumed_lengths))
             self._conflicts = assumptions.conflicts({rank: str(each, "utf-8") for rank, each in by_rank})
             assumptions.raise_if_vital(self._conflicts)
         if len(set(digests)) > 1:
-            tags = watch.wait(self.backend.gather(_padded(tag.encode()[:4096], 4096)))
+            tags = waiting.wait(self.backend.gather(_padded(tag.encode()[:4096], 4096)))
             doing = {rank: bytes(row).rstrip(b"\0").decode(errors="replace") for rank, row in enumerate(tags)}
             raise MismatchError(f"{AT_DIFFERENT_OPERATIONS}:{table_by_rank(doing)}")
-        return list(bodies) if max(lengths) <= self._room else self._gather_long(watch, payload, lengths)
+        return list(bodies) if max(lengths) <= self._room else self._gather_long(waiting, payload, lengths)
 
-    def _gather_long(self, watch: Watch, data: bytes, lengths: Sequence[int]) -> list[wire.Bytes]:
-        rows = watch.wait(self.backend.gather(_padded(data, max(lengths))))
+    def _gather_long(self, waiting: Waiting, data: bytes, lengths: Sequence[int]) -> list[wire.Bytes]:
+        rows = waiting.wait(self.backend.gather(_padded(data, max(lengths))))
         return [row.data[:length] for row, length in zip(rows, lengths, strict=True)]
 
     def _decode(self, payloads: list[Any]) -> list[Any]:
         device = self.backend.device
         return [wire.decode(payload, device) for payload in payloads]
 
-    def _add(self, watch: Watch, flat: np.ndarray) -> np.ndarray:
-        return flat if self.size == 1 or not len(flat) else watch.wait(self.backend.add(flat))
+    def _add(self, waiting: Waiting, flat: np.ndarray) -> np.ndarray:
+        return flat if self.size == 1 or not len(flat) else waiting.wait(self.backend.add(flat))
 
     def _frame(self, tag: str, failed: bool, payload: bytes, assumed: bytes = b"") -> np.ndarray:
         digests = _digest(tag.encode(), 16), assumed and _digest(assumed, 8)
@@ -167,8 +195,9 @@ class Channel:
         return frames
 
     def _announce(self, text: str) -> None:
-        Watch(self.backend, self._exchanges, text).announce_failure(text)
-        self._exchanges += 1
+        waiting = Waiting(self.backend, self._exchanges, text)
+        waiting.announce_failure(text)
+        self._count(waiting)
         self.assumptions.take()
         self._owed.append(self._frame("", True, text.encode(errors="replace")))
         # The others may be far from their next exchange. They will find the note on the board.

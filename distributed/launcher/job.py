@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
-from ..exchange.waiting import deadline_seconds
+from ..settings import deadline_seconds
 from .outcomes import Outcomes
 from .pickling import dump_call
 from .registry import launcher_for

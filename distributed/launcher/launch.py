@@ -128,7 +128,7 @@ def _run_on_threads(fn: Callable[..., T], args: tuple[Any, ...], size: int) -> l
 
     def run_rank(become: Callable[[], None], own_args: tuple[Any, ...]) -> None:
         become()
-        outcomes.add(Outcome.of(partial(fn, *own_args)))
+        outcomes.add(Outcome.of(partial(fn, *own_args), outcomes.add))
 
     # Each rank gets arguments of its own, as it would in a process.
     copies = [contextvars.Context().run(copy.deepcopy, args) for _ in range(size)]

@@ -11,8 +11,17 @@ from typing import Any
 import cloudpickle
 
 from ..discovery import channel_of, running_backend
-from ..errors import JobExit, OutOfStepError, RankFailedError, RankLostError, describe_error, table_by_rank
+from ..errors import (
+    DeadlineError,
+    JobExit,
+    OutOfStepError,
+    RankFailedError,
+    RankLostError,
+    describe_error,
+    table_by_rank,
+)
 from ..exchange.channel import Channel
+from ..exchange.watchdog import Report, supervised
 
 _GRACE_SECONDS = 3.0
 
@@ -25,6 +34,8 @@ def is_in_step(channel: Channel) -> bool:
 def run_in_step(call: Callable[[], Any]) -> Any:
     """Runs one rank's part of a job. The others hear if it raises, or ends while they expect more."""
     channel, result, agreed_exit = channel_of(None), None, None
+    if channel.size > 1:
+        channel.start_watchdog()
     with channel.guard("the launched function"):
         try:
             result = call()
@@ -51,12 +62,14 @@ class Outcome:
     agreed_exit: JobExit | None = None
 
     @staticmethod
-    def of(call: Callable[[], Any]) -> "Outcome":
+    def of(call: Callable[[], Any], tell: Callable[[Report], None]) -> "Outcome":
+        """``tell`` takes the watchdog's reports to the launcher, from another thread."""
         channel = channel_of(None)
         outcome = Outcome(channel.rank)
         try:
-            # Nothing that the call keeps in context variables reaches the next call.
-            outcome.result = contextvars.Context().run(run_in_step, call)
+            with supervised(channel.backend, tell):
+                # Nothing that the call keeps in context variables reaches the next call.
+                outcome.result = contextvars.Context().run(run_in_step, call)
             outcome.is_reusable = is_in_step(channel)
         except JobExit as request:
             outcome.agreed_exit, outcome.is_reusable = JobExit(request.code), is_in_step(channel)
@@ -88,37 +101,62 @@ class Outcomes:
         self._arrived: list[Outcome] = []
         self._deaths: list[str] = []
         self._faulted_at: float | None = None
+        self._report: Report | None = None
 
-    def add(self, outcome: Outcome) -> None:
-        self._arrived.append(outcome)
-        if outcome.summary is not None:
+    def add(self, news: Outcome | Report) -> None:
+        if isinstance(news, Report):
+            self._add_report(news)
+            return
+        self._arrived.append(news)
+        if news.summary is not None:
             self._faulted_at = self._faulted_at or time.monotonic()
 
     def add_death(self, text: str) -> None:
         self._deaths.append(text)
         self._faulted_at = self._faulted_at or time.monotonic()
 
+    def _add_report(self, report: Report) -> None:
+        if self._is_ended():
+            return
+        if report.text:
+            self._report = report
+        elif self._report is not None and self._report.rank == report.rank and self._faulted_at is None:
+            self._report = None
+
+    def _is_ended(self) -> bool:
+        return self._report is not None and self._report.ends_job
+
+    def _with_report(self, message: str) -> str:
+        """Unless the error of an exchange has the same table."""
+        if self._report is None or self._report.text.partition("\n")[2].rpartition("\n")[0] in message:
+            return message
+        return f"{message.rstrip()}\n\nThe watchdog's last report: {self._report.text}"
+
     def are_complete(self) -> bool:
+        if self._is_ended():
+            return True
         if self._faulted_at is not None and time.monotonic() - self._faulted_at > _GRACE_SECONDS:
             return True
         return len(self._arrived) + len(self._deaths) >= self._expected
 
     def are_reusable(self) -> bool:
-        return self._faulted_at is None and all(outcome.is_reusable for outcome in self._arrived)
+        is_sound = self._faulted_at is None and not self._is_ended()
+        return is_sound and all(outcome.is_reusable for outcome in self._arrived)
 
     def results(self) -> list[Any]:
         failures = [outcome for outcome in self._arrived if outcome.summary is not None]
         if self._deaths:
             seen = table_by_rank({outcome.rank: str(outcome.summary) for outcome in failures})
-            raise RankLostError(
-                "; ".join(self._deaths) + (f". The others then stopped with:{seen}" if seen else "")
-            )
+            message = "; ".join(self._deaths) + (f". The others then stopped with:{seen}" if seen else "")
+            raise RankLostError(self._with_report(message))
         if failures:
             # What went wrong first is an error of the user's, if there is one. The rest are echoes.
             first = min(failures, key=lambda outcome: isinstance(outcome.error, OutOfStepError))
             kind = type(first.error) if isinstance(first.error, OutOfStepError) else RankFailedError
             message = f"Rank {first.rank} failed: {first.summary}\n\nOn rank {first.rank}:\n{first.trace}"
-            raise kind(message) from first.error
+            raise kind(self._with_report(message)) from first.error
+        if self._report is not None and self._report.ends_job:
+            raise DeadlineError(self._report.text[0].upper() + self._report.text[1:])
         for outcome in self._arrived:
             if outcome.agreed_exit is not None:
                 raise outcome.agreed_exit

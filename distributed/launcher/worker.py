@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -43,13 +44,16 @@ def serve(connection: Connection, backend: str, environ: Mapping[str, str]) -> N
 
     sending = threading.Lock()
 
+    def send(data: bytes) -> None:
+        with sending:
+            connection.send_bytes(data)
+
     def run_rank(call: bytes, become: Callable[[], None] = lambda: None) -> None:
         become()
-        outcome = Outcome.of(lambda: load_call(call)()).to_bytes()
+        outcome = Outcome.of(lambda: load_call(call)(), lambda report: send(pickle.dumps(report))).to_bytes()
         sys.stdout.flush()
         sys.stderr.flush()
-        with sending:
-            connection.send_bytes(outcome)
+        send(outcome)
 
     while isinstance(order := connection.recv(), Order):
         _change_environ(environ, order.environ)

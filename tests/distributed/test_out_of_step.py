@@ -171,7 +171,7 @@ def test_at_the_deadline_the_wait_ends_and_the_group_refuses_more(ranks, monkeyp
 
 
 def test_a_bad_timeout_is_named(monkeypatch):
-    from instep.distributed.exchange.waiting import deadline_seconds
+    from instep.distributed.settings import deadline_seconds
 
     monkeypatch.setenv("INSTEP_TIMEOUT", "soon")
     with pytest.raises(ValueError, match="INSTEP_TIMEOUT must be a positive number of seconds, got 'soon'"):

@@ -4,10 +4,10 @@ Gradients go through the user's process group. The exchange has a Gloo communica
 beside NCCL: its data is on the host already, and a Gloo wait can be given up without harm.
 """
 
-import json
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,12 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base import Backend, Pending
+from ..board import Board
 from ..gradients import Averager, Averaging
+from ..waits import Wait
+from . import network, waits
 from .gradients import HookState, ProcessGroupAverager, average_bucket_in_rank_order
-from .link import Link, as_transport_error
+from .link import Link
 from .placement import Placement
 
 _backends: "weakref.WeakKeyDictionary[Any, TorchBackend]" = weakref.WeakKeyDictionary()
@@ -35,7 +38,7 @@ class TorchBackend(Backend):
         self.rank, self.size = group.rank(), group.size()
         self._placement = Placement(group)
         self.name = self._placement.backend_name
-        self.board = self
+        self.key = waits.key_of(group)
         weakref.finalize(group, self._close)
 
     @property
@@ -46,6 +49,18 @@ class TorchBackend(Backend):
     def local_rank(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self._placement.local_rank
 
+    @property
+    def board(self) -> Board:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self._link().board
+
+    @property
+    def is_closed(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self._group() not in waits.live_groups()
+
+    @property
+    def job(self) -> Backend:
+        return current() or self
+
     def gather(self, data: np.ndarray) -> Pending:
         rows = np.empty((self.size, len(data)), np.uint8)
         return self._link().start(
@@ -55,14 +70,16 @@ class TorchBackend(Backend):
     def add(self, data: np.ndarray) -> Pending:
         return self._link().start(lambda gloo: gloo.allreduce([torch.from_numpy(data)]), data)
 
-    def post(self, topic: str, rank: int, text: str) -> None:
-        with as_transport_error():
-            self._link().store.append(topic, json.dumps([rank, text]) + "\n")
+    def collectives_started(self) -> dict[str, int]:
+        return waits.collectives_started()
 
-    def read(self, topic: str) -> dict[int, str]:
-        with as_transport_error():
-            store = self._link().store
-            return dict(map(json.loads, store.get(topic).splitlines())) if store.check([topic]) else {}
+    def wait_of(self, frame: FrameType, cpu_time: float) -> Wait | None:
+        return waits.wait_of(frame, cpu_time, is_gloo=self.name == "gloo")
+
+    def connection_advice(self) -> str:
+        if self._open_link is None or not self._open_link.is_connecting:
+            return ""
+        return f"\ninstep's own Gloo channel has not connected. {network.ADVICE}"
 
     def averager(self, model: Module, averaging: Averaging) -> Averager:
         if averaging.reproducible:
@@ -86,10 +103,10 @@ class TorchBackend(Backend):
     def _link(self) -> Link:
         if self._open_link is None:
             group = self._group()
-            if group is None:
+            if group is None or self.is_closed:
                 raise RuntimeError("This group's process group was destroyed. Call world() for the new one.")
-            with as_transport_error():
-                self._open_link = Link(group.get_group_store(), self.rank, self.size)
+            store, devices = group.get_group_store(), network.devices_of(group, dist.group.WORLD)
+            self._open_link = Link(store, self.rank, self.size, devices, lambda: not self.is_closed)
         return self._open_link
 
     def _close(self) -> None:

@@ -1,15 +1,29 @@
-"""Starts the ranks of a job on Gloo or NCCL."""
+"""Starts the ranks of a job on Gloo or NCCL, and joins one."""
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ...errors import name_ranks
+from ...settings import deadline_seconds
 from ..base import Launcher, loopback_interface
+from ..board import TransportError, first_line
 from ..devices import default_device
+from ..joining import Holdup, wait_to_join
+from . import network
+from .store import Meeting
+
+# torch counts in nanoseconds, which overflow in 292 years.
+_LONGEST_TIMEOUT_SECONDS = 1e9
+# A store that has not answered for this long is more than busy.
+_FROZEN_SECONDS = 5.0
 
 
 class TorchLauncher(Launcher):
@@ -40,10 +54,96 @@ class TorchLauncher(Launcher):
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if self._name == "nccl":
             torch.cuda.set_device(default_device(int(os.environ.get("LOCAL_RANK", rank))))
-        path = os.environ.pop("INSTEP_STORE", None)
-        store = dist.FileStore(path, -1) if path else None
-        dist.init_process_group(self._name, store=store, rank=rank, world_size=size)
+        _Joining(self._name, rank, size).run()
 
     def leave(self) -> None:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+class _Joining:
+    """What ``init_process_group`` does by itself, but safe from the stale keys of torchrun's last attempt."""
+
+    def __init__(self, backend: str, rank: int, size: int) -> None:
+        self._backend, self._rank, self._size = backend, rank, size
+        self._path = os.environ.pop("INSTEP_STORE", None)
+        self._place = self._path or "{}:{}".format(*_address_of_store())
+        self._meeting = Meeting(rank, size, lambda: self._is_wanted)
+        self._is_wanted, self._has_store, self._have_all_arrived = True, False, False
+        self._seen_store_at = time.monotonic()
+        default = dist.constants.default_pg_nccl_timeout if backend == "nccl" else None
+        seconds = max((default or dist.default_pg_timeout).total_seconds(), deadline_seconds())
+        self._timeout = timedelta(seconds=min(seconds, _LONGEST_TIMEOUT_SECONDS))
+
+    def run(self) -> None:
+        try:
+            wait_to_join(self._rank, self._join, self._holdup, self._timeout.total_seconds())
+        except TransportError as error:
+            raise RuntimeError(f"Cannot join the job: {error}") from None
+        finally:
+            self._is_wanted = False
+
+    def _join(self) -> None:
+        # Rank 0 may host the store, to which every rank has a few connections.
+        network.make_room_for_sockets(self._size * (5 if self._rank == 0 else 1))
+        store = self._open_store()
+        self._has_store, self._seen_store_at = True, time.monotonic()
+        self._meeting.enter(store)
+        with network.connect_to_store(store) or nullcontext() as connection:
+            route = network.Route(connection, self._meeting.store)
+        self._meeting.wait_for_all()
+        self._have_all_arrived = True
+        network.steer_gloo_off_loopback(route.address)
+        self._meeting.leave(network.ROUTE_KEY)
+        try:
+            dist.init_process_group(
+                self._backend,
+                store=self._meeting.store,
+                rank=self._rank,
+                world_size=self._size,
+                timeout=self._timeout,
+            )
+        except RuntimeError as error:
+            if self._backend != "gloo":
+                raise
+            raise RuntimeError(
+                f"Gloo cannot connect the ranks: {first_line(error)}. {network.ADVICE}"
+            ) from error
+
+    def _open_store(self) -> Any:
+        if self._path:
+            store = dist.FileStore(self._path, -1)
+            store.set_timeout(self._timeout)
+            return store
+        host, port = _address_of_store()
+        return dist.TCPStore(
+            host,
+            port,
+            is_master=self._rank == 0 and not network.is_store_of_torchrun(port),
+            timeout=self._timeout,
+            wait_for_workers=False,
+            multi_tenant=True,
+            use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
+        )
+
+    def _holdup(self) -> Holdup:
+        if self._have_all_arrived:
+            return Holdup(f"All ranks have come, but are not connected yet. {network.ADVICE}", is_fault=True)
+        if self._meeting.is_store_answering:
+            self._seen_store_at = time.monotonic()
+            if self._meeting.store is not None and self._rank != 0:
+                return Holdup("Rank 0 names the ranks that have not come.", is_reported_by_another=True)
+            return Holdup(f"Missing: {name_ranks(self._meeting.missing if self._rank == 0 else [0])}.")
+        if self._has_store or self._path or network.is_store_of_torchrun(_address_of_store()[1]):
+            is_frozen = time.monotonic() - self._seen_store_at > _FROZEN_SECONDS
+            return Holdup(f"The job's store at {self._place} does not answer.", is_fault=is_frozen)
+        return Holdup(
+            f"Missing: rank 0, or else its store at {self._place} is out of reach. "
+            "MASTER_ADDR and MASTER_PORT set that address."
+        )
+
+
+def _address_of_store() -> tuple[str, int]:
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise ValueError(f"Cannot join the job: set {' and '.join(missing)} alike on all ranks")
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

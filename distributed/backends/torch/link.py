@@ -1,12 +1,11 @@
 """The Gloo communicator that belongs to the exchange alone."""
 
 import ctypes
-import os
+import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,38 +13,86 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..base import Pending, TransportError
+from ..base import Pending
+from ..board import Board, NoBoardError, RemoteBoard, TransportError, finish, first_line
+from . import network
+from .store import Meeting, StoreBoard, raise_if_host_left
 
 # The exchange keeps the deadline itself. Gloo's own would destroy the communicator.
 _NEVER = timedelta(days=20)
 
 
 class Link:
-    """The private communicator and the board, both on the job's store. It connects in the background."""
+    """The private communicator and the board, both on the job's store. It connects in the background.
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
-        # A store can outlive its process group, so each use of it gets keys of its own.
-        prefix = f"instep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        generation = store.add(f"{prefix}/opened/{rank}", 1)
-        self.store: Any = dist.PrefixStore(f"{prefix}/{generation}", store)
+    Args:
+        devices: Gloo's, if some are known to connect.
+        is_wanted: False once the process group is destroyed.
+    """
+
+    def __init__(
+        self, store: Any, rank: int, size: int, devices: list[Any], is_wanted: Callable[[], bool]
+    ) -> None:
+        self._rank, self._size, self._is_wanted = rank, size, is_wanted
+        self._meeting = Meeting(rank, size, self._must_go_on)
+        self._board: Future[Board] = Future()
         self._gloo: Future[Any] = Future()
+        self._host: socket.socket | None = None
         self._work: Any = None
-        self._closed = False
-        threading.Thread(target=self._connect, args=(rank, size), name="instep-connect", daemon=True).start()
+        self._is_closed = self._have_all_arrived = False
+        self.board = RemoteBoard(self._board, self._why_no_board)
+        self._thread = threading.Thread(
+            target=self._open, args=(store, devices), name="instep-connect", daemon=True
+        )
+        self._thread.start()
 
-    def _connect(self, rank: int, size: int) -> None:
+    @property
+    def is_connecting(self) -> bool:
+        """All ranks are there, and Gloo is trying to connect them, or has failed to."""
+        return self._have_all_arrived and not (self._gloo.done() and self._gloo.exception() is None)
+
+    def _open(self, store: Any, devices: list[Any]) -> None:
         try:
-            store = self.store.clone()
-            store.add("arrived", 1)
-            pause = 0.001
-            while store.add("arrived", 0) < size:
-                if self._closed:
-                    return
-                time.sleep(pause)
-                pause = min(2 * pause, 0.2)
-            self._gloo.set_result(dist.ProcessGroupGloo(store, rank, size, _NEVER))  # type: ignore[call-arg]
-        except RuntimeError as error:
-            self._gloo.set_exception(error)
+            route = self._open_board(store)
+            network.make_room_for_sockets(self._size)
+            self._meeting.wait_for_all()
+            self._have_all_arrived = True
+            self._gloo.set_result(self._connect(devices or network.choose_devices(route.address)))
+        except (TransportError, RuntimeError, OSError) as error:
+            failure = error if isinstance(error, TransportError) else TransportError(first_line(error))
+            for result in (self._board, self._gloo):
+                if not result.done():
+                    result.set_exception(failure)
+        else:
+            with suppress(RuntimeError):
+                self._meeting.leave(network.ROUTE_KEY)
+
+    def _open_board(self, store: Any) -> network.Route:
+        self._host = network.connect_to_store(store)
+        self._meeting.enter(store.clone())
+        route = network.Route(self._host, self._meeting.store)
+        if self._host is not None and network.is_store_of_torchrun(self._host.getpeername()[1]):
+            self._host.close()
+            self._host = None
+        self._board.set_result(StoreBoard(self._meeting.store, self._host))
+        return route
+
+    def _connect(self, devices: list[Any]) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._threads, options._timeout = devices, 2, _NEVER
+        return gloo(self._meeting.store, self._rank, self._size, options)
+
+    def _must_go_on(self) -> bool:
+        if self._is_closed or not self._is_wanted():
+            return False
+        raise_if_host_left(self._host)
+        return True
+
+    def _why_no_board(self) -> TransportError:
+        if self._meeting.is_store_answering:
+            return NoBoardError("rank 0 has not come to its first exchange")
+        return TransportError("the job's store does not answer")
 
     def start(self, operation: Callable[[Any], Any], result: np.ndarray) -> Pending:
         self._work = None
@@ -55,14 +102,18 @@ class Link:
                 if not self._gloo.done() and not wait([self._gloo], seconds).done:
                     return None
                 # Gloo's threads cannot write to tensors that were made in inference mode.
-                with as_transport_error(), torch.inference_mode(False):
+                with _as_transport_error(), torch.inference_mode(False):
                     self._work = operation(self._gloo.result())
             return result if _finished(self._work, seconds) else None
 
         return pending
 
     def close(self) -> None:
-        self._closed = True
+        self._is_closed = True
+        finish(self._thread)
+        self.board.close()
+        if self._host is not None:
+            self._host.close()
         if self._work is not None and not self._work.is_completed():
             # Gloo's destructor would wait for the unfinished work, and the process would never exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._gloo.result(), self._work)))
@@ -74,13 +125,13 @@ def _finished(work: Any, seconds: float) -> bool:
     except RuntimeError:
         if not work.is_completed():
             return False
-    with as_transport_error():
+    with _as_transport_error():
         return work.wait()
 
 
 @contextmanager
-def as_transport_error() -> Iterator[None]:
+def _as_transport_error() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise TransportError(str(error).partition("\n")[0]) from error
+        raise TransportError(first_line(error)) from error

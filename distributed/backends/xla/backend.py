@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch.nn import Module
 from ....common.optional import require
 from ..base import Backend, Pending
 from ..gradients import Averager, Averaging
+from ..waits import Wait
+from . import waits
 from .gradients import GraphAverager, HostAverager
 
 INSTALL = "pip install torch==2.9.0 torch-xla==2.9.0"
@@ -85,6 +88,9 @@ class XlaBackend(Backend):
         yield
         self._xla.sync()
         self.set_device_rng_state(seed)
+
+    def wait_of(self, frame: FrameType, cpu_time: float) -> Wait | None:
+        return waits.wait_of(frame, cpu_time)
 
     def averager(self, model: Module, averaging: Averaging) -> Averager:
         # Only this thread knows which replica it is, so the backward pass must run on it.

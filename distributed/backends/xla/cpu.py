@@ -2,13 +2,15 @@
 
 import os
 import threading
+from types import FrameType
 
 import numpy as np
 from torch.nn import Module
 
 from ..base import Pending
+from ..board import MemoryBoard
 from ..gradients import Averager, Averaging
-from ..threads import MemoryBoard
+from ..waits import Wait
 from .backend import XlaBackend
 
 
@@ -72,6 +74,10 @@ class CpuReplicaBackend(XlaBackend):
         seed = self.device_rng_state()
         self._xla.sync(wait=True)
         self.set_device_rng_state(seed)
+
+    def wait_of(self, frame: FrameType, cpu_time: float) -> Wait | None:
+        """The report must come before XLA kills the process."""
+        return (wait := super().wait_of(frame, cpu_time)) and wait._replace(report_within=10)
 
     def averager(self, model: Module, averaging: Averaging) -> Averager:
         """XLA's all-reduce aborts on CPU replicas, as does any collective inside the training graph."""

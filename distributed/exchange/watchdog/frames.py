@@ -1,0 +1,57 @@
+"""What a thread's stack says to its user: the iteration, and the line of their own code."""
+
+import gc
+import os
+import sys
+import threading
+from types import FrameType
+
+from ...backends.waits import module_of, package_of, stack
+
+_FRAMEWORKS = frozenset({"instep", "torch", "ignite", "horovod", "torch_xla", *sys.stdlib_module_names})
+# In these, a collection inside the call can deadlock the interpreter (CPython issue 106883).
+_MUST_PAUSE_GC = (3, 11) <= sys.version_info < (3, 11, 9)
+
+
+def current_frames() -> dict[int, FrameType]:
+    """By thread."""
+    if not (_MUST_PAUSE_GC and gc.isenabled()):
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
+def iterations(frame: FrameType | None) -> list[int]:
+    """Of each Engine that is running, outermost first."""
+    runs = (each for each in stack(frame) if each.f_code.co_name == "run")
+    engines = [each.f_locals["self"] for each in runs if module_of(each) == "ignite.engine.engine"]
+    return [engine.state.iteration for engine in reversed(engines)]
+
+
+def place(frame: FrameType | None) -> str:
+    """The innermost line that is the user's, or else that is not a framework's."""
+    outside = [each for each in stack(frame) if package_of(each) not in _FRAMEWORKS]
+    found = next(filter(_is_users, outside), outside[0] if outside else None)
+    if found is None:
+        return ""
+    return f"{os.path.basename(found.f_code.co_filename)}:{found.f_lineno} in {found.f_code.co_name}"
+
+
+def waits_for_loader_workers(frame: FrameType | None) -> bool:
+    inside = (each for each in stack(frame) if module_of(each) == "torch.utils.data.dataloader")
+    return any(each.f_code.co_name == "_try_get_data" for each in inside)
+
+
+def could_act(thread: threading.Thread, frame: FrameType | None) -> bool:
+    """Whether that thread may be the user's, and so may yet start a collective."""
+    if frame is None or module_of(frame) == "concurrent.futures.thread":
+        return False
+    has_users_code = any(package_of(each) not in _FRAMEWORKS and _is_users(each) for each in stack(frame))
+    return has_users_code if thread is not threading.main_thread() and thread.daemon else True
+
+
+def _is_users(frame: FrameType) -> bool:
+    return not {"site-packages", "dist-packages"} & set(frame.f_code.co_filename.split(os.sep))

@@ -1,0 +1,161 @@
+"""Sees from another thread where one rank is, and for how long it has been there."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+
+from ...backends.base import Backend
+from ...backends.waits import JOB, Wait
+from ..long_work import long_work_of
+from . import frames
+from .findings import COLLECTIVES, EXCHANGES, Findings, Note
+
+Frames = Callable[[], dict[int, FrameType]]
+
+_LONGEST_TAG = 300
+
+
+@dataclass(eq=False)
+class Stay:
+    """A stretch of time for which a rank is in one wait, or else starts no collective and takes no step.
+
+    Attributes:
+        exchange: Its number, if the wait is in an exchange.
+        is_final: That exchange comes after the rank's work.
+        findings: The latest, and ``found_after`` how many seconds of the stay they came.
+    """
+
+    wait: Wait | None
+    since: float = field(default_factory=time.monotonic)
+    exchange: int | None = None
+    is_final: bool = False
+    thread: int = field(default_factory=threading.get_ident)
+    findings: Findings | None = None
+    found_after: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.since
+
+
+class Observer:
+    """The rank's thread writes the attributes, and the watchdog's reads them.
+
+    Attributes:
+        exchanges: How many it has started, by the key of the group.
+        in_exchange: Its stay, while it waits in one.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.exchanges: dict[str, int] = {}
+        self.in_exchange: Stay | None = None
+        self.stay = Stay(None)
+        self._counts: dict[str, int] = {}
+        self._seen: object = None
+        self._serial, self._is_moving = 0, True
+        self.follow_this_thread()
+        self.forget_steps()
+
+    def follow_this_thread(self) -> None:
+        self.thread = threading.current_thread()
+        # Without the clock, a wait that ends and starts again between two looks seems to be one.
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else None
+
+    def forget_steps(self) -> None:
+        self._steps, self._iteration_of_step = 0, None
+
+    def count_step(self, frame: FrameType) -> None:
+        """So that a rank's count is known after its Engine has ended."""
+        self._steps += 1
+        self._iteration_of_step = next(iter(frames.iterations(frame)), None)
+
+    def look(self, get_frames: Frames) -> None:
+        """Updates `stay`. The stack is read only if the counts have stood still."""
+        collectives, exchange = self._backend.collectives_started(), self.in_exchange
+        exchanges = dict.fromkeys(collectives, 0) | self.exchanges.copy()
+        counts = {COLLECTIVES + key: count for key, count in collectives.items()}
+        counts |= {EXCHANGES + key: count for key, count in exchanges.items()}
+        progress, wait = (counts, self._steps), None
+        if exchange is None and isinstance(self._seen, tuple) and progress == self._seen[0]:
+            wait = self._wait(get_frames)
+        seen = exchange or (progress, wait)
+        self._is_moving = seen != self._seen and exchange is None
+        if seen != self._seen:
+            self.stay = exchange or Stay(wait)
+            self._serial += 1
+        self._seen, self._counts = seen, counts
+
+    def note(self, get_frames: Frames) -> Note:
+        stay, ident = self.stay, self._ident()
+        thread = ident if stay.exchange is None else stay.thread
+        frame = get_frames().get(thread) if thread is not None else None
+        work = long_work_of(thread) if thread is not None else None
+        # One look cannot tell a thread that waits from one that passes through.
+        wait = None if self._is_moving else stay.wait
+        if thread is None or stay.is_final:
+            doing, place = f"has finished{self._last_step()}", ""
+        else:
+            doing, place = self._doing(wait, work, frame) + self._position(frame), frames.place(frame)
+        note = Note(
+            doing, place, self._counts, self._serial, is_blocked=thread is None, is_long_work=bool(work)
+        )
+        if wait is None:
+            return note
+
+        kind = COLLECTIVES if stay.exchange is None else EXCHANGES
+        is_of_all = stay.exchange is not None and wait.group == JOB
+        return note._replace(
+            is_waiting=True,
+            waits_on=wait.group and kind + wait.group,
+            is_blocked=wait.is_blocking and not self._has_other_threads(thread, get_frames),
+            exchange=(stay.exchange or 0, wait.operation[:_LONGEST_TAG]) if is_of_all else None,
+        )
+
+    def _ident(self) -> int | None:
+        """None once the rank has ended. A process goes on in its main thread."""
+        if self.thread.is_alive():
+            return self.thread.ident
+        return None if self._backend.shares_process else threading.main_thread().ident
+
+    def _wait(self, get_frames: Frames) -> Wait | None:
+        if (ident := self._ident()) is None or (frame := get_frames().get(ident)) is None:
+            return None
+        try:
+            cpu_time = 0.0 if self._clock is None else time.clock_gettime(self._clock)
+        except OSError:
+            cpu_time = 0.0
+        return self._backend.wait_of(frame, cpu_time)
+
+    def _has_other_threads(self, own: int | None, get_frames: Frames) -> bool:
+        """Another thread of the rank could start what the others wait for."""
+        if self._backend.shares_process:
+            return own != self._ident()
+        others = (each for each in threading.enumerate() if each.ident != own)
+        return any(frames.could_act(each, get_frames().get(each.ident or 0)) for each in others)
+
+    def _doing(self, wait: Wait | None, work: str | None, frame: FrameType | None) -> str:
+        if wait is not None:
+            return f"waits in {wait.operation[:_LONGEST_TAG]}"
+        if work is not None:
+            return f"is {work}"
+        if frames.waits_for_loader_workers(frame):
+            return "is in no collective (no batch from the loader's workers)"
+        return "is running" if self._is_moving else "is in no collective"
+
+    def _position(self, frame: FrameType | None) -> str:
+        match frames.iterations(frame):
+            case [iteration]:
+                return f", iteration {iteration}"
+            case [outer, *_, inner]:
+                return f", iteration {outer} ({inner} of an inner run)"
+        is_plain_loop = self._steps and self._iteration_of_step is None
+        return f", step {self._steps + 1}" if is_plain_loop else self._last_step()
+
+    def _last_step(self) -> str:
+        if self._iteration_of_step is not None:
+            return f", after iteration {self._iteration_of_step}"
+        return f", after step {self._steps}" if self._steps else ""
