@@ -48,13 +48,13 @@ class HookState:
 def average_bucket_in_rank_order(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """A ring all-reduce sums each element in an order that depends on its place in the bucket."""
     own, size = bucket.buffer(), state.group.size()
-    length = own.numel()
+    length, dtype = own.numel(), own.dtype
     gathered = _all_gather_single(own.new_empty(size * length), own, group=state.group, async_op=True)
 
     def mean(done: torch.futures.Future[list[Tensor]]) -> Tensor:
         # This may run on another CUDA stream, for which the future keeps only its own value alive.
-        # That is the one tensor on NCCL, and a view of it for each rank on Gloo.
-        parts = (part for tensor in done.value() for part in tensor.split(length))
+        # That is the one tensor on NCCL, and a view of it for each rank on Gloo. Complex ones come as real.
+        parts = (part for tensor in done.value() for part in tensor.flatten().view(dtype).split(length))
         return reduce(torch.add, parts) / size
 
     return gathered.get_future().then(mean)
