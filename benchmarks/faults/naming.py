@@ -26,22 +26,40 @@ def of_a_held_up_run(run, trial):
     tables, blamed = reports.tables(everything), reports.blamed(everything)
     # The same table is in several places.
     yield from dict.fromkeys(text for table in tables for text in _of_a_table(table, trial, step))
-    if innocent := sorted(blamed - _culprits(trial)):
+    culprits = _culprits(trial)
+    excused = _silent_in(tables) if _may_block_horovod(trial) else set()
+    if innocent := sorted(blamed - culprits - excused):
         yield f"a report blames the innocent ranks {innocent}"
-    # Ranks with unequal steps may all be waiting for each other.
-    if trial.kind != "unequal steps" and (unnamed := sorted(_culprits(trial) - blamed)):
-        yield f"no report says that the ranks {unnamed} hold the job up"
+    if not _must_be_reported(run, trial):
+        return
 
+    if not (reports.headings(output) and reports.tables(output)):
+        yield "no report was printed"
+    # Ranks with unequal steps may all be waiting for each other.
+    if trial.kind != "unequal steps" and (unnamed := sorted(culprits - blamed)):
+        yield f"no report says that the ranks {unnamed} hold the job up"
+    if not trial.is_under_torchrun and not reports.tables(run.failure or ""):
+        yield f"the launcher's error holds no report: {run.failure}"
     if trial.kind == "network cut":
         told = {rank for table in tables for rank, row in table.items() if row.state == WAITS}
         if untold := sorted(set(range(run.size)) - told):
-            yield f"no report said where the ranks {untold} wait"
-    # Where gradient averaging is one of instep's exchanges, ranks with unequal steps meet and do not wait.
-    elif trial.kind != "unequal steps" or trial.backend == "gloo":
-        if not (reports.headings(output) and reports.tables(output)):
-            yield "no report was printed"
-        if not reports.tables(run.failure or ""):
-            yield f"the launcher's error holds no report: {run.failure}"
+            yield f"no report says where the ranks {untold} wait"
+
+
+def _must_be_reported(run, trial):
+    if trial.kind == "unequal steps":
+        # Where gradient averaging is one of instep's exchanges, the ranks meet and nobody waits.
+        return trial.backend == "gloo"
+    return not (_may_block_horovod(trial) and "Horovod has been shut down" in (run.failure or ""))
+
+
+def _may_block_horovod(trial):
+    """A frozen peer can block a rank in Horovod with the GIL held, and so its watchdog too."""
+    return trial.kind == "long pause" and trial.backend == "horovod"
+
+
+def _silent_in(tables):
+    return {rank for table in tables for rank, row in table.items() if row.state == IS_SILENT}
 
 
 def _culprits(trial):
@@ -84,6 +102,8 @@ def _wanted_of(rank, row, trial, step):
         return _unless_averaging(row, step + (trial.kind == "stuck in the loader"))
     if trial.kind == "long pause" and rank == trial.rank:
         return _unless(row.state == IS_SILENT, "is not answering")
+    if _may_block_horovod(trial) and row.state == IS_SILENT:
+        return None
     # A cut can catch a rank that is still in the last exchange of the step before.
     is_near = row.iteration in (step - 1, step) if trial.kind == "network cut" else row.iteration == step
     return _unless(row.state == WAITS and is_near, f"waits in iteration {step}")

@@ -27,8 +27,8 @@ STUCK = ("stuck in a step", "stuck in the loader")
 MAX_EPOCHS = {"digits": 3, "diabetes": 60}
 
 _ON_ONE_HOST = [kind for kind in FAULTS if kind not in ("network cut", "elastic restart")]
-_QUICK = {"gloo": _ON_ONE_HOST, "horovod": _ON_ONE_HOST}
-# A kind that is listed twice comes up twice as often.
+# A kind that is listed several times comes up that much more often.
+_QUICK = {"gloo": 3 * _ON_ONE_HOST, "horovod": _ON_ONE_HOST}
 _SLOW = {
     "torchrun": [
         *("elastic restart", "sigterm", "kill", "raise in a handler", "stuck in the loader"),
@@ -140,9 +140,9 @@ def _turn(number, launchers):
 
 
 def _pairs(kinds_by_launcher, launchers):
-    """The first kind of each launcher, then the second of each, and so on."""
+    """Each launcher's turns are spread evenly among the others'."""
     placed = [
-        (place, launcher, kind)
+        (place / len(kinds), launcher, kind)
         for launcher, kinds in kinds_by_launcher.items()
         for place, kind in enumerate(kinds)
         if launcher in launchers
