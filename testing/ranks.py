@@ -15,6 +15,7 @@ import cloudpickle
 import pytest
 
 from ..distributed.launcher.job import Job
+from ..distributed.launcher.pickling import dump
 from ..distributed.launcher.registry import launcher_for
 from .observed import run_observed
 
@@ -87,7 +88,7 @@ class Ranks:
         """A worker may be unable to import the test's module, so that module's code travels along."""
         if sys.modules.get(self._module.__name__) is self._module:
             cloudpickle.register_pickle_by_value(self._module)
-        return cloudpickle.dumps(call)
+        return dump(call)
 
     def _stuck_report(self, stacks: Path) -> str:
         report = f"The ranks did not finish in {self._timeout:g} s. --ranks-timeout sets this limit."

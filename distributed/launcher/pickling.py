@@ -1,11 +1,12 @@
 """Takes a call from the parent to the ranks that it started."""
 
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -19,9 +20,18 @@ class _Pickler(cloudpickle.Pickler):
         self.from_script: dict[str, Any] = {}
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            # cloudpickle drops the file's name, which tracebacks and the watchdog's reports need.
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, type | FunctionType) and vars(sys.modules["__main__"]).get(obj.__name__) is obj:
             self.from_script[obj.__name__] = obj
         return super().reducer_override(obj)
+
+
+def dump(value: object) -> bytes:
+    """For `pickle.loads`."""
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def dump_call(call: Callable[[], Any]) -> bytes:

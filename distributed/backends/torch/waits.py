@@ -58,7 +58,10 @@ def wait_of(frame: FrameType, cpu_time: float, is_gloo: bool) -> Wait | None:
         group = frame.f_locals.get("group") or dist.group.WORLD
         if calls_wait and frame.f_code.co_name.startswith(_COLLECTIVES) and group in live_groups():
             return Wait(name, key_of(group), is_blocking=is_gloo and _is_gloo(group))
-        return Wait(name, progress=moves)
+        if calls_wait or name == "monitored_barrier":
+            return Wait(name, progress=moves)
+        # Making a group, it may poll the store.
+        return Wait(name, progress=(frame.f_code, frame.f_lasti, frame.f_locals.get("group_name")))
 
     is_in_torch = package_of(frame) == "torch"
     if "wait" in names and "os" not in names and not is_in_torch and not _is_standard(frame):
