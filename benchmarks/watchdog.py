@@ -90,12 +90,8 @@ def measure_traffic(size, seconds):
 def main():
     threads, hook = map(max, zip(*launch(cost_of_a_step, backend="gloo", nprocs=2), strict=True))
     share = (threads + hook) / STEP_SECONDS
-    print(
-        f"For each step: {1e6 * threads:.1f} us in its threads, {1e6 * hook:.1f} us in its hook: {share:.2%}\n"
-    )
-    print(
-        "| Ranks | Calls, any other rank | Bytes, any other rank | Calls, reader | Bytes, reader | Keys left |"
-    )
+    print(f"For each step: {1e6 * threads:.1f} us in threads, {1e6 * hook:.1f} us in the hook: {share:.2%}\n")
+    print("| Ranks | Calls, others | Bytes, others | Calls, reader | Bytes, reader | Keys left |")
     print("|---|---|---|---|---|---|")
     for size in SIZES:
         others, reader, report, keys = measure_traffic(size, STUCK_SECONDS)

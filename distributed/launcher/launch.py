@@ -17,7 +17,7 @@ import torch
 from ...common.arguments import check_callable, check_int
 from ..backends import threads
 from ..backends.base import Launcher
-from ..backends.horovod_build import horovod_has_mpi
+from ..backends.horovod import horovod_has_mpi
 from ..backends.launcher_variables import OPEN_MPI
 from ..discovery import channel_of, running_backend
 from ..errors import JobExit, OutOfStepError

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from instep.distributed import launch
-from instep.distributed.backends.horovod_build import horovod_has_mpi
+from instep.distributed.backends.horovod import horovod_has_mpi
 from instep.distributed.launcher.external import outer_launcher
 
 from helpers import free_port, run_python

@@ -1,5 +1,6 @@
-"""Horovod's library: importing it, and hearing when it is shut down."""
+"""Horovod's library: importing it, what it was built with, and hearing when it is shut down."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,14 @@ INSTALL = "scripts/build_horovod.sh (in instep's repository)"
 
 def hvd() -> Any:
     return require("horovod.torch", feature="The horovod backend", install=INSTALL)
+
+
+def horovod_has_mpi() -> bool:
+    """False too where Horovod is missing, or does not load."""
+    try:
+        return bool(importlib.import_module("horovod.torch").mpi_built())
+    except (ImportError, OSError, AttributeError):
+        return False
 
 
 class _Shutdowns:

@@ -1,6 +1,7 @@
 """Starts the ranks of a job on Gloo or NCCL, and joins one."""
 
 import os
+import socket
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ from .store import Meeting
 _LONGEST_TIMEOUT_SECONDS = 1e9
 # A store that has not answered for this long is more than busy.
 _FROZEN_SECONDS = 5.0
+_ADDRESS_ADVICE = "MASTER_ADDR and MASTER_PORT set that address."
 
 
 class TorchLauncher(Launcher):
@@ -69,7 +71,8 @@ class _Joining:
         self._path = os.environ.pop("INSTEP_STORE", None)
         self._place = self._path or "{}:{}".format(*_address_of_store())
         self._meeting = Meeting(rank, size, lambda: self._is_wanted)
-        self._is_wanted, self._has_store, self._have_all_arrived = True, False, False
+        self._is_wanted, self._have_all_arrived = True, False
+        self._is_store_yet_to_start = False
         self._seen_store_at = time.monotonic()
         default = dist.constants.default_pg_nccl_timeout if backend == "nccl" else None
         seconds = max((default or dist.default_pg_timeout).total_seconds(), deadline_seconds())
@@ -87,7 +90,7 @@ class _Joining:
         # Rank 0 may host the store, to which every rank has a few connections.
         network.make_room_for_sockets(self._size * (5 if self._rank == 0 else 1))
         store = self._open_store()
-        self._has_store, self._seen_store_at = True, time.monotonic()
+        self._seen_store_at = time.monotonic()
         self._meeting.enter(store)
         with network.connect_to_store(store) or nullcontext() as connection:
             route = network.Route(connection, self._meeting.store)
@@ -116,6 +119,8 @@ class _Joining:
             store.set_timeout(self._timeout)
             return store
         host, port = _address_of_store()
+        if self._rank != 0 and not network.is_store_of_torchrun(port):
+            self._wait_for_store(host, port)
         return dist.TCPStore(
             host,
             port,
@@ -126,6 +131,21 @@ class _Joining:
             use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
         )
 
+    def _wait_for_store(self, host: str, port: int) -> None:
+        """A host that refuses, or has no name yet, is slow to start. One that is silent is out of reach."""
+        while self._is_wanted:
+            try:
+                socket.create_connection((host, port), _FROZEN_SECONDS).close()
+            except (ConnectionRefusedError, socket.gaierror):
+                self._is_store_yet_to_start, self._seen_store_at = True, time.monotonic()
+            except OSError:
+                self._is_store_yet_to_start = False
+            else:
+                self._is_store_yet_to_start = False
+                return
+            time.sleep(0.2)
+        raise TransportError("the wait was given up")
+
     def _holdup(self) -> Holdup:
         if self._have_all_arrived:
             return Holdup(f"All ranks have come, but are not connected yet. {network.ADVICE}", is_fault=True)
@@ -134,13 +154,10 @@ class _Joining:
             if self._meeting.store is not None and self._rank != 0:
                 return Holdup("Rank 0 names the ranks that have not come.", is_reported_by_another=True)
             return Holdup(f"Missing: {name_ranks(self._meeting.missing if self._rank == 0 else [0])}.")
-        if self._has_store or self._path or network.is_store_of_torchrun(_address_of_store()[1]):
-            is_frozen = time.monotonic() - self._seen_store_at > _FROZEN_SECONDS
-            return Holdup(f"The job's store at {self._place} does not answer.", is_fault=is_frozen)
-        return Holdup(
-            f"Missing: rank 0, or else its store at {self._place} is out of reach. "
-            "MASTER_ADDR and MASTER_PORT set that address."
-        )
+        if self._is_store_yet_to_start:
+            return Holdup(f"Missing: rank 0, or else its store is not at {self._place}. {_ADDRESS_ADVICE}")
+        is_frozen = time.monotonic() - self._seen_store_at > _FROZEN_SECONDS
+        return Holdup(f"The job's store at {self._place} does not answer. {_ADDRESS_ADVICE}", is_frozen)
 
 
 def _address_of_store() -> tuple[str, int]:

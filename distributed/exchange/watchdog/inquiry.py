@@ -83,6 +83,7 @@ class _Reading(_Round):
     """One notice, as the rank that put it sees it. ``suspects`` seemed stuck for good in the one before."""
 
     suspects: dict[int, Note] | None = None
+    texts: dict[int, str] = field(default_factory=dict)
     waits: Waits | None = None
     findings: Findings | None = None
 
@@ -117,11 +118,12 @@ class Inquiries:
         return found
 
     def close(self) -> None:
-        if self._board is not None:
+        """Takes back this rank's notice. Its note in another's round stays, since that may still be read."""
+        reading, self._reading = self._reading, None
+        if self._board is not None and reading is not None:
             self._withdraw(self._board)
-            reading, self._reading = self._reading, None
             # Ranks that have yet to see that the job ends still need the notice.
-            if reading is not None and not (reading.findings and reading.findings.ends_job):
+            if not (reading.findings and reading.findings.ends_job):
                 self._board.delete(_NOTICE)
 
     def _follow_notice(
@@ -173,7 +175,7 @@ class Inquiries:
             self.close()
             return None
         if reading.waits is None:
-            texts = board.read(f"notes.{reading.name}")
+            texts = reading.texts = reading.texts | board.read(f"notes.{reading.name}")
             if len(texts) < self._size and reading.seconds < timing.window:
                 return None
             reading.waits = Waits({rank: Note(*json.loads(text)) for rank, text in texts.items()}, self._size)

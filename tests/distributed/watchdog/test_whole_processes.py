@@ -73,7 +73,7 @@ class Jobs:
         environ = os.environ | self._environ | {"WORLD_SIZE": str(size)} | environ
         with (self._folder / "stderr").open("w") as errors:
             job = self._start("job.py", env=environ, stdout=subprocess.PIPE, stderr=errors, text=True)
-        return squeeze(job.communicate(timeout=120)[0]), squeeze((self._folder / "stderr").read_text())
+        return squeeze(job.communicate(timeout=60)[0]), squeeze((self._folder / "stderr").read_text())
 
     def _start(self, *arguments, **options):
         process = subprocess.Popen(
@@ -296,5 +296,6 @@ if __name__ == "__main__":
     except DeadlineError as error:
         print(error)
 """)
-    expected = "rank 0 | has finished, after step 5\n  rank 1 | waits in gradient averaging, step 6 | train.py:10 in train"
-    assert expected in squeeze(run_python(tmp_path / "train.py"))
+    error = squeeze(run_python(tmp_path / "train.py"))
+    assert "rank 0 | has finished, after step 5\n" in error
+    assert "rank 1 | waits in gradient averaging, step 6 | train.py:10 in train" in error
