@@ -37,7 +37,15 @@ OF_IGNITE_AND_TORCH = OF_THE_ENGINE | {
     "an EpochMetric": "_result",
     "torch": """_C._DisableAutocast _C._current_graph_task_id _C.PyTorchFileReader
         autograd.Variable._execution_engine.queue_callback""",
-    "torch.distributed": "Reducer._autograd_hook Reducer._rebuild_buckets",
+    "torch.distributed": """Reducer._autograd_hook Reducer._rebuild_buckets distributed_c10d._world.pg_map
+        ProcessGroup._get_backend ProcessGroup._get_sequence_number_for_group
+        ProcessGroupGloo._Options._devices ProcessGroupGloo._Options._threads
+        ProcessGroupGloo._Options._timeout""",
+    # Builds with NCCL have _dump_nccl_trace_json too.
+    "torch._C._distributed_c10d": "_dump_fr_trace_json",
+    # The watchdog knows these by the names of their frames.
+    "torch.autograd.graph": "_engine_run_backward",
+    "torch.utils.data.dataloader": "_MultiProcessingDataLoaderIter._try_get_data",
     "torch.nn.parallel": "DistributedDataParallel._remove_autograd_hooks",
     "torch.utils._pytree": "tree_map_only",
     "torch.distributed._shard.sharded_tensor": "ShardedTensor",
@@ -56,7 +64,8 @@ OF_BACKENDS = {
     },
     # These have no underscore, but are not in Horovod's documentation.
     "horovod": {
-        "horovod.torch": "mpi_ops.HorovodInternalError global_process_set.process_set_id",
+        "horovod.torch": """mpi_ops.HorovodInternalError mpi_ops._basics.shutdown mpi_ops._handle_map
+            global_process_set.process_set_id""",
         "horovod.runner.http.http_server": "RendezvousHandler RendezvousHTTPServer",
     },
 }

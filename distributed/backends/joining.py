@@ -1,5 +1,6 @@
 """Joins a job on a helper thread, so that the wait can be reported, interrupted and given up."""
 
+import math
 import sys
 import threading
 import time
@@ -10,17 +11,21 @@ from typing import NamedTuple
 from ..errors import DeadlineError
 from ..settings import deadline_seconds, warning_seconds, watchdog_mode
 
+SHORTEST_FAULT_SECONDS = 5.0
+"""A store or a connection that takes less may be merely busy."""
+
 
 class Holdup(NamedTuple):
     """What a rank that joins is waiting for.
 
     Attributes:
-        is_fault: It is more than a rank that is slow to start, so ``INSTEP_TIMEOUT`` applies.
+        fault_since: When it became more than a rank that is slow to start, if it has. From then on
+            ``INSTEP_TIMEOUT`` applies.
         is_reported_by_another: Some other rank knows better.
     """
 
     text: str
-    is_fault: bool = False
+    fault_since: float = math.inf
     is_reported_by_another: bool = False
 
 
@@ -41,7 +46,8 @@ def wait_to_join(
     while not wait([joined], 0.2).done:
         waited, found, mode = time.monotonic() - start, holdup(), watchdog_mode()
         text = f"has been waiting for {waited:.0f} s to join the job. {found.text}"
-        if waited >= (deadline_seconds() if found.is_fault or mode == "end" else timeout):
+        has_failed = time.monotonic() - found.fault_since >= max(deadline_seconds(), SHORTEST_FAULT_SECONDS)
+        if has_failed or waited >= (deadline_seconds() if mode == "end" else timeout):
             raise DeadlineError(f"Rank {rank} {text}\nGiving up. INSTEP_TIMEOUT sets this deadline.")
         if waited >= report_at and mode != "off" and not found.is_reported_by_another:
             report_at = 2 * waited

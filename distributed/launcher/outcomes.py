@@ -116,11 +116,12 @@ class Outcomes:
         self._faulted_at = self._faulted_at or time.monotonic()
 
     def _add_report(self, report: Report) -> None:
-        if self._is_ended():
+        # After a fault, the ranks are no longer where they were stuck.
+        if self._is_ended() or (self._faulted_at is not None and self._report is not None):
             return
         if report.text:
             self._report = report
-        elif self._report is not None and self._report.rank == report.rank and self._faulted_at is None:
+        elif self._report is not None and self._report.rank == report.rank:
             self._report = None
 
     def _is_ended(self) -> bool:

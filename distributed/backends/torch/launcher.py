@@ -11,20 +11,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import constants
 
 from ...errors import name_ranks
 from ...settings import deadline_seconds
 from ..base import Launcher, loopback_interface
 from ..board import TransportError, first_line
 from ..devices import default_device
-from ..joining import Holdup, wait_to_join
+from ..joining import SHORTEST_FAULT_SECONDS, Holdup, wait_to_join
 from . import network
 from .store import Meeting
 
 # torch counts in nanoseconds, which overflow in 292 years.
 _LONGEST_TIMEOUT_SECONDS = 1e9
-# A store that has not answered for this long is more than busy.
-_FROZEN_SECONDS = 5.0
 _ADDRESS_ADVICE = "MASTER_ADDR and MASTER_PORT set that address."
 
 
@@ -73,9 +72,9 @@ class _Joining:
         self._meeting = Meeting(rank, size, lambda: self._is_wanted)
         self._is_wanted, self._have_all_arrived = True, False
         self._is_store_yet_to_start = False
-        self._seen_store_at = time.monotonic()
-        default = dist.constants.default_pg_nccl_timeout if backend == "nccl" else None
-        seconds = max((default or dist.default_pg_timeout).total_seconds(), deadline_seconds())
+        self._moved_at = time.monotonic()
+        default = constants.default_pg_nccl_timeout if backend == "nccl" else None
+        seconds = max((default or constants.default_pg_timeout).total_seconds(), deadline_seconds())
         self._timeout = timedelta(seconds=min(seconds, _LONGEST_TIMEOUT_SECONDS))
 
     def run(self) -> None:
@@ -90,12 +89,12 @@ class _Joining:
         # Rank 0 may host the store, to which every rank has a few connections.
         network.make_room_for_sockets(self._size * (5 if self._rank == 0 else 1))
         store = self._open_store()
-        self._seen_store_at = time.monotonic()
+        self._moved_at = time.monotonic()
         self._meeting.enter(store)
         with network.connect_to_store(store) or nullcontext() as connection:
             route = network.Route(connection, self._meeting.store)
         self._meeting.wait_for_all()
-        self._have_all_arrived = True
+        self._moved_at, self._have_all_arrived = time.monotonic(), True
         network.steer_gloo_off_loopback(route.address)
         self._meeting.leave(network.ROUTE_KEY)
         try:
@@ -135,9 +134,9 @@ class _Joining:
         """A host that refuses, or has no name yet, is slow to start. One that is silent is out of reach."""
         while self._is_wanted:
             try:
-                socket.create_connection((host, port), _FROZEN_SECONDS).close()
+                socket.create_connection((host, port), SHORTEST_FAULT_SECONDS).close()
             except (ConnectionRefusedError, socket.gaierror):
-                self._is_store_yet_to_start, self._seen_store_at = True, time.monotonic()
+                self._is_store_yet_to_start, self._moved_at = True, time.monotonic()
             except OSError:
                 self._is_store_yet_to_start = False
             else:
@@ -148,16 +147,15 @@ class _Joining:
 
     def _holdup(self) -> Holdup:
         if self._have_all_arrived:
-            return Holdup(f"All ranks have come, but are not connected yet. {network.ADVICE}", is_fault=True)
+            return Holdup(f"All ranks have come, but are not connected yet. {network.ADVICE}", self._moved_at)
         if self._meeting.is_store_answering:
-            self._seen_store_at = time.monotonic()
+            self._moved_at = time.monotonic()
             if self._meeting.store is not None and self._rank != 0:
                 return Holdup("Rank 0 names the ranks that have not come.", is_reported_by_another=True)
             return Holdup(f"Missing: {name_ranks(self._meeting.missing if self._rank == 0 else [0])}.")
         if self._is_store_yet_to_start:
             return Holdup(f"Missing: rank 0, or else its store is not at {self._place}. {_ADDRESS_ADVICE}")
-        is_frozen = time.monotonic() - self._seen_store_at > _FROZEN_SECONDS
-        return Holdup(f"The job's store at {self._place} does not answer. {_ADDRESS_ADVICE}", is_frozen)
+        return Holdup(f"The job's store at {self._place} does not answer. {_ADDRESS_ADVICE}", self._moved_at)
 
 
 def _address_of_store() -> tuple[str, int]:

@@ -1,7 +1,7 @@
 """The Gloo communicator that belongs to the exchange alone."""
 
 import ctypes
-import socket
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -16,7 +16,8 @@ import torch.distributed as dist
 from ..base import Pending
 from ..board import Board, NoBoardError, RemoteBoard, TransportError, finish, first_line
 from . import network
-from .store import Meeting, StoreBoard, raise_if_host_left
+from .lifeline import PORT_KEY, Lifeline
+from .store import Meeting, StoreBoard
 
 # The exchange keeps the deadline itself. Gloo's own would destroy the communicator.
 _NEVER = timedelta(days=20)
@@ -37,7 +38,7 @@ class Link:
         self._meeting = Meeting(rank, size, self._must_go_on)
         self._board: Future[Board] = Future()
         self._gloo: Future[Any] = Future()
-        self._host: socket.socket | None = None
+        self._lifeline, self._pid = Lifeline(), os.getpid()
         self._work: Any = None
         self._is_closed = self._have_all_arrived = False
         self.board = RemoteBoard(self._board, self._why_no_board)
@@ -65,16 +66,20 @@ class Link:
                     result.set_exception(failure)
         else:
             with suppress(RuntimeError):
-                self._meeting.leave(network.ROUTE_KEY)
+                self._meeting.leave(network.ROUTE_KEY, PORT_KEY)
 
     def _open_board(self, store: Any) -> network.Route:
-        self._host = network.connect_to_store(store)
+        connection = network.connect_to_store(store)
+        self._lifeline = Lifeline(connection)
         self._meeting.enter(store.clone())
-        route = network.Route(self._host, self._meeting.store)
-        if self._host is not None and network.is_store_of_torchrun(self._host.getpeername()[1]):
-            self._host.close()
-            self._host = None
-        self._board.set_result(StoreBoard(self._meeting.store, self._host))
+        route = network.Route(connection, self._meeting.store)
+        if connection is not None and network.is_store_of_torchrun(connection.getpeername()[1]):
+            self._lifeline.close()
+        elif self._rank != 0:
+            self._lifeline.take_offer(self._meeting.store)
+        elif network.is_hosted_here(store):
+            self._lifeline.offer(self._meeting.store)
+        self._board.set_result(StoreBoard(self._meeting.store, self._lifeline.raise_if_broken))
         return route
 
     def _connect(self, devices: list[Any]) -> Any:
@@ -86,7 +91,7 @@ class Link:
     def _must_go_on(self) -> bool:
         if self._is_closed or not self._is_wanted():
             return False
-        raise_if_host_left(self._host)
+        self._lifeline.raise_if_broken()
         return True
 
     def _why_no_board(self) -> TransportError:
@@ -110,10 +115,11 @@ class Link:
 
     def close(self) -> None:
         self._is_closed = True
-        finish(self._thread)
-        self.board.close()
-        if self._host is not None:
-            self._host.close()
+        # A forked child that exits has none of the threads, and shares the sockets.
+        if os.getpid() == self._pid:
+            finish(self._thread)
+            self.board.close()
+            self._lifeline.close()
         if self._work is not None and not self._work.is_completed():
             # Gloo's destructor would wait for the unfinished work, and the process would never exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._gloo.result(), self._work)))

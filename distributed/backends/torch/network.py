@@ -26,9 +26,17 @@ _SIOCGIFADDR = 0x8915
 
 def connect_to_store(store: Any) -> socket.socket | None:
     """A plain connection, if the store is a server."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
+    store = _innermost(store)
     return socket.create_connection((store.host, store.port)) if isinstance(store, dist.TCPStore) else None
+
+
+def is_hosted_here(store: Any) -> bool:
+    """Only a TCPStore's text tells."""
+    return "server=TCPServer" in repr(_innermost(store))
+
+
+def _innermost(store: Any) -> Any:
+    return _innermost(store.underlying_store) if isinstance(store, dist.PrefixStore) else store
 
 
 def is_store_of_torchrun(port: int) -> bool:

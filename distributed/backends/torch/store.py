@@ -3,8 +3,6 @@
 import json
 import math
 import secrets
-import select
-import socket
 import time
 from collections.abc import Callable
 from typing import Any
@@ -93,10 +91,10 @@ class Meeting:
 
 
 class StoreBoard(Board):
-    """``host`` is an idle connection to a store that ends with the rank which hosts it."""
+    """``check_host`` raises if the store is known to be gone."""
 
-    def __init__(self, store: Any, host: socket.socket | None) -> None:
-        self._unchecked_store, self._host = store, host
+    def __init__(self, store: Any, check_host: Callable[[], None]) -> None:
+        self._unchecked_store, self._check_host = store, check_host
 
     def put(self, key: str, text: str) -> None:
         self._store.set(key, text)
@@ -115,14 +113,5 @@ class StoreBoard(Board):
 
     @property
     def _store(self) -> Any:
-        raise_if_host_left(self._host)
+        self._check_host()
         return self._unchecked_store
-
-
-def raise_if_host_left(host: socket.socket | None) -> None:
-    """A call of the store would show that too, but with a page of warnings."""
-    if host is not None:
-        poller = select.poll()
-        poller.register(host, select.POLLIN)
-        if poller.poll(0):
-            raise NoBoardError("the process that hosted the job's store has ended")

@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d
 
 from ..waits import GRADIENT_AVERAGING, JOB, Wait, module_of, names_before_call, package_of, stack
 
@@ -64,7 +64,8 @@ def wait_of(frame: FrameType, cpu_time: float, is_gloo: bool) -> Wait | None:
         return Wait(name, progress=(frame.f_code, frame.f_lasti, frame.f_locals.get("group_name")))
 
     is_in_torch = package_of(frame) == "torch"
-    if "wait" in names and "os" not in names and not is_in_torch and not _is_standard(frame):
+    is_users = package_of(frame) not in ("torch", "instep", *sys.stdlib_module_names)
+    if "wait" in names and "os" not in names and is_users:
         return Wait("an asynchronous operation's wait()", is_blocking=is_gloo and calls_wait, progress=moves)
     # Without torch's record, only places that are known to wait count.
     is_in_backward = is_in_torch and frame.f_code.co_name == "_engine_run_backward"
@@ -80,7 +81,7 @@ def _pending() -> list[tuple[str, str]] | None:
     """The groups with a collective under way, by torch's flight recorder. None if that is off."""
     statuses = {}
     for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
-        if dump := getattr(torch._C._distributed_c10d, name, None):
+        if dump := getattr(_distributed_c10d, name, None):
             statuses |= {name + key: each for key, each in json.loads(dump(False))["pg_status"].items()}
     counts = {
         key: (each["last_enqueued_collective"], each["last_completed_collective"])

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import threading
+from itertools import takewhile
 from types import FrameType
 
 from ...backends.waits import module_of, package_of, stack
@@ -33,7 +34,9 @@ def iterations(frame: FrameType | None) -> list[int]:
 
 def place(frame: FrameType | None) -> str:
     """The innermost line that is the user's, or else that is not a framework's."""
-    outside = [each for each in stack(frame) if package_of(each) not in _FRAMEWORKS]
+    # What lies beyond only started the process.
+    own = takewhile(lambda each: module_of(each) != "multiprocessing.process", stack(frame))
+    outside = [each for each in own if package_of(each) not in _FRAMEWORKS]
     found = next(filter(_is_users, outside), outside[0] if outside else None)
     if found is None:
         return ""

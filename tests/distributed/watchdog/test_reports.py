@@ -166,7 +166,7 @@ def test_the_deadline_error_says_where_the_late_rank_is(ranks, reports, monkeypa
 def test_launch_puts_the_report_in_its_error(ranks, reports):
     def step(engine, loss):
         if world().rank == 1:
-            reports.block()  # stuck before it fails
+            reports.block(3)  # stuck before it fails
             raise OSError("stale file handle")
         backward(engine, loss)
 

@@ -206,7 +206,7 @@ def test_without_the_store_each_rank_prints_its_own_line_and_the_job_can_be_ende
 def test_a_long_start_is_reported_and_waited_for(jobs, late, has_store, text):
     code = f"""
         if rank == {late}:
-            until(3)
+            until(4 if {late} == 0 else 3)
         os.environ["INSTEP_TIMEOUT"] = "2"
         def job():
             del os.environ["INSTEP_TIMEOUT"]
