@@ -52,6 +52,7 @@ bench:
 	$(DEV)/python benchmarks/scale.py
 	$(DEV)/python benchmarks/stopping.py
 	$(DEV)/python benchmarks/shards.py
+	$(DEV)/python benchmarks/watchdog.py
 
 faults:
 	"$$(scripts/env.sh horovod)/bin/python" benchmarks/faults --trials 100 $(ARGS)
