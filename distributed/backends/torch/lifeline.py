@@ -3,7 +3,6 @@
 A call of the store would tell that too, but torch then prints a page of warnings.
 """
 
-import select
 import socket
 from contextlib import suppress
 from typing import Any
@@ -42,11 +41,16 @@ class Lifeline:
                 to_store.close()
 
     def raise_if_broken(self) -> None:
-        if self._connection is not None:
-            poller = select.poll()
-            poller.register(self._connection, select.POLLIN)
-            if poller.poll(0):
-                raise NoBoardError("the process that hosted the job's store has ended")
+        if (connection := self._connection) is None:
+            return
+        try:
+            connection.setblocking(False)
+            connection.recv(1)
+        except BlockingIOError:
+            return
+        except OSError:
+            pass
+        raise NoBoardError("the process that hosted the job's store has ended")
 
     def close(self) -> None:
         connection, self._connection = self._connection, None

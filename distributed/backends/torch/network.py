@@ -3,12 +3,11 @@
 Left alone, Gloo takes the address of the host's name, which Debian and Ubuntu map to loopback.
 """
 
-import fcntl
 import ipaddress
 import os
-import resource
 import socket
 import struct
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +16,10 @@ import torch.distributed as dist
 
 from ..board import TransportError
 from .store import look_up
+
+if sys.platform == "linux":
+    import fcntl
+    import resource
 
 ADVICE = "Set GLOO_SOCKET_IFNAME on every host to an interface on which the hosts reach each other."
 ROUTE_KEY = "address of the store"
@@ -96,6 +99,8 @@ def steer_gloo_off_loopback(address: str | None) -> None:
 
 def make_room_for_sockets(count: int) -> None:
     """Gloo opens one to every peer, and 1,024 open files is a usual limit."""
+    if sys.platform != "linux":
+        return
     needed = len(os.listdir("/dev/fd")) + count
     soft, hard = (2**31 if each < 0 else each for each in resource.getrlimit(resource.RLIMIT_NOFILE))
     if needed > hard:
@@ -128,7 +133,9 @@ def _interface_of_nccl(address: str | None) -> str | None:
 
 def _interfaces() -> dict[str, str]:
     """The IPv4 address of each that has one."""
-    found = {}
+    found: dict[str, str] = {}
+    if sys.platform != "linux":
+        return found
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with suppress(OSError):

@@ -216,7 +216,8 @@ class _Thread:
 
 
 _thread = _Thread()
-os.register_at_fork(after_in_child=_thread.forget)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_thread.forget)
 
 
 def _count_step(*_: object) -> None:
