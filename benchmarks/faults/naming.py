@@ -110,7 +110,9 @@ def _wanted_of(rank, row, trial, step):
 
 
 def _unless_averaging(row, iteration):
-    is_right = row.text.startswith(("wait in gradient averaging", "waits in gradient averaging"))
+    # Before its second forward pass, DDP broadcasts the order of its buckets.
+    operations = "gradient averaging" + "|DistributedDataParallel's broadcast" * (iteration == 2)
+    is_right = bool(re.match(f"waits? in ({operations})", row.text))
     is_right &= row.iteration == iteration and bool(re.fullmatch(r"rank\.py:\d+ in work", row.place or ""))
     return _unless(is_right, f"waits in gradient averaging, iteration {iteration}, in rank.py's work")
 
