@@ -55,4 +55,5 @@ bench:
 	$(DEV)/python benchmarks/watchdog.py
 
 faults:
-	"$$(scripts/env.sh horovod)/bin/python" benchmarks/faults --trials 100 $(ARGS)
+	"$$(scripts/env.sh horovod)/bin/python" benchmarks/faults --trials 200 \
+		--xla-python "$$(scripts/env.sh xla)/bin/python" $(ARGS)

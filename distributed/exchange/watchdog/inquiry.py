@@ -96,7 +96,8 @@ class Inquiries:
         self._answered: _Round | None = None
         self._reading: _Reading | None = None
         self._abandoned: str | None = None
-        self._looked_at = self._heard_at = time.monotonic()
+        self._looked_at = time.monotonic()
+        self._failing_since: float | None = None
 
     def attend(self, stay: Stay, note: Callable[[], Note], timing: Timing) -> tuple[Findings, bool] | None:
         """Returns any new findings about that stay, and whether it is for this rank to print them."""
@@ -109,12 +110,15 @@ class Inquiries:
                 raise NoBoardError("this backend has no store")
             found = self._follow_notice(self._board, stay, note, timing, must_ask)
         except TransportError as trouble:
-            # A rank that is not waiting cannot know if others are, but a store that fails is a sign.
-            has_failed = time.monotonic() - self._heard_at > timing.warning / 2
-            is_of_use = stay.wait is not None or (has_failed and not isinstance(trouble, NoBoardError))
+            self._failing_since = self._failing_since or time.monotonic()
+            # One failure may only show that this process was suspended. A rank that is not waiting cannot
+            # know if others are, but a store that goes on failing is a sign.
+            patience = timing.poll if stay.wait else timing.warning / 2
+            has_failed = time.monotonic() - self._failing_since > patience
+            is_of_use = has_failed and (stay.wait is not None or not isinstance(trouble, NoBoardError))
             is_due = is_of_use and stay.seconds >= timing.due(stay)
             return self._own(stay, note, str(trouble), timing) if is_due else None
-        self._heard_at = time.monotonic()
+        self._failing_since = None
         return found
 
     def close(self) -> None:
