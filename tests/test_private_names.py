@@ -65,7 +65,7 @@ OF_BACKENDS = {
     # These have no underscore, but are not in Horovod's documentation.
     "horovod": {
         "horovod.torch": """mpi_ops.HorovodInternalError mpi_ops._basics.shutdown mpi_ops._handle_map
-            global_process_set.process_set_id""",
+            mpi_ops._basics._get_process_set_ids_and_ranks global_process_set.process_set_id""",
         "horovod.runner.http.http_server": "RendezvousHandler RendezvousHTTPServer",
     },
 }

@@ -60,8 +60,11 @@ class Backend(ABC):
         """How many, by the key of each group that this rank is in. The exchange's do not count."""
         return {JOB: 0}
 
-    def wait_of(self, frame: FrameType, cpu_time: float) -> Wait | None:
-        """The collective in which the thread with that innermost frame waits. Another thread asks."""
+    def wait_of(self, frame: FrameType, is_idle: bool) -> Wait | None:
+        """The collective in which the thread with that innermost frame waits. Another thread asks.
+
+        An idle thread has used next to no CPU time since it was last looked at.
+        """
         return None
 
     def connection_advice(self) -> str:

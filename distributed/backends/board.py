@@ -115,6 +115,8 @@ class RemoteBoard(Board):
         self._is_closed = True
         self._calls.put(None)
         finish(self._thread)
+        # A file store is removed with its last reference, and a later group would find its stale keys.
+        self._board, self._why_not_open = closed_future(), None
 
     def _write(self, call: Callable[[Board], None]) -> None:
         with suppress(TransportError):
@@ -152,6 +154,12 @@ class RemoteBoard(Board):
                 result.set_exception(error)
             except (RuntimeError, OSError) as error:
                 result.set_exception(TransportError(f"the job's store is out of reach: {first_line(error)}"))
+
+
+def closed_future() -> Future[Any]:
+    closed: Future[Any] = Future()
+    closed.set_exception(NoBoardError("the group is gone"))
+    return closed
 
 
 def finish(thread: threading.Thread) -> None:

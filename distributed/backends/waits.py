@@ -2,6 +2,7 @@
 
 import dis
 from collections.abc import Iterator
+from itertools import takewhile
 from types import FrameType
 from typing import NamedTuple
 
@@ -44,14 +45,30 @@ def package_of(frame: FrameType) -> str:
     return module_of(frame).partition(".")[0]
 
 
-def names_before_call(frame: FrameType) -> list[str]:
-    """A call into C has no frame. These are what its line has loaded for it: ["work", "wait"]."""
-    names: list[str] = []
-    for instruction in dis.get_instructions(frame.f_code):
-        if instruction.offset > frame.f_lasti:
-            break
-        if instruction.opname.startswith(("STORE_", "POP_")):
-            names = []
-        elif instruction.opname.startswith("LOAD_"):
-            names.append(str(instruction.argval))
-    return names
+class Call(NamedTuple):
+    """The call into C that a frame is in, which has no frame of its own.
+
+    Attributes:
+        names: All that its statement has loaded so far, arguments included.
+        method: Its name, if it is a method that is given no arguments.
+        owner: The variable whose method that is, if it is one's.
+    """
+
+    names: list[str]
+    method: str | None = None
+    owner: str | None = None
+
+    @staticmethod
+    def of(frame: FrameType) -> "Call":
+        statement: list[dis.Instruction] = []
+        for each in takewhile(lambda each: each.offset <= frame.f_lasti, dis.get_instructions(frame.f_code)):
+            statement = [] if each.opname.startswith(("STORE_", "POP_")) else [*statement, each]
+        names = [str(each.argval) for each in statement if each.opname.startswith("LOAD_")]
+        # Python 3.11 makes a call in two instructions, and may be in either.
+        steps = [each for each in statement[:-1] if each.opname not in ("PRECALL", "PUSH_NULL")]
+        if len(steps) < 2 or "CALL" not in statement[-1].opname or statement[-1].arg != 0:
+            return Call(names)
+        if steps[-1].opname not in ("LOAD_METHOD", "LOAD_ATTR"):
+            return Call(names)
+        is_variable = steps[-2].opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"))
+        return Call(names, steps[-1].argval, str(steps[-2].argval) if is_variable else None)

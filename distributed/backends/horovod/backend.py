@@ -46,6 +46,10 @@ class HorovodBackend(Backend):
         attempt = 0 if os.environ.get("HOROVOD_ELASTIC") == "1" else shutdowns.count
         self._scope = f"{self._prefix}.{self.size}.{attempt}"
         self._board: RemoteBoard | None = None
+        is_dynamic = os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS") == "1"
+        self._may_have_sets = (
+            is_dynamic or len(self._hvd.mpi_ops._basics._get_process_set_ids_and_ranks()) > 1
+        )
         shutdowns.before_next(self._close)
 
     @property
@@ -109,7 +113,7 @@ class HorovodBackend(Backend):
         """Horovod pairs by name and keeps no count. A rank with none under way is behind one with some."""
         return {JOB: int(bool(self._hvd.mpi_ops._handle_map.copy().keys() - _own_handles))}
 
-    def wait_of(self, frame: FrameType, cpu_time: float) -> Wait | None:
+    def wait_of(self, frame: FrameType, is_idle: bool) -> Wait | None:
         if (module_of(frame), frame.f_code.co_name) != ("horovod.torch.mpi_ops", "synchronize"):
             return None
         if any(module_of(each) in _AVERAGERS for each in stack(frame)):
@@ -117,7 +121,8 @@ class HorovodBackend(Backend):
         else:
             *_, call = takewhile(lambda each: package_of(each) in ("horovod", "torch"), stack(frame))
             operation = f"hvd.{call.f_code.co_name}"
-        return Wait(operation, is_blocking=True, progress=frame.f_locals["handle"])
+        # With process sets, a rank that has nothing under way may just be no member.
+        return Wait(operation, is_blocking=not self._may_have_sets, progress=frame.f_locals["handle"])
 
     def lost_error(self, text: str) -> RankLostError:
         return _lost_error_of_horovod()(text)

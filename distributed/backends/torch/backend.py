@@ -73,8 +73,8 @@ class TorchBackend(Backend):
     def collectives_started(self) -> dict[str, int]:
         return waits.collectives_started()
 
-    def wait_of(self, frame: FrameType, cpu_time: float) -> Wait | None:
-        return waits.wait_of(frame, cpu_time, is_gloo=self.name == "gloo")
+    def wait_of(self, frame: FrameType, is_idle: bool) -> Wait | None:
+        return waits.wait_of(frame, is_idle, is_gloo=self.name == "gloo")
 
     def connection_advice(self) -> str:
         if self._open_link is None or not self._open_link.is_connecting:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..base import Pending
-from ..board import Board, NoBoardError, RemoteBoard, TransportError, finish, first_line
+from ..board import Board, NoBoardError, RemoteBoard, TransportError, closed_future, finish, first_line
 from . import network
 from .lifeline import PORT_KEY, Lifeline
 from .store import Meeting, StoreBoard
@@ -123,6 +123,10 @@ class Link:
         if self._work is not None and not self._work.is_completed():
             # Gloo's destructor would wait for the unfinished work, and the process would never exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._gloo.result(), self._work)))
+        if not self._thread.is_alive():
+            self._meeting.forget_store()
+            self._board = self._gloo = closed_future()
+            self._work = None
 
 
 def _finished(work: Any, seconds: float) -> bool:

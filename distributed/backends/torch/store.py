@@ -36,6 +36,7 @@ class Meeting:
         self._rank, self._size, self._is_wanted = rank, size, is_wanted
         self._token, self._tickets_seen, self._present = secrets.token_hex(8), 0, {rank}
         self.store: Any = None
+        self._lobby: Any = None
         self._heard_at = -math.inf
 
     def enter(self, store: Any) -> None:
@@ -60,6 +61,9 @@ class Meeting:
         if self.store.add("left", 1) == self._size:
             for key in ("present", "complete", "left", *keys):
                 self.store.delete_key(key)
+
+    def forget_store(self) -> None:
+        self.store = self._lobby = None
 
     @property
     def is_store_answering(self) -> bool:

@@ -4,19 +4,22 @@ import json
 import sys
 import zlib
 from contextlib import suppress
+from functools import lru_cache
 from itertools import takewhile
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d
 
-from ..waits import GRADIENT_AVERAGING, JOB, Wait, module_of, names_before_call, package_of, stack
+from ..waits import GRADIENT_AVERAGING, JOB, Call, Wait, module_of, package_of, stack
 
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
 _FUNCTIONS = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
 _DDP = ("torch.nn.parallel.distributed", "torch.distributed.utils")
+_ASYNCHRONOUS = "an asynchronous operation's wait()"
 
 _keys: "WeakKeyDictionary[Any, str]" = WeakKeyDictionary()
 
@@ -36,6 +39,7 @@ def key_of(group: Any) -> str:
 
 
 def collectives_started() -> dict[str, int]:
+    """Gloo counts sends and receives too, by which the counts of sound ranks can drift apart."""
     counts = {}
     for group in list(live_groups()):
         # It may be half made or half destroyed, or of a kind that keeps no count.
@@ -44,60 +48,64 @@ def collectives_started() -> dict[str, int]:
     return counts
 
 
-def wait_of(frame: FrameType, cpu_time: float, is_gloo: bool) -> Wait | None:
+def wait_of(frame: FrameType, is_idle: bool, is_gloo: bool) -> Wait | None:
     """On Gloo a thread that waits is asleep in the call. On a GPU it spins, in whichever call comes later."""
-    names, pending = names_before_call(frame), _pending()
-    moves = frame.f_code, frame.f_lasti, cpu_time if is_gloo else pending
-    calls_wait = names[-1:] == ["wait"]
+    call, here = Call.of(frame), (frame.f_code, frame.f_lasti)
+    if module_of(frame) == _FUNCTIONS[0]:
+        return _wait_in_function(frame, call, is_gloo)
+    if (is_gloo and not is_idle) or package_of(frame) in ("instep", *sys.stdlib_module_names):
+        return None
 
-    if module_of(frame) in _FUNCTIONS:
-        outermost = list(takewhile(lambda each: module_of(each) in _FUNCTIONS, stack(frame)))
-        name = next(each for each in reversed(outermost) if module_of(each) == _FUNCTIONS[0]).f_code.co_name
-        if _is_for_gradients(frame):
-            name = GRADIENT_AVERAGING
-        group = frame.f_locals.get("group") or dist.group.WORLD
-        if calls_wait and frame.f_code.co_name.startswith(_COLLECTIVES) and group in live_groups():
-            return Wait(name, key_of(group), is_blocking=is_gloo and _is_gloo(group))
-        if calls_wait or name == "monitored_barrier":
-            return Wait(name, progress=moves)
-        # Making a group, it may poll the store.
-        return Wait(name, progress=(frame.f_code, frame.f_lasti, frame.f_locals.get("group_name")))
-
-    is_in_torch = package_of(frame) == "torch"
-    is_users = package_of(frame) not in ("torch", "instep", *sys.stdlib_module_names)
-    if "wait" in names and "os" not in names and is_users:
-        return Wait("an asynchronous operation's wait()", is_blocking=is_gloo and calls_wait, progress=moves)
+    is_in_torch, pending = package_of(frame) == "torch", _pending()
+    if call.method == "wait" and not is_in_torch:
+        owner = call.owner and frame.f_locals.get(call.owner, frame.f_globals.get(call.owner))
+        is_work = isinstance(owner, dist.Work) or any(name.startswith(_COLLECTIVES) for name in call.names)
+        if is_work or owner is None or isinstance(owner, torch.Future):
+            return Wait(_ASYNCHRONOUS, is_blocking=is_gloo and is_work, progress=here)
     # Without torch's record, only places that are known to wait count.
     is_in_backward = is_in_torch and frame.f_code.co_name == "_engine_run_backward"
-    if (is_in_backward or module_of(frame) in _DDP) and pending != []:
+    if (is_in_backward or module_of(frame) in _DDP) and pending != ():
         operation = GRADIENT_AVERAGING if is_in_backward else "DistributedDataParallel's broadcast"
-        return Wait(operation, is_blocking=is_gloo, progress=moves)
-    if pending and (is_in_torch or not (is_gloo or "sleep" in names or _is_standard(frame))):
-        return Wait("a collective", progress=moves)
+        return Wait(operation, is_blocking=is_gloo, progress=(here, pending))
+    could_wait = "sleep" not in call.names and (is_in_torch or "wait" in call.names or not is_gloo)
+    if pending and could_wait and (not is_gloo or _is_unfinished_on_gloo(pending)):
+        return Wait("a collective", progress=(here, pending))
     return None
 
 
-def _pending() -> list[tuple[str, str]] | None:
+def _wait_in_function(frame: FrameType, call: Call, is_gloo: bool) -> Wait:
+    """In one of torch.distributed's own."""
+    inside = takewhile(lambda each: module_of(each) in _FUNCTIONS, stack(frame))
+    *_, outermost = (each for each in inside if module_of(each) == _FUNCTIONS[0])
+    name = GRADIENT_AVERAGING if _is_for_gradients(frame) else outermost.f_code.co_name
+    group = frame.f_locals.get("group") or dist.group.WORLD
+    is_collective = call.method == "wait" and frame.f_code.co_name.startswith(_COLLECTIVES)
+    if is_collective and group in live_groups():
+        return Wait(name, key_of(group), is_blocking=is_gloo and _is_gloo(group))
+    return Wait(name, progress=(frame.f_code, frame.f_lasti, frame.f_locals.get("group_name")))
+
+
+def _pending() -> tuple[tuple[str, int, int], ...] | None:
     """The groups with a collective under way, by torch's flight recorder. None if that is off."""
-    statuses = {}
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
-        if dump := getattr(_distributed_c10d, name, None):
-            statuses |= {name + key: each for key, each in json.loads(dump(False))["pg_status"].items()}
-    counts = {
-        key: (each["last_enqueued_collective"], each["last_completed_collective"])
-        for key, each in statuses.items()
-    }
-    return (
-        [(key, done) for key, (begun, done) in counts.items() if int(begun) > int(done)] if counts else None
-    )
+    counts = [
+        (name + key, int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+        for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+        if (dump := getattr(_distributed_c10d, name, None))
+        for key, status in json.loads(dump(False))["pg_status"].items()
+    ]
+    return tuple((key, begun, done) for key, begun, done in counts if begun > done) if counts else None
+
+
+@lru_cache(maxsize=1)
+def _is_unfinished_on_gloo(pending: object) -> bool:
+    """Operations that finish out of order leave their group pending. The whole record tells, but slowly."""
+    recorder: Any = _distributed_c10d
+    entries = json.loads(recorder._dump_fr_trace_json(True)).get("entries", [])
+    return not all(entry["retired"] for entry in entries)
 
 
 def _is_gloo(group: Any) -> bool:
     return "nccl" not in live_groups().get(group, ["nccl"])[0]
-
-
-def _is_standard(frame: FrameType) -> bool:
-    return package_of(frame) in sys.stdlib_module_names
 
 
 def _is_for_gradients(frame: FrameType) -> bool:

@@ -89,8 +89,8 @@ class XlaBackend(Backend):
         self._xla.sync()
         self.set_device_rng_state(seed)
 
-    def wait_of(self, frame: FrameType, cpu_time: float) -> Wait | None:
-        return waits.wait_of(frame, cpu_time)
+    def wait_of(self, frame: FrameType, is_idle: bool) -> Wait | None:
+        return waits.wait_of(frame, is_idle)
 
     def averager(self, model: Module, averaging: Averaging) -> Averager:
         # Only this thread knows which replica it is, so the backward pass must run on it.

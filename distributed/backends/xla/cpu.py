@@ -75,9 +75,9 @@ class CpuReplicaBackend(XlaBackend):
         self._xla.sync(wait=True)
         self.set_device_rng_state(seed)
 
-    def wait_of(self, frame: FrameType, cpu_time: float) -> Wait | None:
+    def wait_of(self, frame: FrameType, is_idle: bool) -> Wait | None:
         """The report must come before XLA kills the process."""
-        return (wait := super().wait_of(frame, cpu_time)) and wait._replace(report_within=10)
+        return (wait := super().wait_of(frame, is_idle)) and wait._replace(report_within=10)
 
     def averager(self, model: Module, averaging: Averaging) -> Averager:
         """XLA's all-reduce aborts on CPU replicas, as does any collective inside the training graph."""

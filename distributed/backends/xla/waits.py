@@ -8,17 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from ..waits import Wait, module_of, names_before_call, package_of
+from ..waits import Call, Wait, module_of, package_of
 
 _FETCHING_METHODS = ("cpu", "item", "numpy", "tolist")
 _FETCHING_FUNCTIONS = ("bool", "float", "int")
 
 
-def wait_of(frame: FrameType, cpu_time: float) -> Wait | None:
-    first, last = (names := names_before_call(frame) or [""])[0], names[-1]
+def wait_of(frame: FrameType, is_idle: bool) -> Wait | None:
+    call = Call.of(frame)
     is_inside = package_of(frame) == "torch_xla" or module_of(frame).startswith("torch._tensor")
-    if (is_inside or first in _FETCHING_FUNCTIONS or last in _FETCHING_METHODS) and not _is_computing():
-        return Wait("an XLA graph, likely in a collective", progress=(frame.f_code, frame.f_lasti, cpu_time))
+    converts = len(call.names) == 2 and call.names[0] in _FETCHING_FUNCTIONS
+    if is_idle and (is_inside or converts or call.method in _FETCHING_METHODS) and not _is_computing():
+        return Wait("an XLA graph, likely in a collective", progress=(frame.f_code, frame.f_lasti))
     return None
 
 

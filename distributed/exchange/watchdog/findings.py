@@ -77,7 +77,8 @@ class Waits:
     def __init__(self, notes: Mapping[int, Note], size: int) -> None:
         self._notes, self._everyone = notes, frozenset(range(size))
         self._silent = self._everyone - notes.keys()
-        self._behind = cache(self._find_behind)
+        self._behind, self._elsewhere = cache(self._find_behind), cache(self._find_elsewhere)
+        self._members = cache(self._find_members)
 
     def never_ending(self) -> dict[int, Note]:
         """The ranks that are blocked, and that only such ranks could free."""
@@ -87,9 +88,9 @@ class Waits:
         for rank, note in self._notes.items():
             if note.is_blocked and not note.is_waiting:
                 could_free[rank] = frozenset()
-            # If no rank is behind, the operation is under way.
-            elif note.is_blocked and (awaited := self._awaited_by(note)):
-                could_free[rank] = awaited if note.waits_on else self._everyone
+            elif note.is_blocked and (left_out := self._left_out_by(note)):
+                is_exchange = (note.waits_on or "").startswith(EXCHANGES)
+                could_free[rank] = left_out if is_exchange else self._members(note.waits_on)
         stuck = set(could_free)
         while freed := {rank for rank in stuck if not could_free[rank] <= stuck}:
             stuck -= freed
@@ -115,24 +116,35 @@ class Waits:
     def _find_behind(self, name: str, count: int) -> frozenset[int]:
         return frozenset(rank for rank, note in self._notes.items() if note.counts.get(name, count) < count)
 
-    def _awaited_by(self, note: Note) -> frozenset[int]:
+    def _find_elsewhere(self, name: str, count: int) -> frozenset[int]:
+        """Counts of collectives can drift, so a rank that may be in the operation is left aside."""
+        behind = ((rank, self._notes[rank]) for rank in self._behind(name, count))
+        inside = (name,) if name.startswith(EXCHANGES) else (name, None)
+        return frozenset(rank for rank, note in behind if not (note.is_waiting and note.waits_on in inside))
+
+    def _find_members(self, name: str | None) -> frozenset[int]:
+        return frozenset(rank for rank, note in self._notes.items() if name is None or name in note.counts)
+
+    def _left_out_by(self, note: Note) -> frozenset[int]:
+        """The ranks that have not come to the operation. If there are none, it is under way."""
         if note.waits_on is not None:
-            return self._behind(note.waits_on, note.counts.get(note.waits_on, 0))
+            return self._elsewhere(note.waits_on, note.counts.get(note.waits_on, 0))
         counts = (item for item in note.counts.items() if item[0].startswith(COLLECTIVES))
-        return frozenset().union(*(self._behind(*item) for item in counts))
+        return frozenset().union(*(self._elsewhere(*item) for item in counts))
 
     def _holders(self) -> frozenset[int]:
         """Those that are waited for, and are not waiting themselves."""
         waiting = {rank: note for rank, note in self._notes.items() if note.is_waiting}
-        awaited = frozenset().union(*{self._awaited_by(note) for note in waiting.values()})
-        # Where the counts show nothing, it can be any rank.
-        return (awaited | self._silent or self._everyone) - waiting.keys()
+        awaited = frozenset().union(*{self._left_out_by(note) for note in waiting.values()}) | self._silent
+        members = frozenset().union(*{self._members(note.waits_on) for note in waiting.values()})
+        # Where the counts show nothing, it can be any rank of the groups in which ranks wait.
+        return frozenset(awaited - waiting.keys() or members - waiting.keys())
 
     def _blame(self, holders: frozenset[int]) -> str:
         if holders:
             blame = f"The job is held up by {_listed(holders)}."
             return f"{blame} {_WHY_SILENT}" if self._silent else blame
-        if any(map(self._awaited_by, self._notes.values())):
+        if any(map(self._left_out_by, self._notes.values())):
             return "The ranks are waiting for each other."
         return "All ranks have arrived. Their operations may differ, or the network may be slow or broken."
 

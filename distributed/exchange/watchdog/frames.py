@@ -10,6 +10,8 @@ from types import FrameType
 from ...backends.waits import module_of, package_of, stack
 
 _FRAMEWORKS = frozenset({"instep", "torch", "ignite", "horovod", "torch_xla", *sys.stdlib_module_names})
+# Their threads start no collectives.
+_BYSTANDERS = _FRAMEWORKS | {"tqdm", "tensorboard", "tensorboardX", "wandb", "mlflow"}
 # In these, a collection inside the call can deadlock the interpreter (CPython issue 106883).
 _MUST_PAUSE_GC = (3, 11) <= sys.version_info < (3, 11, 9)
 
@@ -48,12 +50,16 @@ def waits_for_loader_workers(frame: FrameType | None) -> bool:
     return any(each.f_code.co_name == "_try_get_data" for each in inside)
 
 
+def is_working(frame: FrameType | None) -> bool:
+    """Whether it is in more than a framework's own machinery, as an idle thread of a pool is not."""
+    return any(package_of(each) not in _BYSTANDERS for each in stack(frame))
+
+
 def could_act(thread: threading.Thread, frame: FrameType | None) -> bool:
     """Whether that thread may be the user's, and so may yet start a collective."""
     if frame is None or module_of(frame) == "concurrent.futures.thread":
         return False
-    has_users_code = any(package_of(each) not in _FRAMEWORKS and _is_users(each) for each in stack(frame))
-    return has_users_code if thread is not threading.main_thread() and thread.daemon else True
+    return is_working(frame) or not thread.daemon
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -15,6 +16,8 @@ from .findings import COLLECTIVES, EXCHANGES, Findings, Note
 Frames = Callable[[], dict[int, FrameType]]
 
 _LONGEST_TAG = 300
+# Between two looks. A sleeping thread uses less for the signals that it gets.
+_IDLE_CPU_SECONDS = 200e-6
 
 
 @dataclass(eq=False)
@@ -56,14 +59,16 @@ class Observer:
         self._counts: dict[str, int] = {}
         self._seen: object = None
         self._serial, self._is_moving = 0, True
+        self._clocks: dict[int, int] = {}
+        self._cpu_times: dict[int, float] = {}
         self.follow_this_thread()
         self.forget_steps()
 
     def follow_this_thread(self) -> None:
         self.thread = threading.current_thread()
-        # Without the clock, a wait that ends and starts again between two looks seems to be one.
-        has_clock = hasattr(time, "pthread_getcpuclockid")
-        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else None
+        if hasattr(time, "pthread_getcpuclockid"):
+            idents = (each.ident for each in (self.thread, threading.main_thread()) if each.ident)
+            self._clocks = {ident: time.pthread_getcpuclockid(ident) for ident in idents}
 
     def forget_steps(self) -> None:
         self._steps, self._iteration_of_step = 0, None
@@ -79,9 +84,9 @@ class Observer:
         exchanges = dict.fromkeys(collectives, 0) | self.exchanges.copy()
         counts = {COLLECTIVES + key: count for key, count in collectives.items()}
         counts |= {EXCHANGES + key: count for key, count in exchanges.items()}
-        progress, wait = (counts, self._steps), None
+        progress, wait, busy = (counts, self._steps), None, self._busy_threads()
         if exchange is None and isinstance(self._seen, tuple) and progress == self._seen[0]:
-            wait = self._wait(get_frames)
+            wait = self._wait(get_frames, busy)
         seen = exchange or (progress, wait)
         self._is_moving = seen != self._seen and exchange is None
         if seen != self._seen:
@@ -90,7 +95,7 @@ class Observer:
         self._seen, self._counts = seen, counts
 
     def note(self, get_frames: Frames) -> Note:
-        stay, ident = self.stay, self._ident()
+        stay, ident = self.stay, self._ident(get_frames)
         thread = ident if stay.exchange is None else stay.thread
         frame = get_frames().get(thread) if thread is not None else None
         work = long_work_of(thread) if thread is not None else None
@@ -115,25 +120,30 @@ class Observer:
             exchange=(stay.exchange or 0, wait.operation[:_LONGEST_TAG]) if is_of_all else None,
         )
 
-    def _ident(self) -> int | None:
-        """None once the rank has ended. A process goes on in its main thread."""
-        if self.thread.is_alive():
-            return self.thread.ident
-        return None if self._backend.shares_process else threading.main_thread().ident
+    def _ident(self, get_frames: Frames) -> int | None:
+        """Of the rank's thread, or None once it has ended. A process goes on in its main thread."""
+        ident = self.thread.ident if self.thread.is_alive() else None
+        if self._backend.shares_process or (ident and frames.is_working(get_frames().get(ident))):
+            return ident
+        return threading.main_thread().ident
 
-    def _wait(self, get_frames: Frames) -> Wait | None:
-        if (ident := self._ident()) is None or (frame := get_frames().get(ident)) is None:
+    def _busy_threads(self) -> set[int]:
+        before, self._cpu_times = self._cpu_times, {}
+        for ident, clock in self._clocks.items():
+            with suppress(OSError):
+                self._cpu_times[ident] = time.clock_gettime(clock)
+        used = {ident: now - before.get(ident, 0) for ident, now in self._cpu_times.items()}
+        return {ident for ident, seconds in used.items() if seconds > _IDLE_CPU_SECONDS}
+
+    def _wait(self, get_frames: Frames, busy: set[int]) -> Wait | None:
+        if (ident := self._ident(get_frames)) is None or (frame := get_frames().get(ident)) is None:
             return None
-        try:
-            cpu_time = 0.0 if self._clock is None else time.clock_gettime(self._clock)
-        except OSError:
-            cpu_time = 0.0
-        return self._backend.wait_of(frame, cpu_time)
+        return self._backend.wait_of(frame, is_idle=ident not in busy)
 
     def _has_other_threads(self, own: int | None, get_frames: Frames) -> bool:
         """Another thread of the rank could start what the others wait for."""
         if self._backend.shares_process:
-            return own != self._ident()
+            return own != self._ident(get_frames)
         others = (each for each in threading.enumerate() if each.ident != own)
         return any(frames.could_act(each, get_frames().get(each.ident or 0)) for each in others)
 

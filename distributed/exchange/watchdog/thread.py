@@ -55,7 +55,8 @@ class Watchdog:
 
     def follow_this_thread(self) -> None:
         """Called by the rank. It also starts the watchdog, unless that is off."""
-        if getattr(_this_thread, "watchdog", None) is not self:
+        is_followed = self.observer.thread is threading.current_thread()
+        if not is_followed or getattr(_this_thread, "watchdog", None) is not self:
             _this_thread.watchdog = self
             self.observer.follow_this_thread()
             self._supervisor = getattr(_this_thread, "supervisor", self._supervisor)
@@ -154,7 +155,7 @@ class _Thread:
         self._watchdogs: dict[Watchdog, None] = {}
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
-        self._has_hooks = False
+        self._has_hooks = self._has_failed = False
 
     def add(self, watchdog: Watchdog, timing: Timing) -> None:
         with self._lock:
@@ -183,8 +184,9 @@ class _Thread:
             try:
                 watchdog.tick(get_frames, self._timing)
             except Exception as error:
-                watchdog.stop()
-                _print(f"the watchdog has failed, and rests until the next exchange: {describe_error(error)}")
+                if not self._has_failed:
+                    self._has_failed = True
+                    _print(f"the watchdog has failed, and may miss a stuck rank: {describe_error(error)}")
         # They include this frame. In a cycle they would keep the ranks' tensors alive.
         get_frames.cache_clear()
 

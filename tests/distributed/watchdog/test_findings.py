@@ -56,6 +56,13 @@ def test_a_rank_that_would_finish_is_never_called_stuck(seed):
         assert called_stuck == {rank for rank, name in enumerate(inside) if name}
 
 
+@pytest.mark.parametrize("waits_on", ["c:job", None])
+def test_counts_that_have_drifted_do_not_make_a_slow_collective_a_circle(waits_on):
+    notes = {rank: waiting(count=5 + rank)._replace(waits_on=waits_on) for rank in range(3)}
+    assert Waits(notes, 3).never_ending() == {}
+    assert Waits(notes, 3).findings(30, False, None).blame.startswith("All ranks have arrived")
+
+
 def test_a_rank_that_does_not_answer_proves_nothing():
     finished = running()._replace(is_blocked=True)
     assert Waits({0: waiting(), 1: finished}, 2).never_ending().keys() == {0, 1}

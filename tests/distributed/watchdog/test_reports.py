@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -124,6 +125,44 @@ def test_only_the_rank_that_a_subgroup_waits_for_is_blamed(ranks, reports):
 
     ranks.run(job)
     assert "The job is held up by rank 2. " in reports.all[0]
+
+
+@pytest.mark.ranks(backends=["gloo"], min_size=3)
+def test_a_rank_whose_count_is_ahead_by_its_messages_is_still_blamed(ranks, reports):
+    def job():
+        for other in (1, 2, 2):
+            if world().rank in (0, other):
+                dist.recv(torch.ones(1), 0) if world().rank else dist.send(torch.ones(1), other)
+        if world().rank == 0:
+            reports.block()
+        dist.barrier()
+
+    ranks.run(job)
+    assert "The job is held up by rank 0. " in reports.all[0]
+    # Later tests get ranks whose counts agree.
+    with pytest.raises(RankFailedError):
+        ranks.run(lambda: 1 / 0)
+
+
+@pytest.mark.ranks(backends=["gloo"], max_size=2)
+def test_neither_signals_nor_an_exchange_from_a_pool_hide_a_wait(ranks, reports):
+    def step(engine, loss):
+        if world().rank == 1:
+            reports.block()  # stuck beside a pool
+        backward(engine, loss)
+
+    def job():
+        trainer, earlier = trainer_of(step), signal.signal(signal.SIGALRM, lambda *_: None)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(world().barrier).result()
+            signal.setitimer(signal.ITIMER_REAL, 0.3, 0.3)
+            trainer.run([0])
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
+
+    ranks.run(job)
+    assert "rank 0 | waits in gradient averaging" in reports.all[0]
+    assert line_of(step, "stuck beside a pool") in reports.all[0]
 
 
 @pytest.mark.ranks(backends=["gloo", "threads"], min_size=3)

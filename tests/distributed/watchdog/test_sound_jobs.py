@@ -1,10 +1,12 @@
 """The watchdog neither ends nor alarms a job that is sound."""
 
 import gc
+import io
 import os
 import threading
 import time
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -69,7 +71,7 @@ def test_many_short_waits_are_not_one_long_one(ranks, reports):
 
 @on_two_gloo_ranks
 @pytest.mark.parametrize("is_async", [False, True])
-def test_nor_are_those_for_messages_which_torch_does_not_count(ranks, reports, is_async):
+def test_nor_are_those_for_messages(ranks, reports, is_async):
     def job():
         for _ in range(25):
             if world().rank == 1:
@@ -130,12 +132,15 @@ def test_a_pending_operation_closes_no_circle(ranks, reports):
 
 
 @on_two_gloo_ranks
-def test_nor_does_a_wait_that_another_thread_will_end(ranks, reports):
+@pytest.mark.parametrize("file", ["train.py", "/lib/site-packages/project/train.py"])
+def test_nor_does_a_wait_that_another_thread_will_end(ranks, reports, file):
     def job():
         if world().rank == 0:
             dist.barrier()
             return world().barrier()
-        helper = threading.Thread(target=lambda: (reports.block(2), dist.barrier()), daemon=True)
+        code = compile("lambda: (reports.block(2), dist.barrier())", file, "eval")
+        later = eval(code, {"__name__": "project", "reports": reports, "dist": dist})
+        helper = threading.Thread(target=later, daemon=True)
         helper.start()
         world().barrier()
         return helper.join()
@@ -143,6 +148,31 @@ def test_nor_does_a_wait_that_another_thread_will_end(ranks, reports):
     with pytest.warns(LateRankWarning):
         ranks.run(job)
     assert all("The wait goes on" in report for report in reports.all)
+
+
+@on_two_gloo_ranks
+def test_a_variable_named_wait_is_no_wait(ranks, reports):
+    def job():
+        wait = LONG
+        time.sleep(wait)
+
+    ranks.run(job)
+    assert reports.all == []
+
+
+@on_two_gloo_ranks
+def test_operations_that_finished_out_of_order_are_not_pending(ranks, reports):
+    class SlowFile(io.BytesIO):
+        flush = partial(time.sleep, LONG)
+
+    def job():
+        for work in [dist.all_reduce(torch.ones(size), async_op=True) for size in (20_000_000, 1)]:
+            work.wait()
+        dist.monitored_barrier()
+        torch.save(1, SlowFile(), _use_new_zipfile_serialization=False)
+
+    ranks.run(job)
+    assert reports.all == []
 
 
 @on_three_gloo_ranks

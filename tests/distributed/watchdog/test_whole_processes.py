@@ -132,6 +132,19 @@ def test_an_exit_while_the_watchdog_is_busy_is_clean(jobs):
     assert output == "statuses [0, 0, 0, 0]\n", errors
 
 
+def test_a_destroyed_groups_file_is_removed_so_that_its_path_serves_again(jobs):
+    code = """
+        for attempt in range(3):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=size)
+            world().barrier()
+            dist.destroy_process_group()
+            while os.path.exists("store") and not os.path.exists(f"removed {attempt}"):
+                time.sleep(0.05)
+            pathlib.Path(f"removed {attempt}").touch()
+    """
+    assert jobs.run(code) == ("statuses [0, 0]\n", "")
+
+
 def test_a_circle_ends_processes_that_have_no_launcher(jobs):
     code = """
         dist.init_process_group("gloo")
