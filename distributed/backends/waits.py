@@ -19,6 +19,8 @@ class Wait(NamedTuple):
         operation: As the user knows it.
         group: The key of the group, if that is known.
         is_blocking: The thread cannot go on until the group's other ranks have started the operation too.
+        kind: Operations of different kinds never pair. None for one that ranks may leave at different
+            times, as they may a broadcast.
         progress: Anything that changes if the thread moves, where the backend's counts would not show it.
         report_within: The seconds after which it is too late to report it.
     """
@@ -26,6 +28,7 @@ class Wait(NamedTuple):
     operation: str
     group: str | None = None
     is_blocking: bool = False
+    kind: str | None = None
     progress: object = None
     report_within: float = float("inf")
 

@@ -17,6 +17,7 @@ from torch._C import _distributed_c10d
 from ..waits import GRADIENT_AVERAGING, JOB, Call, Wait, module_of, package_of, stack
 
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
+_WITHOUT_ROOT = ("all_gather", "all_reduce", "all_to_all", "barrier")
 _FUNCTIONS = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
 _DDP = ("torch.nn.parallel.distributed", "torch.distributed.utils")
 _ASYNCHRONOUS = "an asynchronous operation's wait()"
@@ -66,7 +67,7 @@ def wait_of(frame: FrameType, is_idle: bool, is_gloo: bool) -> Wait | None:
     is_in_backward = is_in_torch and frame.f_code.co_name == "_engine_run_backward"
     if (is_in_backward or module_of(frame) in _DDP) and pending != ():
         operation = GRADIENT_AVERAGING if is_in_backward else "DistributedDataParallel's broadcast"
-        return Wait(operation, is_blocking=is_gloo, progress=(here, pending))
+        return Wait(operation, is_blocking=is_gloo, kind="DDP", progress=(here, pending))
     could_wait = "sleep" not in call.names and (is_in_torch or "wait" in call.names or not is_gloo)
     if pending and could_wait and (not is_gloo or _is_unfinished_on_gloo(pending)):
         return Wait("a collective", progress=(here, pending))
@@ -81,7 +82,8 @@ def _wait_in_function(frame: FrameType, call: Call, is_gloo: bool) -> Wait:
     group = frame.f_locals.get("group") or dist.group.WORLD
     is_collective = call.method == "wait" and frame.f_code.co_name.startswith(_COLLECTIVES)
     if is_collective and group in live_groups():
-        return Wait(name, key_of(group), is_blocking=is_gloo and _is_gloo(group))
+        kind = next((each for each in _WITHOUT_ROOT if frame.f_code.co_name.startswith(each)), None)
+        return Wait(name, key_of(group), is_gloo and _is_gloo(group), kind)
     return Wait(name, progress=(frame.f_code, frame.f_lasti, frame.f_locals.get("group_name")))
 
 

@@ -32,6 +32,7 @@ class Note(NamedTuple):
         serial: Changes whenever the rank moves.
         waits_on: The count that others must reach to free it. None if that is not known.
         is_blocked: Nothing but other ranks can make it start another collective.
+        kind: That of its `Wait`.
         exchange: The number and the tag of the exchange of all ranks that it waits in.
     """
 
@@ -43,6 +44,7 @@ class Note(NamedTuple):
     waits_on: str | None = None
     is_blocked: bool = False
     is_long_work: bool = False
+    kind: str | None = None
     exchange: tuple[int, str] | None = None
 
 
@@ -85,10 +87,11 @@ class Waits:
         if self._silent:
             return {}
         could_free: dict[int, frozenset[int]] = {}
+        mismatched = self._mismatched()
         for rank, note in self._notes.items():
             if note.is_blocked and not note.is_waiting:
                 could_free[rank] = frozenset()
-            elif note.is_blocked and (left_out := self._left_out_by(note)):
+            elif note.is_blocked and ((left_out := self._left_out_by(note)) or rank in mismatched):
                 is_exchange = (note.waits_on or "").startswith(EXCHANGES)
                 could_free[rank] = left_out if is_exchange else self._members(note.waits_on)
         stuck = set(could_free)
@@ -132,6 +135,17 @@ class Waits:
         counts = (item for item in note.counts.items() if item[0].startswith(COLLECTIVES))
         return frozenset().union(*(self._elsewhere(*item) for item in counts))
 
+    def _mismatched(self) -> set[int]:
+        """The ranks that have come to one place in a group's order, with operations that do not pair."""
+        known = {rank: note for rank, note in self._notes.items() if note.is_waiting and note.kind}
+        places = {(each.waits_on, each.counts.get(each.waits_on)) for each in known.values() if each.waits_on}
+        found: set[int] = set()
+        for name, count in places:
+            there = {rank: note.kind for rank, note in known.items() if _is_at(note, name, count or 0)}
+            if len(set(there.values())) > 1:
+                found.update(there)
+        return found
+
     def _holders(self) -> frozenset[int]:
         """Those that are waited for, and are not waiting themselves."""
         waiting = {rank: note for rank, note in self._notes.items() if note.is_waiting}
@@ -144,7 +158,7 @@ class Waits:
         if holders:
             blame = f"The job is held up by {_listed(holders)}."
             return f"{blame} {_WHY_SILENT}" if self._silent else blame
-        if any(map(self._left_out_by, self._notes.values())):
+        if self._mismatched() or any(map(self._left_out_by, self._notes.values())):
             return "The ranks are waiting for each other."
         return "All ranks have arrived. Their operations may differ, or the network may be slow or broken."
 
@@ -156,6 +170,13 @@ class Waits:
         tags = {rank: tag for rank, (own, tag) in inside.items() if own == number}
         missing = self._everyone - tags.keys()
         return number, _listed(missing) if missing else "", table_by_rank(tags)[:_LONGEST_TABLE]
+
+
+def _is_at(note: Note, name: str, count: int) -> bool:
+    if note.waits_on is None:
+        # DDP starts one operation after another, without waiting for the first.
+        return note.counts.get(name, -1) >= count
+    return (note.waits_on, note.counts.get(name)) == (name, count)
 
 
 def own_findings(rank: int, note: Note, seconds: float, trouble: str, is_overdue: bool | None) -> Findings:

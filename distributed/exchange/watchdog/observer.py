@@ -111,12 +111,13 @@ class Observer:
         if wait is None:
             return note
 
-        kind = COLLECTIVES if stay.exchange is None else EXCHANGES
+        counted = COLLECTIVES if stay.exchange is None else EXCHANGES
         is_of_all = stay.exchange is not None and wait.group == JOB
         return note._replace(
             is_waiting=True,
-            waits_on=wait.group and kind + wait.group,
+            waits_on=wait.group and counted + wait.group,
             is_blocked=wait.is_blocking and not self._has_other_threads(thread, get_frames),
+            kind=wait.kind,
             exchange=(stay.exchange or 0, wait.operation[:_LONGEST_TAG]) if is_of_all else None,
         )
 

@@ -63,6 +63,13 @@ def test_counts_that_have_drifted_do_not_make_a_slow_collective_a_circle(waits_o
     assert Waits(notes, 3).findings(30, False, None).blame.startswith("All ranks have arrived")
 
 
+def test_ranks_that_have_left_a_slow_operation_are_not_at_a_different_one():
+    ahead, slow = waiting(count=6)._replace(kind="barrier"), waiting(count=5)._replace(kind="all_reduce")
+    assert Waits({0: ahead, 1: slow}, 2).never_ending() == {}
+    assert Waits({0: ahead, 1: slow._replace(waits_on=None, kind="DDP")}, 2).never_ending() == {}
+    assert Waits({0: ahead._replace(counts=slow.counts), 1: slow}, 2).never_ending().keys() == {0, 1}
+
+
 def test_a_rank_that_does_not_answer_proves_nothing():
     finished = running()._replace(is_blocked=True)
     assert Waits({0: waiting(), 1: finished}, 2).never_ending().keys() == {0, 1}

@@ -57,6 +57,26 @@ def test_unequal_steps_with_the_users_own_ddp(ranks, reports, uses_engine, count
     )
 
 
+@pytest.mark.ranks(backends=["gloo"], max_size=2)
+@pytest.mark.parametrize("layers", [1, 3], ids=["one bucket", "several buckets"])
+def test_unequal_steps_before_the_users_own_barrier(ranks, reports, layers):
+    def job():
+        layers_of_1_mb = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(layers)))
+        model = torch.nn.parallel.DistributedDataParallel(layers_of_1_mb, bucket_cap_mb=1 + 9 * (layers == 1))
+        Engine(lambda *_: model(torch.ones(512)).sum().backward()).run(range(mine([5], 6)))
+        dist.barrier()
+
+    text = ending_of(ranks, job)
+    assert "rank 0 | waits in barrier |" in text
+    assert "rank 1 | waits in gradient averaging, iteration 6" in text
+
+
+@pytest.mark.ranks(backends=["gloo"], max_size=2)
+def test_operations_that_do_not_pair(ranks, reports):
+    text = ending_of(ranks, lambda: dist.all_reduce(torch.ones(1)) if world().rank else dist.barrier())
+    assert re.search(r"(?s)waits in barrier.*waits in all_reduce", text)
+
+
 def test_a_skipped_backward_pass(ranks, reports):
     def step(engine, loss):
         if (world().rank, engine.state.iteration) != (1, 4):
@@ -121,7 +141,7 @@ def test_a_circle_that_closes_after_the_first_report(ranks, reports):
 
 
 @pytest.mark.ranks(backends=["gloo"], max_size=2)
-def test_different_operations_at_one_count_are_reported(ranks, reports, monkeypatch):
+def test_a_broadcast_that_meets_another_operation_is_only_reported(ranks, reports, monkeypatch):
     def job():
         dist.all_reduce(torch.ones(1)) if world().rank else dist.broadcast(torch.ones(1), 1)
 
