@@ -64,7 +64,7 @@ def verify(path: Path) -> None:
     with open(path, "rb") as file, _blaming(path):
         if _is_legacy(file):
             return
-        with zipfile.ZipFile(file) as archive:
+        with _open_archive(file) as archive:
             # No checksum covers this bit, and for a member that has it torch gives unset memory.
             if any(each.file_size and each.external_attr & _FOLDER_ATTRIBUTE for each in archive.infolist()):
                 raise ValueError("a member is marked as a folder")
@@ -97,8 +97,16 @@ def read(file: IO[bytes], path: Path) -> Contents:
 def _read_member(file: IO[bytes], name: str) -> bytes | None:
     if _is_legacy(file):
         return None
-    with zipfile.ZipFile(file) as archive:
+    with _open_archive(file) as archive:
         return archive.read(_member(archive, name)) if _member(archive, name) in archive.namelist() else None
+
+
+def _open_archive(file: IO[bytes]) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(file)
+    # In a file that has lost its end, Python finds the directory of the record, which is a zip file too.
+    if min((each.header_offset for each in archive.infolist()), default=0) != 0:
+        raise ValueError("its end is missing")
+    return archive
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> str:

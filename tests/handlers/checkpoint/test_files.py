@@ -180,6 +180,23 @@ def test_a_member_that_is_marked_as_a_folder_is_damage(tmp_path):
         Checkpoint.load_objects({"model": model}, path)
 
 
+@pytest.mark.parametrize("lost", [1, 30, 300, 800, 2000])
+def test_a_file_that_lost_only_its_end_is_damage(tmp_path, lost):
+    """It may then end with the record of the run, which is a whole zip file itself."""
+
+    def run():
+        trainer, model = counting_job()
+        Checkpoint({"trainer": trainer, "model": model}, tmp_path, n_saved=2, resume=True).attach(trainer)
+        trainer.run(range(2), max_epochs=2)
+
+    run()
+    (path := tmp_path / "checkpoint_4.pt").write_bytes(path.read_bytes()[:-lost])
+    with pytest.raises(DamagedFileError):
+        Checkpoint.load_objects({"model": counting_job()[1]}, path)
+    with pytest.warns(UserWarning, match=r"checkpoint_4\.pt is damaged"):
+        run()
+
+
 def test_state_that_would_not_load_is_named_when_it_is_saved(tmp_path):
     checkpoint = Checkpoint({"extra": Holder({"fine": 1, "rates": [0.1, np.float64(0.2)]})}, tmp_path)
     with pytest.warns(UserWarning, match=r"\['extra'\]\['rates'\]\[1\], a numpy\.float64"):
