@@ -25,13 +25,18 @@ class Reports:
         self._path.touch()
 
     def start(self):
-        sys.stderr = self._path.open("a", buffering=1)
+        sys.stderr = self
         settings._WARNING_SECONDS = WARNING_SECONDS
 
     def stop(self):
-        if getattr(sys.stderr, "name", None) == str(self._path):
-            sys.stderr.close()
         sys.stderr, settings._WARNING_SECONDS = sys.__stderr__, self._usual
+
+    def write(self, text):
+        with self._path.open("a") as file:
+            return file.write(text)
+
+    def flush(self):
+        pass
 
     @property
     def all(self):
