@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import takewhile
 from types import FrameType
@@ -46,10 +46,6 @@ class HorovodBackend(Backend):
         attempt = 0 if os.environ.get("HOROVOD_ELASTIC") == "1" else shutdowns.count
         self._scope = f"{self._prefix}.{self.size}.{attempt}"
         self._board: RemoteBoard | None = None
-        is_dynamic = os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS") == "1"
-        self._may_have_sets = (
-            is_dynamic or len(self._hvd.mpi_ops._basics._get_process_set_ids_and_ranks()) > 1
-        )
         shutdowns.before_next(self._close)
 
     @property
@@ -122,7 +118,13 @@ class HorovodBackend(Backend):
             *_, call = takewhile(lambda each: package_of(each) in ("horovod", "torch"), stack(frame))
             operation = f"hvd.{call.f_code.co_name}"
         # With process sets, a rank that has nothing under way may just be no member.
-        return Wait(operation, is_blocking=not self._may_have_sets, progress=frame.f_locals["handle"])
+        return Wait(operation, is_blocking=self._has_one_set(), progress=frame.f_locals["handle"])
+
+    def _has_one_set(self) -> bool:
+        # It fails if Horovod is shutting down.
+        with suppress(ValueError, RuntimeError):
+            return len(self._hvd.mpi_ops._basics._get_process_set_ids_and_ranks()) == 1
+        return False
 
     def lost_error(self, text: str) -> RankLostError:
         return _lost_error_of_horovod()(text)
