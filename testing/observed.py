@@ -1,7 +1,6 @@
 """Runs a test's function on one rank, noting its warnings and, if it gets stuck, its stack."""
 
 import pickle
-import sys
 import threading
 import traceback
 import warnings
@@ -9,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from ..common.frames import current_frames
 from ..distributed import world
 
 Caught = list[tuple[type[Warning], str]]
@@ -42,4 +42,4 @@ def _note_warning(message: Warning | str, category: type[Warning], *_: Any, **__
 
 
 def _write_stack(file: Path, thread: int) -> None:
-    file.write_text("".join(traceback.format_stack(sys._current_frames()[thread])))
+    file.write_text("".join(traceback.format_stack(current_frames()[thread])))

@@ -1,7 +1,6 @@
 """The one file that touches ignite's private names. tests/test_private_names.py lists them."""
 
 import inspect
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +11,8 @@ from typing import Any
 
 from ignite.distributed import utils as ignite_ranks
 from ignite.engine import Engine, Events, State
+
+from ...common.frames import current_frames
 
 Handler = Callable[..., Any]
 
@@ -96,7 +97,7 @@ def profiler_edge(handler: Handler) -> int:
 def running_engines(thread: int | None = None) -> list[tuple[Engine, bool]]:
     """This thread's or that one's, innermost first. Each with whether it is in a handler, not its step."""
     engines, is_in_handler = [], False
-    frame = inspect.currentframe() if thread is None else sys._current_frames().get(thread)
+    frame = inspect.currentframe() if thread is None else current_frames().get(thread)
     while frame is not None:
         if frame.f_code is Engine._fire_event.__code__:
             is_in_handler = True

@@ -131,4 +131,6 @@ def assert_all_succeed(tasks):
 
 def assert_no_alarm(tasks):
     for task in tasks:
-        assert not re.search(r"instep: |LateRankWarning|Traceback", task.output)
+        # Once the workers have ended, torchrun's agents race to leave the store, and the loser logs it.
+        of_workers = re.sub(r"(?m)^.* torch/distributed/elastic/\S+\] .*$", "", task.output)
+        assert not re.search(r"instep: |LateRankWarning|Traceback", of_workers)

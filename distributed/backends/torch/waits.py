@@ -51,12 +51,12 @@ def collectives_started() -> dict[str, int]:
 
 def wait_of(frame: FrameType, is_idle: bool, is_gloo: bool) -> Wait | None:
     """On Gloo a thread that waits is asleep in the call. On a GPU it spins, in whichever call comes later."""
-    call, here = Call.of(frame), (frame.f_code, frame.f_lasti)
     if module_of(frame) == _FUNCTIONS[0]:
-        return _wait_in_function(frame, call, is_gloo)
+        return _wait_in_function(frame, Call.of(frame), is_gloo)
     if (is_gloo and not is_idle) or package_of(frame) in ("instep", *sys.stdlib_module_names):
         return None
 
+    call, here = Call.of(frame), (frame.f_code, frame.f_lasti)
     is_in_torch, pending = package_of(frame) == "torch", _pending()
     if call.method == "wait" and not is_in_torch:
         owner = call.owner and frame.f_locals.get(call.owner, frame.f_globals.get(call.owner))

@@ -1,6 +1,5 @@
 """What a thread's stack says to its user: the iteration, and the line of their own code."""
 
-import gc
 import os
 import sys
 import threading
@@ -12,19 +11,6 @@ from ...backends.waits import module_of, package_of, stack
 _FRAMEWORKS = frozenset({"instep", "torch", "ignite", "horovod", "torch_xla", *sys.stdlib_module_names})
 # Their threads start no collectives.
 _BYSTANDERS = _FRAMEWORKS | {"tqdm", "tensorboard", "tensorboardX", "wandb", "mlflow"}
-# In these, a collection inside the call can deadlock the interpreter (CPython issue 106883).
-_MUST_PAUSE_GC = (3, 11) <= sys.version_info < (3, 11, 9)
-
-
-def current_frames() -> dict[int, FrameType]:
-    """By thread."""
-    if not (_MUST_PAUSE_GC and gc.isenabled()):
-        return sys._current_frames()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
 
 
 def iterations(frame: FrameType | None) -> list[int]:

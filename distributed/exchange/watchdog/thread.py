@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ....common.frames import current_frames
 from ...backends.base import Backend
 from ...errors import describe_error
 from .findings import Findings
-from .frames import current_frames
 from .inquiry import Inquiries, Timing
 from .observer import Frames, Observer, Stay
 
