@@ -5,7 +5,7 @@ from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents
 
 from .handler import Checkpoint
 from .model_checkpoint import ModelCheckpoint
-from .stores.disk import DiskSaver
+from .stores.disk_saver import DiskSaver
 
 __all__ = [
     "BaseSaveHandler",

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine
@@ -11,6 +10,7 @@ from ...common.arguments import check_choice
 from ...distributed.exchange.long_work import long_work
 from . import payload
 from .stores import zip_format
+from .stores.folders import split
 
 
 @long_work("loading a checkpoint")
@@ -23,10 +23,9 @@ def load_objects(
     """
     payload.check_objects("to_load", to_load, "load_state_dict")
     if isinstance(checkpoint, str | os.PathLike):
-        path = Path(checkpoint)
-        zip_format.verify(path)
-        with open(path, "rb") as file:
-            checkpoint = zip_format.read_payload(file, path)
+        folder, name = split(checkpoint)
+        zip_format.verify(folder, name)
+        checkpoint = zip_format.read_payload(folder, name)
     elif not isinstance(checkpoint, Mapping):
         raise TypeError(f"checkpoint must be a path or a dict, got {checkpoint!r}")
     for target, state in payload.pair_up(to_load, checkpoint):

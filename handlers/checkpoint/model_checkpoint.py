@@ -9,7 +9,7 @@ from ignite.engine import Engine
 from ...distributed.discovery import GroupLike
 from ..engine.scores import ScoreSource
 from .handler import Checkpoint
-from .stores.disk import DiskSaver
+from .stores.disk_saver import DiskSaver
 
 
 class ModelCheckpoint(Checkpoint):

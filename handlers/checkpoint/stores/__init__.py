@@ -8,7 +8,8 @@ from ignite.handlers import DiskSaver as IgniteDiskSaver
 from ...engine.internals import writes_atomically
 from .base import Store
 from .callback import CallbackStore
-from .disk import DiskSaver, DiskStore
+from .disk import DiskStore
+from .disk_saver import DiskSaver
 
 
 def store_for(save_handler: Any, save_on_rank: int) -> Store:

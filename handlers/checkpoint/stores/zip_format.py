@@ -10,14 +10,16 @@ import json
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch.utils.serialization import config
 
+from ....common.urls import redacted
 from .base import Contents, DamagedFileError, Label
+from .folders import Folder
 
 VERSION = 2
 _LABEL, _RECORD = "instep/label.json", "instep/run.pt"
@@ -30,38 +32,46 @@ _LEGACY_START = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 def write(
     file: IO[bytes], payload: Any, label: Label | None, record: Any, options: Mapping[str, Any]
 ) -> None:
-    """``file`` must be open for reading too. ``options`` are those of ``torch.save``."""
+    """``file`` is only ever written to. ``options`` are those of ``torch.save``."""
+    # torch.save leaves no room for more members, and takes from a global whether to write checksums.
+    archive: Any = torch._C.PyTorchFileWriter(file, True, config.save.storage_alignment)
     try:
-        with _checksums():
-            torch.save(payload, file, **options)
-    except RuntimeError as error:
-        # After a refused write torch fails to close the archive, and that error hides the cause.
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
-    if label is not None:
-        with zipfile.ZipFile(file, "a") as archive:
-            archive.writestr(_member(archive, _LABEL), json.dumps({"version": VERSION, **asdict(label)}))
+        torch.serialization._save(
+            payload,
+            archive,
+            options.get("pickle_module", pickle),
+            options.get("pickle_protocol", torch.serialization.DEFAULT_PROTOCOL),
+            options.get("_disable_byteorder_record", False),
+        )
+        if label is not None:
+            text = json.dumps({"version": VERSION, **asdict(label)}).encode()
+            archive.write_record(_LABEL, text, len(text))
             if record is not None:
                 torch.save(record, buffer := io.BytesIO())
-                archive.writestr(_member(archive, _RECORD), buffer.getvalue())
+                archive.write_record(_RECORD, buffer.getvalue(), buffer.tell())
+    except BaseException:
+        # An archive that is left open ends the process. After a refused write, closing it fails too.
+        with suppress(Exception):
+            archive.write_end_of_file()
+        raise
+    archive.write_end_of_file()
 
 
-def read_label(path: Path) -> Label | None:
+def read_label(folder: Folder, name: str) -> Label | None:
     """None for a file that ignite or plain ``torch.save`` wrote."""
-    with open(path, "rb") as file, _blaming(path):
+    with folder.open(name) as file, _blaming(_place(folder, name)):
         text = _read_member(file, _LABEL)
     if text is None:
         return None
     fields = json.loads(text)
     if (version := fields.pop("version")) not in range(1, VERSION + 1):
-        raise ValueError(f"{path} has format version {version}. Upgrade instep to use it.")
+        raise ValueError(f"{_place(folder, name)} has format version {version}. Upgrade instep to use it.")
     return Label(**fields)
 
 
-def verify(path: Path) -> None:
+def verify(folder: Folder, name: str) -> None:
     """Raises `DamagedFileError` unless every checksum is right, which ``torch.load`` does not look at."""
-    with open(path, "rb") as file, _blaming(path):
+    with folder.open(name) as file, _blaming(_place(folder, name)):
         if _is_legacy(file):
             return
         with _open_archive(file) as archive:
@@ -76,22 +86,37 @@ def verify(path: Path) -> None:
         # torch reads the zip file's directory more strictly than Python does.
         file.seek(0)
         reader: Any = torch._C.PyTorchFileReader(file)
-        for name in reader.get_all_records():
-            reader.get_record_offset(name)
+        for member in reader.get_all_records():
+            reader.get_record_offset(member)
 
 
-def read_payload(file: IO[bytes], path: Path) -> Any:
+def read(folder: Folder, name: str) -> Contents:
+    with folder.open(name) as file:
+        return read_stream(file, _place(folder, name))
+
+
+def read_payload(folder: Folder, name: str) -> Any:
+    with folder.open(name) as file:
+        return _load(file, _place(folder, name))
+
+
+def read_stream(file: IO[bytes], place: str) -> Contents:
+    """``place`` names it in errors."""
+    payload, record = _load(file, place), _read_member(file, _RECORD)
+    return Contents(payload, None if record is None else _load(io.BytesIO(record), place))
+
+
+def _load(file: IO[bytes], place: str) -> Any:
     file.seek(0)
     try:
         return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         problem = "holds more than tensors and plain data, or was saved with a newer pickle_protocol"
-        raise pickle.UnpicklingError(f"{path} {problem}. {error}") from None
+        raise pickle.UnpicklingError(f"{place} {problem}. {error}") from None
 
 
-def read(file: IO[bytes], path: Path) -> Contents:
-    payload, record = read_payload(file, path), _read_member(file, _RECORD)
-    return Contents(payload, None if record is None else read_payload(io.BytesIO(record), path))
+def _place(folder: Folder, name: str) -> str:
+    return redacted(folder.locate(name))
 
 
 def _read_member(file: IO[bytes], name: str) -> bytes | None:
@@ -120,7 +145,7 @@ def _is_legacy(file: IO[bytes]) -> bool:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _blaming(place: str) -> Iterator[None]:
     """Bad bytes raise almost anything. A failing disk is not damage: the file may be sound."""
     try:
         yield
@@ -128,14 +153,4 @@ def _blaming(path: Path) -> Iterator[None]:
         is_the_system = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
         if is_the_system or isinstance(error, MemoryError):
             raise
-        raise DamagedFileError(f"{path} is damaged ({error})") from error
-
-
-@contextmanager
-def _checksums() -> Iterator[None]:
-    were_on = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(True)
-    try:
-        yield
-    finally:
-        torch.serialization.set_crc32_options(were_on)
+        raise DamagedFileError(f"{place} is damaged ({error})") from error

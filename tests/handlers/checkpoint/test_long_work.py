@@ -52,7 +52,7 @@ def test_saves_and_resumes_are_long_work_and_the_users_handlers_are_not(ranks, t
 
 def test_verifying_the_files_of_an_earlier_run_is_long_work(tmp_path):
     seen = []
-    with mock.patch.object(zip_format, "verify", lambda path: seen.append(doing())):
+    with mock.patch.object(zip_format, "verify", lambda folder, name: seen.append(doing())):
         for score in (1, 2):
             trainer, model = counting_job()
             Checkpoint({"model": model}, tmp_path, score_function=lambda engine, s=score: s).attach(trainer)
