@@ -1,18 +1,20 @@
 """Files behind fsspec URLs. Every failure is an OSError with an errno, and holds no credentials."""
 
-import errno
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import IO, Any, cast
 
+from .streams import RangeStream
 from .urls import file_system, protocols_of, reporting_failures
 
 # They have no folders, and an object appears only once its upload is completed.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs")
 # The most that one request carries. S3 takes 10,000 of them for an object.
 _REQUEST_BYTES = 1 << 24
-_READ_AHEAD_BYTES = 1 << 18
+# What is read ahead, and what a driver is handed at a time.
+_SLICE_BYTES = 1 << 18
 
 
 def is_object_store(url: str) -> bool:
@@ -67,7 +69,38 @@ def download(url: str) -> IO[bytes]:
     with _reaching(url) as (system, path):
         # The drivers read up to 50 MiB ahead, which is much for one label.
         file = system.open(path, "rb", **({"cache_type": "none"} if is_object_store(url) else {}))
-        return _Download(_Ranges(file, url), _READ_AHEAD_BYTES)
+        if isinstance(file, io.BytesIO):
+            # memory:// gives all readers one file, with one position.
+            return io.BytesIO(file.getvalue())
+        file.seek(0, io.SEEK_END)
+        size = file.tell()
+
+    def request(start: int, count: int) -> bytes:
+        with reporting_failures(url):
+            file.seek(start)
+            return file.read(count)
+
+    # Readers of a zip file make many small reads, back and forth.
+    @lru_cache(maxsize=4)
+    def small_block(index: int) -> memoryview:
+        return memoryview(request(index * _SLICE_BYTES, _SLICE_BYTES))
+
+    def fetch(start: int, count: int) -> bytes | memoryview:
+        if count >= _SLICE_BYTES:
+            return request(start, min(count, _REQUEST_BYTES))
+        index, offset = divmod(start, _SLICE_BYTES)
+        return small_block(index)[offset : offset + count]
+
+    def close() -> None:
+        with suppress(Exception):
+            file.close()
+
+    return RangeStream(size, fetch, close)
+
+
+def read_whole(url: str) -> bytes:
+    with _reaching(url) as (system, path):
+        return system.cat_file(path)
 
 
 @contextmanager
@@ -114,60 +147,7 @@ class _Upload(io.RawIOBase):
         view = memoryview(data).cast("B")
         # A driver copies all that it is given, which may be a whole tensor.
         with reporting_failures(self._url):
-            for start in range(0, len(view), _READ_AHEAD_BYTES):
-                self._file.write(view[start : start + _READ_AHEAD_BYTES].tobytes())
+            for start in range(0, len(view), _SLICE_BYTES):
+                self._file.write(view[start : start + _SLICE_BYTES].tobytes())
         self._position += len(view)
         return len(view)
-
-
-class _Ranges(io.RawIOBase):
-    """Keeps its own position, since a driver may give all readers one file."""
-
-    def __init__(self, file: Any, url: str) -> None:
-        self._file, self._url, self._position = file, url, 0
-        file.seek(0, io.SEEK_END)
-        self._size = file.tell()
-        self.failure: OSError | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "Seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), _REQUEST_BYTES, self._size - self._position)
-        if count <= 0:
-            return 0
-        try:
-            with reporting_failures(self._url):
-                self._file.seek(self._position)
-                if not (data := self._file.read(count)):
-                    raise EOFError("the store sent less than the file holds")
-                buffer[: len(data)] = data
-        except OSError as error:
-            self.failure = error
-            raise
-        self._position += len(data)
-        return len(data)
-
-    def close(self) -> None:
-        with suppress(Exception):
-            self._file.close()
-        super().close()
-
-
-class _Download(io.BufferedReader):
-    def __exit__(self, *details: Any) -> None:
-        failure = cast(_Ranges, self.raw).failure
-        self.close()
-        # zipfile and torch turn a failed read into a complaint about the file.
-        if failure is not None:
-            raise failure from None

@@ -13,9 +13,11 @@ from urllib.parse import unquote
 _START = re.compile(r"(?:\w+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
 # A password may hold "/" and "@", as those of AWS do, so it ends at the "@" that a host follows.
 _LOGIN = re.compile(
-    r"(?<=://)(?:(?P<user>[^\s/:]*):(?P<password>\S*?)|(?P<token>[^\s/:]+))@(?=[^\s/@]*(?:/|\s|$))"
+    rf"(?<=://)(?:(?P<user>[^\s/:]*):(?!:{_START.pattern})(?P<password>\S*?)|(?P<token>[^\s/:]+))"
+    r"@(?=[^\s/@]*(?:/|\s|$))"
 )
-_QUERY = re.compile(r"(://[^\s?]*\?)\S*?(?=['\")\]>,.:]*(?:\s|$))")
+# The punctuation of a sentence may follow it.
+_QUERY = re.compile(r"://[^\s?]*\?(\S+?)(?=['\")\]>,.:]*(?:\s|$))")
 _S3 = ("s3", "s3a")
 _HIDDEN = "***"
 # A shorter part of a URL, such as the "r" of "sp=r", is no secret, and is found in any text.
@@ -43,7 +45,14 @@ def path_or_url(place: str | os.PathLike[str]) -> Path | str:
 
 def redacted(text: object) -> str:
     """Any text, with the user, password and query of each URL in it hidden."""
-    return _QUERY.sub(rf"\1{_HIDDEN}", _LOGIN.sub(f"{_HIDDEN}@", str(text)))
+    text, parts, shown_from = str(text), [], 0
+    # They can overlap, since a password may hold "?" and a query "@".
+    logins = [(login.start(), login.end() - 1) for login in _LOGIN.finditer(text)]
+    for start, end in sorted(logins + [query.span(1) for query in _QUERY.finditer(text)]):
+        if start >= shown_from:
+            parts += [text[shown_from:start], _HIDDEN]
+        shown_from = max(shown_from, end)
+    return "".join([*parts, text[shown_from:]])
 
 
 def protocols_of(url: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from .backends import horovod, threads, xla
@@ -9,11 +10,15 @@ from .backends import torch as torch_backend
 from .backends.base import Backend
 from .backends.launcher_variables import claim_for_this_process
 from .backends.single import SingleBackend
+from .backends.torch.meshes import group_of_mesh, is_mesh
 from .exchange.channel import Channel
 from .group import Group
 
 GroupLike = Any
-"""A `Group`, a torch process group, a Horovod process set, or None for `world()`."""
+"""A `Group`, a torch process group, a DeviceMesh of one dimension, a Horovod process set, or None.
+
+None stands for `world()`.
+"""
 
 
 class _Local(Group):
@@ -57,11 +62,22 @@ def resolve(group: GroupLike) -> Group:
         return group
     if backend := torch_backend.from_group(group) or horovod.from_group(group):
         return _group_of(backend)
-    raise TypeError(f"group must be a Group, a torch process group or a Horovod process set, got {group!r}")
+    raise TypeError(
+        f"group must be a Group, a torch process group, a DeviceMesh or a Horovod process set, got {group!r}"
+    )
 
 
 def channel_of(group: GroupLike) -> Channel:
     return resolve(group)._channel
+
+
+def job_ranks_of(group: GroupLike) -> Sequence[int]:
+    return channel_of(group).backend.job_ranks
+
+
+def lasting(group: GroupLike) -> GroupLike:
+    """One object for as long as the group lives, which ``mesh["dp"]`` is not: each call makes a new mesh."""
+    return group_of_mesh(group) if is_mesh(group) else group
 
 
 def is_local(group: GroupLike) -> bool:

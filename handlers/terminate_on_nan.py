@@ -11,6 +11,7 @@ from ignite.engine import Engine, Events
 
 from ..common.arguments import check_callable, identity
 from ..common.nested import leaves, spell
+from ..distributed.backends.torch.dtensors import is_dtensor, summaries_of_shards
 from ..distributed.discovery import GroupLike, channel_of
 from .engine.lockstep import gather_at_event
 from .engine.phases import Phase, keep_in_order
@@ -62,7 +63,13 @@ class TerminateOnNan:
 
 def _first_finding(output: Any, name: str = "output") -> str | None:
     findings = (_finding(value, f"{name}{spell(keys)}") for keys, value in leaves(output))
-    return next(filter(None, findings), None)
+    # All of them, since looking at a DTensor takes the other ranks of its mesh.
+    return next(filter(None, list(findings)), None)
+
+
+def _worst_in(shard: torch.Tensor) -> torch.Tensor:
+    """A NaN or an infinity if the shard has one, and otherwise 0."""
+    return torch.where(shard.isnan().any(), torch.nan, torch.where(shard.isinf().any(), torch.inf, 0.0))[None]
 
 
 def _finding(value: Any, path: str) -> str | None:
@@ -71,6 +78,8 @@ def _finding(value: Any, path: str) -> str | None:
     if isinstance(value, Sequence):
         return _first_finding(list(value), path)
 
+    if is_dtensor(value):
+        value = summaries_of_shards(value, _worst_in)
     library: Any
     if isinstance(value, torch.Tensor):
         library, is_finite = torch, torch.isfinite(value).all()

@@ -14,6 +14,8 @@ from ignite.engine import Engine, Events
 
 from instep.distributed import world
 
+from meshes import network, root_only
+
 ROOT = Path(__file__).parents[1]
 SOURCES = {
     path.relative_to(ROOT).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
@@ -50,6 +52,8 @@ OF_IGNITE_AND_TORCH = OF_THE_ENGINE | {
     "torch.nn.parallel": "DistributedDataParallel._remove_autograd_hooks",
     "torch.utils._pytree": "tree_map_only",
     "torch.distributed._shard.sharded_tensor": "ShardedTensor",
+    "torch.distributed._functional_collectives": "AsyncCollectiveTensor",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "a Module": "_modules _non_persistent_buffers_set",
     "a compiled Module": "_orig_mod",
     "a Tensor": "_indices _values _version",
@@ -71,6 +75,13 @@ OF_BACKENDS = {
     },
 }
 OF_DDP = {"a DDP": "_comm_hooks", "its module": "_ddp_params_and_buffers_to_ignore"}
+# torch 2.9 has only _fsdp_param_group.
+OF_FSDP = {
+    "a module": "_get_fsdp_state",
+    "its state": "_fsdp_param_group _fsdp_param_groups",
+    "its group": "_partial_reduce_output",
+    "a gathered parameter": "_unsharded_param",
+}
 OF_PYTEST = {"a Parser": "_anonymous _groups"}
 # Python documents the first six, and the last is pytest's, on an object that only a hook is given.
 NOT_LOOKED_UP = {
@@ -183,8 +194,20 @@ def test_the_names_of_ddp_exist(ranks):
     assert ranks.run(job) == [[]]
 
 
+@pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
+def test_the_names_of_fsdp_exist(ranks):
+    def job():
+        (module := root_only(network())).unshard()
+        group = (state := module._get_fsdp_state())._fsdp_param_group
+        holders = module, state, group, group.fsdp_params[0]
+        return missing(OF_FSDP, dict(zip(OF_FSDP, holders, strict=True)))
+
+    assert ranks.run(job) == [[], []]
+
+
 def test_the_source_uses_no_other():
-    known = NOT_LOOKED_UP.union(*map(listed, (OF_IGNITE_AND_TORCH, OF_DDP, OF_PYTEST, *OF_BACKENDS.values())))
+    tables = OF_IGNITE_AND_TORCH, OF_DDP, OF_FSDP, OF_PYTEST, *OF_BACKENDS.values()
+    known = NOT_LOOKED_UP.union(*map(listed, tables))
     known |= {name for tree in SOURCES.values() for name in defined_in(tree)}
     used = {(path, name) for path, tree in SOURCES.items() for name in used_in(tree) if is_private(name)}
     assert {(path, name) for path, name in used if name not in known} == set()

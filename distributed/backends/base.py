@@ -2,7 +2,7 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -47,6 +47,11 @@ class Backend(ABC):
     def job(self) -> "Backend":
         """This rank's place among all ranks."""
         return self
+
+    @property
+    def job_ranks(self) -> Sequence[int]:
+        """For each rank of a process group, or for a rank alone, its number in the whole job."""
+        return range(self.size)
 
     @abstractmethod
     def gather(self, data: np.ndarray) -> Pending:

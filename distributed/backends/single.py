@@ -24,6 +24,10 @@ class SingleBackend(Backend):
     def local_rank(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self._job.local_rank if self._job else 0
 
+    @property
+    def job_ranks(self) -> list[int]:
+        return [self._job.rank if self._job else 0]
+
     def gather(self, data: np.ndarray) -> Pending:
         return lambda seconds: data[None]
 

@@ -7,9 +7,10 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from ...common.arguments import check_int
+from ...common.generators import forked_generators, generator_states
 from ..discovery import GroupLike, channel_of
 from . import checks, monai
 from .fingerprints import fingerprint
@@ -78,6 +79,10 @@ class EvalLoader(RankLoader, ABC):
     def _counted_batches(self) -> Iterator[tuple[int, Any]]:
         """Each batch, after its number of samples."""
 
+    def _spare_batches(self) -> list[Any]:
+        """For a rank that is dealt none: the first batch, if it can load that."""
+        return []
+
 
 class _IndexedLoader(EvalLoader):
     def _counted_batches(self) -> Iterator[tuple[int, Any]]:
@@ -89,6 +94,11 @@ class _IndexedLoader(EvalLoader):
             return len(indices)
 
         return zip(map(before_loading, dealt), self._load_by_index(), strict=True)
+
+    def _spare_batches(self) -> list[Any]:
+        whole = DataLoader(self.dataset, self.batch_size, collate_fn=self.collate_fn)
+        with forked_generators(generator_states()):
+            return list(map(self._on_device, islice(whole, 1)))
 
 
 class _StreamLoader(EvalLoader):
@@ -115,6 +125,7 @@ class _Pass:
         self._loader, self._counted_batches = loader, counted_batches
         self._starts = count(channel.rank * loader.batch_size, channel.size * loader.batch_size)
         self._knows_positions = channel.size == 1 or not loader._is_sharded
+        self._share = loader._new_share()
         self.positions: range | None = None
 
     def __iter__(self) -> "_Pass":
@@ -130,6 +141,8 @@ class _Pass:
         if self._knows_positions:
             self.positions = self._loader.positions = range(start, start + samples)
             note_reading(self)
+        if self._share is not None:
+            self._share.note(batch)
         return self._loader._on_device(batch)
 
 

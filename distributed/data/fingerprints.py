@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ...common.nested import leaves
+from ..backends.torch.dtensors import local_part
 
 _MOST_ELEMENTS = 4096
 _MOST_ITEMS = 64
@@ -30,6 +31,7 @@ def fingerprint(value: Any) -> str:
 def varies(batch: Any) -> bool:
     """False for a stand-in, whose samples are all the same."""
     for _, column in leaves(batch, is_leaf=_holds_scalars):
+        column = local_part(column) if isinstance(column, torch.Tensor) else column
         if isinstance(column, torch.Tensor | np.ndarray) and column.ndim:
             # A batch of one is judged by its elements.
             column = column.reshape(-1) if len(column) == 1 else column
@@ -104,7 +106,7 @@ def _elements(array: torch.Tensor | np.ndarray) -> Iterator[bytes]:
         yield from _parts(list(some), _MOST_ITEMS) if array.dtype.hasobject else [some.tobytes()]
     elif array.layout == torch.strided and not (array.is_meta or array.is_nested or array.is_quantized):
         # A plain tensor, since subclasses such as MONAI's do work of their own at each operation.
-        flat = array.detach().as_subclass(torch.Tensor).reshape(-1)
+        flat = local_part(array).detach().as_subclass(torch.Tensor).reshape(-1)
         some = flat[_spread(len(flat), _MOST_ELEMENTS)].cpu()
         yield (
             (some.float() if some.is_floating_point() and some.itemsize < 4 else some)

@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...common.arguments import check_int
 from ...common.nested import map_leaves
-from ..discovery import GroupLike, channel_of
+from ..discovery import GroupLike, channel_of, running_backend
 from ..exchange.assumptions import Assumption, Claimant
 from . import checks, monai
+from .shares import Share
 from .workers import WorkerStart, holding_sigterm
 
 Device = torch.device | str | int | None
@@ -52,6 +53,13 @@ class RankLoader(DataLoader[Any]):
 
     def _assume(self, facts: Mapping[Assumption, object]) -> None:
         channel_of(self._group).assumptions.state(self._claimant, facts)
+
+    def _new_share(self) -> Share | None:
+        """For a pass. Ranks outside the loader's group may be reading the same samples."""
+        channel, job = channel_of(self._group), running_backend()
+        if job is None or channel.size == job.size:
+            return None
+        return Share(channel, "" if self._is_sharded else f"{channel.rank} of {list(self._facts.values())}")
 
     def _load_by_index(self) -> Iterator[Any]:
         with holding_sigterm(self):

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..backends.torch.dtensors import is_dtensor
+
 Bytes = bytes | bytearray | memoryview
 
 
@@ -66,6 +68,8 @@ def _describe(value: Any, blobs: list[Bytes]) -> Any:
         return ["bytes", len(blobs) - 1]
     if isinstance(value, np.ndarray):
         return ["array", _describe(torch.from_numpy(value.copy()), blobs)]
+    if is_dtensor(value):
+        raise TypeError("Cannot send a DTensor to other ranks. Send its to_local() or its full_tensor().")
     if isinstance(value, torch.Tensor):
         blobs.append(_memory_of(value))
         dtype = str(value.dtype).removeprefix("torch.")

@@ -25,7 +25,7 @@ def sample_among(models: Mapping[str, Module], chosen: Container[torch.Tensor]) 
     """A digest for each model that has any of the chosen parameters."""
     digests = {}
     for name, model in models.items():
-        if samples := [_sample(each) for each in model.parameters() if each in chosen and _is_plain(each)]:
+        if samples := [sample_of(each) for each in model.parameters() if each in chosen and _is_plain(each)]:
             digests[name] = digest(torch.cat([each.to(samples[0].device) for each in samples]))
     return digests
 
@@ -46,7 +46,7 @@ def _is_plain(parameter: torch.Tensor) -> bool:
     return type(parameter) is torch.nn.Parameter and parameter.is_floating_point() and not parameter.is_meta
 
 
-def _sample(parameter: torch.Tensor) -> torch.Tensor:
+def sample_of(parameter: torch.Tensor) -> torch.Tensor:
     values = parameter.detach().to_dense().flatten()
     # An odd step does not keep to one column of a matrix whose width is a power of two.
     return values[:: len(values) // _VALUES_PER_PARAMETER | 1].float()

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...common.nested import leaves
-from ..backends.torch import is_distributed_tensor
+from ..backends.torch.dtensors import is_distributed_tensor
 from ..errors import name_ranks
 from ..exchange.broadcast import broadcast
 from ..exchange.wire import digest

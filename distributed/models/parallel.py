@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from ...common.arguments import check_int
 from ...common.nested import map_tensors
 from ..backends.gradients import Averaging, sparse_parameters
+from ..backends.torch.dtensors import is_dtensor
+from ..backends.torch.sharded_modules import fully_sharded_parts
 from ..discovery import GroupLike, resolve
 from ..group import Group
 from .agreement import check_alike, copy_from_rank_zero, describe
@@ -53,6 +55,7 @@ def parallelize(
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+        _check_not_sharded(model)
         if seed is not None:
             seed = check_int("seed", seed, minimum=0)
         if backend.device.type == "xla" and any(each.requires_grad for each in sparse_parameters(model)):
@@ -73,6 +76,17 @@ def parallelize(
     else:
         seed_ranks(seed, group)
     return model, optimizer
+
+
+def _check_not_sharded(model: Module) -> None:
+    """Parameters that DDP is told to ignore may be."""
+    shared = (each for _, each in replicated(model, model.named_parameters()))
+    if model in fully_sharded_parts(model) or any(map(is_dtensor, shared)):
+        raise ValueError(
+            "parallelize keeps a whole copy of the model on each rank, but this model is sharded. Leave "
+            "parallelize out: fully_shard averages the gradients itself. To train a tensor-parallel model "
+            'on several batches at once, add fully_shard(model, mesh=mesh["dp"]).'
+        )
 
 
 def _facts(model: Module, shared: SharedParameters, averaging: Averaging, seed: int | None) -> dict[str, str]:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..backends.torch import is_distributed_tensor
+from ..backends.torch.dtensors import is_distributed_tensor
 from ..exchange.wire import digest
 from ..group import Group
 from .agreement import check_alike, copy_from_rank_zero, describe

@@ -11,13 +11,18 @@ from .payload import objects_in
 from .retention import Retention
 
 
-def describe(naming: Naming, retention: Retention, writer: int, has_record: bool, resumes: bool) -> str:
-    """The tag of its exchanges. It holds all by which a rank decides whether to save, and what to send."""
+def describe(
+    naming: Naming, retention: Retention, writer: int, has_record: bool, options: Mapping[str, Any]
+) -> str:
+    """The tag of its exchanges. It holds all by which a rank decides whether to save, and what to send.
+
+    ``options`` are the other arguments, each None where it is the default.
+    """
     unusual = {
         f"mode={retention.mode!r}": retention.mode,
         "greater_or_equal=True": retention.mode and retention.greater_or_equal,
         f"save_on_rank={writer}": writer,
-        "resume=True": resumes,
+        **{f"{name}={value}": True for name, value in options.items() if value is not None},
     }
     arguments = [repr(naming.series), f"n_saved={retention.n_saved}", *filter(unusual.get, unusual)]
     return f"Checkpoint({', '.join(arguments)}){' of a trainer, in a folder' * has_record}"

@@ -24,11 +24,13 @@ from ..engine.run import ChecksBeforeTraining, Run
 from ..engine.scores import Scorer, ScoreSource, check_score_source, metric_named
 from . import loading, payload
 from .agreement import describe, keys_of, warn_if_keys_differ
+from .background import Background
 from .naming import Naming, default_pattern
 from .resume.observer import Observer
 from .resume.resumer import ResumeEvents, Resumer
 from .retention import Item, Retention, items_from, state_of
-from .series import Kept, Save, Series, load_newest
+from .saving import Save, Saving
+from .series import Kept, Series, load_newest
 from .stores import store_for
 from .stores.base import Contents
 
@@ -36,12 +38,12 @@ from .stores.base import Contents
 class Checkpoint(Serializable, ChecksBeforeTraining):
     """Saves objects, keeps the newest or the best files, and resumes from them. Every rank must run it.
 
-    One rank writes. When a call returns the file exists, and if the write fails all ranks raise.
+    When a call returns the file exists, unless ``background`` is set. If the write fails all ranks raise.
     As in ignite, the arguments are attributes, and a change takes effect at the next save.
 
     Args:
         to_save: Objects with a ``state_dict``, by name.
-        save_handler: A folder, a `DiskSaver`, or a callable ``(checkpoint, filename[, metadata])``.
+        save_handler: A folder, a URL, a `DiskSaver`, or a callable ``(checkpoint, filename[, metadata])``.
         score_function: A metric's name, or a function of the engine. With it the best files are kept.
         score_name: The score's name in file names. Alone, it is the metric to score by.
         n_saved: How many files to keep, or None for all.
@@ -53,6 +55,8 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         mode: "max" if a higher score is better, or "min".
         resume: Whenever the Engine in ``to_save`` starts, go on from the newest intact file. Also save
             when it stops or finishes.
+        sharded: Every rank writes its own part, into a folder. By default they do if there are DTensors.
+        background: Copy the state, and write it while the run goes on. See `wait`.
     """
 
     SAVED_CHECKPOINT = CheckpointEvents.SAVED_CHECKPOINT
@@ -79,9 +83,13 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         *,
         mode: str = "max",
         resume: bool = False,
+        sharded: bool | None = None,
+        background: bool = False,
         group: GroupLike = None,
     ) -> None:
         check_choice("mode", mode, ("max", "min"))
+        check_choice("sharded", sharded, (None, True, False))
+        check_choice("background", background, (True, False))
         check_int("save_on_rank", save_on_rank, minimum=0)
         if global_step_transform is not None:
             check_callable("global_step_transform", global_step_transform)
@@ -92,6 +100,8 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         if score_name is None and isinstance(score_function, str):
             score_name = score_function
         self._group, self._scorer = group, Scorer()
+        self._sharded = None if sharded is None else bool(sharded)
+        self._background = Background() if background else None
         self._kept, self._kept_endings = Kept(), Kept()
         self._resumer: Resumer | None = None
         self._usual_event: Any = Events.ITERATION_COMPLETED
@@ -117,6 +127,8 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         self._check_not_empty()
         run.check_handlers_before_training()
         self._wants_check = True
+        if self._background is not None:
+            self._background.follow(engine)
         if event is None:
             run.add_after_each_result(self, Phase.SAVE)
         else:
@@ -132,6 +144,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         if (event := engine.last_event_name) is Events.TERMINATE:
             self._save_ending(engine)
             return
+        self.wait()
         if event in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED):
             self._usual_event = event
         if (save := self._plan(engine, series := self._series(), event)) is None:
@@ -141,8 +154,17 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         else:
             self._resumer.when_resumable(engine, partial(self._save, engine, series, save))
 
+    def wait(self) -> None:
+        """Returns once the background save that is in flight, if any, exists. Every rank must call it.
+
+        If that save failed, all raise. The next save, a stop and the end of the run call it unasked.
+        """
+        if self._background is not None:
+            self._background.wait()
+
     def _save_ending(self, engine: Engine) -> None:
         """The step is counted as at the usual event, so that one step has one name."""
+        self.wait()
         moment, resumed_at = self._moment(), self._resumer and self._resumer.resumed_at
         is_saved = moment is not None and (moment == self._saved_at or moment[1] == resumed_at)
         if not is_saved and (save := self._plan(engine, series := self._endings(), self._usual_event)):
@@ -174,10 +196,11 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         if score is not None and math.isnan(score):
             warnings.warn(f"{tag} does not save: the score is NaN", stacklevel=1)
             return None
-        return Save(self.to_save, self._trainer, step, score, self.include_self, trainer.job)
+        return Save(self.to_save, self._trainer, step, score, self.include_self, trainer.job, self._sharded)
 
     def _check_before_training(self) -> None:
-        (series := self._series()).check_writable()
+        is_sharded = payload.any_sharded(self.to_save) if self._sharded is None else self._sharded
+        (series := self._series()).check_writable(is_sharded)
         self._compare_keys(series.channel.gather(f"the start of {series.tag}", keys_of(self.to_save)))
 
     def _warn_if_unwritable(self) -> None:
@@ -194,14 +217,26 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             self._has_warned_of_keys = warn_if_keys_differ(by_rank, self.save_on_rank, bool(self._resumer))
 
     def _save(self, engine: Engine, series: Series, save: Save) -> None:
+        self.wait()
+        if not series.retention.admits(series.kept.items, series.item(save.step, save.score)):
+            return
         # The two series share one count, so that the newest file of either can be told.
-        if series.save(save, serial=max(self._kept.serial or 0, self._kept_endings.serial or 0) + 1):
-            self._saved_at = self._moment()
-            _register_events(engine)
-            # The handlers that follow may ask which event this is.
-            event = engine.last_event_name
-            engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
-            engine.last_event_name = event
+        serial = max(self._kept.serial or 0, self._kept_endings.serial or 0) + 1
+        saved = partial(self._saved, engine, self._moment())
+        if (background := self._background) is not None and background.has_time(engine):
+            background.start(
+                Saving(series, save, serial, background.buffers), saved, engine, series.channel, series.tag
+            )
+        elif Saving(series, save, serial, None).finish():
+            saved()
+
+    def _saved(self, engine: Engine, moment: Any) -> None:
+        self._saved_at = moment
+        _register_events(engine)
+        # The handlers that follow may ask which event this is.
+        event = engine.last_event_name
+        engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
+        engine.last_event_name = event
 
     @property
     def to_save(self) -> Mapping[str, Any]:
@@ -210,7 +245,6 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
     @to_save.setter
     def to_save(self, objects: Mapping[str, Any]) -> None:
         payload.check_objects("to_save", objects, "state_dict")
-        payload.refuse_sharded(objects)
         if self.include_self and payload.SELF_KEY in objects:
             raise ValueError(f"With include_self, to_save cannot have the key {payload.SELF_KEY!r}")
         trainer = payload.find_trainer(objects)
@@ -228,6 +262,8 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             self._wants_check = True
             Observer.of(self._trainer, objects)
             _register_events(self._trainer.engine)
+            if self._background is not None:
+                self._background.follow(self._trainer.engine)
 
     @property
     def save_handler(self) -> Any:
@@ -321,6 +357,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         internals.around_each_run(self._trainer.engine, lambda: self._series().claimed())
 
     def _fetch(self, trainer: Run) -> tuple[Path | str, Contents] | None:
+        self.wait()
         # A run that has ended never validates again, yet its best files must be known.
         for other in (each for run in (trainer, *trainer.evaluators) for each in run.handlers):
             is_ranked = isinstance(other, Checkpoint) and other.score_function is not None
@@ -337,7 +374,12 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         mode = None if self.score_function is None else self._mode
         retention = Retention(self.n_saved, mode, self.greater_or_equal)
         has_record = self._trainer is not None and self._store.can_resume
-        tag = describe(naming, retention, self.save_on_rank, has_record, bool(self._resumer))
+        options = {
+            "resume": self._resumer and True,
+            "sharded": self._sharded,
+            "background": self._background and True,
+        }
+        tag = describe(naming, retention, self.save_on_rank, has_record, options)
         return Series(self._kept, self._store, naming, retention, channel, self.save_on_rank, tag)
 
     def _endings(self) -> Series:

@@ -37,6 +37,8 @@ class ModelCheckpoint(Checkpoint):
         to_save: Mapping[str, Any] | None = None,
         mode: str = "max",
         resume: bool = False,
+        sharded: bool | None = None,
+        background: bool = False,
         group: GroupLike = None,
         **kwargs: Any,
     ) -> None:
@@ -54,6 +56,8 @@ class ModelCheckpoint(Checkpoint):
             save_on_rank,
             mode=mode,
             resume=resume,
+            sharded=sharded,
+            background=background,
             group=group,
         )
 

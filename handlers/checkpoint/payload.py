@@ -10,9 +10,11 @@ import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from ...common.nested import Keys, children, leaves, map_leaves, map_tensors, spell
-from ...distributed.backends.torch import is_distributed_tensor, is_shard
+from ...distributed.backends.torch import sharded_modules
+from ...distributed.backends.torch.dtensors import is_distributed_tensor, is_dtensor, is_shard
 from .wrappers import bare_state, load_bare_state
 
 SELF_KEY = "checkpointer"
@@ -45,15 +47,20 @@ def check_objects(argument: str, objects: Any, method: str) -> None:
             raise TypeError(f"{argument}{spell(place)} is a {type(each).__name__}, which has no {method}()")
 
 
-def refuse_sharded(tree: Any) -> None:
-    """Takes objects or their states. One rank writes, so a file would hold that rank's shards alone."""
-    for place, each in objects_in(tree):
-        for tensor in each.parameters() if isinstance(each, Module) else [each]:
-            if is_distributed_tensor(tensor):
-                raise TypeError(
-                    f"Checkpoint cannot save a sharded model, and to_save{spell(place)} holds a "
-                    f"{type(tensor).__name__}. Save it with torch.distributed.checkpoint."
-                )
+def is_sharded(each: Any) -> bool:
+    """Whether it is a model or an optimizer with DTensors."""
+    if isinstance(each, Optimizer):
+        return any(is_dtensor(tensor) for group in each.param_groups for tensor in group["params"])
+    return isinstance(each, Module) and sharded_modules.is_sharded(each)
+
+
+def any_sharded(objects: Mapping[str, Any]) -> bool:
+    return any(is_sharded(each) for _, each in objects_in(objects))
+
+
+def pinned(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The same objects, in dicts and lists that the user cannot change."""
+    return map_leaves(lambda each: each, objects, is_leaf=_has_state, plain=True)
 
 
 def name_of(objects: Mapping[str, Any]) -> str:
@@ -72,7 +79,12 @@ def collect(objects: Mapping[str, Any], writer: int, rank: int) -> dict[str, Any
         return each.state_dict()
 
     states = map_leaves(state_of, objects, is_leaf=_has_state, plain=True)
-    refuse_sharded(states)
+    for place, leaf in leaves(states):
+        if is_distributed_tensor(leaf) and not is_dtensor(leaf):
+            raise TypeError(
+                f"Checkpoint cannot save the {type(leaf).__name__} in to_save{spell(place)}. Shard the model "
+                "with fully_shard, or give FSDP a device_mesh, so that its state holds DTensors."
+            )
     return states
 
 
@@ -130,6 +142,9 @@ def has_nan(value: Any) -> bool:
     is_float = isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
     if is_float and value.layout != torch.strided:
         value = (value.coalesce() if value.is_sparse else value).values()
+    # The maximum is NaN if any value is, and unlike isnan() it needs no memory.
+    if is_float and value.is_floating_point() and value.element_size() > 1 and value.numel():
+        value = value.detach().amax()
     return is_float and bool(value.isnan().any())
 
 

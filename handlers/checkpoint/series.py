@@ -2,21 +2,20 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...common.nested import map_tensors
+from ...common.urls import redacted
+from ...distributed.exchange.broadcast import broadcast
 from ...distributed.exchange.channel import Channel
 from ...distributed.exchange.long_work import long_work
-from ..engine.run import Run
-from . import payload
 from .naming import Naming
-from .resume.record import capture_record, find_nan_in_record, find_unloadable_in_record
-from .retention import Item, Retention, state_of
+from .retention import Item, Retention
 from .stores.base import Contents, DamagedFileError, Label, Listing, Store
+from .stores.disk import DiskStore
 
 T = TypeVar("T")
 
@@ -46,20 +45,8 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Save:
-    """What is to be saved. ``step`` and ``score`` are the same on all ranks."""
-
-    objects: Mapping[str, Any]
-    trainer: Run | None
-    step: float | None
-    score: float | None
-    include_self: bool
-    job: str
-
-
-@dataclass(frozen=True)
 class Series:
-    """Checkpoints whose names differ in step and score alone. Every rank calls each public method."""
+    """Checkpoints whose names differ in step and score alone. Methods that are long work communicate."""
 
     kept: Kept
     store: Store
@@ -69,63 +56,32 @@ class Series:
     writer: int
     tag: str
 
-    @long_work("saving a checkpoint")
-    def save(self, save: Save, serial: int) -> bool:
-        """Returns whether a checkpoint was written, and raises on all ranks if that failed."""
-        channel, record = self.channel, None
-        item = self.retention.item(self.naming.filename(save.step, save.score), save.step, save.score)
-        if not self.retention.admits(self.kept.items, item):
-            return False
-        with channel.guard(self.tag):
-            states = payload.collect(save.objects, self.writer, channel.rank)
-            if save.trainer is not None and self.store.can_resume:
-                record = capture_record(save.trainer, save.objects, states, channel, self.writer, self.tag)
-            # No file may change until every rank is known to have got this far.
-            channel.gather(self.tag)
-            outcome = self._write(save, item, serial, states, record) if self._is_writer else None
-        is_written, texts = self._from_writer(outcome)
-        if is_written:
-            self.kept.items, self.kept.serial = self.retention.split(self.kept.items, item)[0], serial
-        for text in texts:
-            warnings.warn(text, stacklevel=1)
-        return is_written
+    def item(self, step: float | None, score: float | None) -> Item:
+        return self.retention.item(self.naming.filename(step, score), step, score)
 
-    def _write(self, save: Save, item: Item, serial: int, states: Any, record: Any) -> tuple[bool, list[str]]:
-        """On the writer. Nothing is removed until the new checkpoint is safe. Returns what to warn of too."""
-        naming, retention, texts = self.naming, self.retention, self._signs_of_other_jobs(save.job)
-        states, record = map_tensors(lambda tensor: tensor.cpu(), (states, record))
-        if place := payload.find_nan(save.objects, states) or find_nan_in_record(record):
-            return False, [*texts, f"Checkpoint does not save {item.filename}: there is NaN in {place}"]
-        if self.store.can_resume and (
-            place := payload.find_unloadable(states) or find_unloadable_in_record(record)
-        ):
-            texts.append(
-                f"The files {naming.series} will not resume, or open with weights_only=True, because "
-                f"of {place}. Make it plain data, or allow it with torch.serialization.add_safe_globals."
+    def label(self, serial: int, step: float | None, score: float | None, job: str) -> Label:
+        mode, is_permanent = self.retention.mode, self.retention.n_saved is None
+        filename = self.naming.filename(step, score)
+        return Label(self.naming.series, filename, serial, step, score, mode, is_permanent, job)
+
+    def metadata(self, item: Item) -> dict[str, Any]:
+        """ignite's, for the user's own handlers."""
+        return {
+            "basename": self.naming.basename,
+            "score_name": self.naming.score_name,
+            "priority": item.priority,
+        }
+
+    def store_for_shards(self) -> DiskStore:
+        if not (isinstance(self.store, DiskStore) and self.store.is_plain_folder):
+            raise TypeError(
+                f"A sharded checkpoint is a folder that all ranks write, so it cannot go through "
+                f"{type(self.store.save_handler).__name__}. Pass a folder, a URL or a plain DiskSaver, or "
+                "pass sharded=False to gather one ordinary file."
             )
-        staying, going = retention.split(self.kept.items, item)
-        contents = Contents(payload.lay_out(states, state_of(staying) if save.include_self else None), record)
-        is_permanent = retention.n_saved is None
-        label = Label(
-            naming.series,
-            item.filename,
-            serial,
-            save.step,
-            save.score,
-            retention.mode,
-            is_permanent,
-            save.job,
-        )
-        metadata = {"basename": naming.basename, "score_name": naming.score_name, "priority": item.priority}
-        self.store.save(contents, label, metadata).result()
-        for old in (each for each in going if each.filename not in self.kept.permanent):
-            try:
-                self.store.remove(old.filename)
-            except OSError as error:
-                warnings.warn(f"Checkpoint could not remove {old.filename}: {error}", stacklevel=1)
-        return True, texts
+        return self.store
 
-    def _signs_of_other_jobs(self, job: str) -> list[str]:
+    def signs_of_other_jobs(self, job: str) -> list[str]:
         # A file that cannot be read is no reason not to save.
         with suppress(OSError, ValueError):
             if _despite_removals(lambda: self.store.new_from_other_jobs(self.naming, job)):
@@ -137,21 +93,23 @@ class Series:
         """Warns if another job is using the series, and lets the next one find this one."""
         with ExitStack() as stack:
             with long_work("looking through its checkpoints"), self.channel.guard(self.tag):
-                if self._is_writer and stack.enter_context(self.store.claim(self.naming)):
+                if self.is_writer and stack.enter_context(self.store.claim(self.naming)):
                     problem = f"Another job that is still running writes {self._files}"
                     warnings.warn(f"{problem}. {_CURE_FOR_TWO_JOBS}", stacklevel=1)
             yield
 
     @long_work("looking through its checkpoints")
-    def check_writable(self) -> None:
-        """On the writer. The others hear of an error in place of their next exchange."""
+    def check_writable(self, is_sharded: bool) -> None:
+        """Raises on all ranks if a save is sure to fail."""
         with self.channel.guard(self.tag):
-            if self._is_writer:
+            if self.is_writer:
                 self.store.check_writable(self.naming)
+            if any(self.channel.gather(f"the start of {self.tag}", is_sharded)):
+                self.store_for_shards().check_shared(self.naming, self.channel, self.writer, self.tag)
 
     @property
     def _files(self) -> str:
-        return os.path.join(os.path.dirname(self.store.locate("_")), self.naming.series)
+        return redacted(os.path.join(os.path.dirname(self.store.locate("_")), self.naming.series))
 
     @long_work("looking through its checkpoints")
     def take_over(self, step: float | None, refuses_later: bool) -> None:
@@ -164,7 +122,7 @@ class Series:
             if self.retention.mode is None and not self.kept.ignores_store:
                 later = [label.filename for label in self._own(listing) if (label.step or 0) > (step or 0)]
             if later and refuses_later:
-                folder, newest = os.path.split(self.store.locate(later[-1]))
+                folder, newest = os.path.split(redacted(self.store.locate(later[-1])))
                 raise ValueError(
                     f"This run is at step {step}, but {folder} has {newest} from another. "
                     "Pass resume=True, a new folder, or DiskSaver(folder, require_empty=False)."
@@ -172,7 +130,18 @@ class Series:
         self._recall(listing, later)
 
     def _list(self) -> Listing:
-        listing = self.store.list(self.naming) if self._is_writer else Listing()
+        """What the writer finds, on all ranks."""
+        try:
+            found = (
+                asdict(_despite_removals(lambda: self.store.list(self.naming))) if self.is_writer else None
+            )
+        except FileNotFoundError as error:
+            # The writer alone has seen it, so it must not start over.
+            raise OSError(f"Checkpoint cannot list {self._files}: {error}") from error
+        found = broadcast(self.channel, self.tag, found, self.writer)
+        listing = Listing(
+            **found | {"labels": {name: Label(**each) for name, each in found["labels"].items()}}
+        )
         # A damaged file must not hold a place among the best.
         for label in self._own(listing):
             if self.retention.mode is not None and not label.is_permanent:
@@ -189,38 +158,36 @@ class Series:
 
     def _is_intact(self, filename: str, listing: Listing) -> bool:
         try:
-            self.store.verify(filename)
+            self.store.verify(filename, self.channel, self.writer, self.tag)
         except DamagedFileError as error:
             listing.damage[filename] = str(error)
         return filename not in listing.damage
 
     def _recall(self, listing: Listing, passed_over: Sequence[str] = ()) -> None:
-        """Takes over what the writer has listed."""
+        """Takes over what is listed."""
         own, kept = self._own(listing), self.kept
         # What one Checkpoint keeps for good, another with a limit must not remove.
         items = [
-            tuple(self.retention.item(label.filename, label.step, label.score))
+            self.retention.item(label.filename, label.step, label.score)
             for label in own
             if label.filename not in (*listing.damage, *passed_over)
             and (self.retention.n_saved is None or not label.is_permanent)
         ]
         found = self.store.locate("_")
-        folder = str(found.parent.absolute()) if isinstance(found, Path) else None
-        news = (items, own[-1].serial if own else 0, listing.damage, folder)
-        items, serial, damage, folder = self._from_writer(news)
+        folder = self.from_writer(str(found.parent.absolute()) if isinstance(found, Path) else None)
         kept.writers_folder = folder and Path(folder)
-        kept.serial = max(serial, kept.serial or 0)
-        kept.items = [item for item in kept.items if item.filename not in damage]
+        kept.serial = max(own[-1].serial if own else 0, kept.serial or 0)
+        kept.items = [item for item in kept.items if item.filename not in listing.damage]
         if not kept.ignores_store:
-            kept.items = self.retention.merged([Item(*item) for item in items], kept.items)
-        for text in damage.values():
+            kept.items = self.retention.merged(items, kept.items)
+        for text in listing.damage.values():
             warnings.warn(f"{text}, so Checkpoint passes over it", stacklevel=1)
 
     @property
-    def _is_writer(self) -> bool:
+    def is_writer(self) -> bool:
         return self.channel.rank == self.writer
 
-    def _from_writer(self, value: Any) -> Any:
+    def from_writer(self, value: Any) -> Any:
         return self.channel.gather(self.tag, value)[self.writer]
 
 
@@ -229,14 +196,10 @@ def load_newest(all_series: Sequence[Series]) -> tuple[Path | str, Contents] | N
     first = all_series[0]
 
     def load() -> tuple[Path | str, Contents] | None:
-        try:
-            listed, newest = _despite_removals(lambda: _newest_intact(all_series))
-        except FileNotFoundError as error:
-            # The writer alone has seen it, so it must not start over.
-            raise OSError(f"Checkpoint cannot list {first._files}: {error}") from error
+        listed, filename = _newest_intact(all_series)
         for series, listing in listed:
             series._recall(listing)
-        if (filename := first._from_writer(newest)) is None:
+        if filename is None:
             return None
         return first.store.locate(filename), first.store.load(
             filename, first.channel, first.writer, first.tag

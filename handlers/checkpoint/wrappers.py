@@ -26,11 +26,14 @@ def load_bare_state(model: Module, state: Mapping[str, Any], **options: Any) -> 
     real_names = {bare_name(model, name): name for name in names}
 
     def real_name(key: str) -> str:
-        # ignite leaves the prefixes of a compiled model in its files.
-        bare = key, key.replace("_orig_mod.", ""), re.sub(r"_orig_mod\.(module\.)?", "", key)
-        return next((real_names[name] for name in bare if name in real_names), key)
+        return next((real_names[name] for name in spellings_of(key) if name in real_names), key)
 
     model.load_state_dict(_renamed(state, real_name), **options)
+
+
+def spellings_of(key: str) -> tuple[str, ...]:
+    """The bare names that a saved key may stand for. ignite leaves in the prefixes of a compiled model."""
+    return key, key.replace("_orig_mod.", ""), re.sub(r"_orig_mod\.(module\.)?", "", key)
 
 
 def bare_name(model: Module, name: str) -> str:

@@ -2,11 +2,15 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
 from ignite.engine import Engine
+
+from ...common.nested import map_leaves
+from ...distributed.backends.torch.dtensors import is_dtensor, without_communication
 
 
 def is_number(value: Any) -> bool:
@@ -23,6 +27,24 @@ def numbers_in(output: Any) -> dict[str, Any]:
     if isinstance(output, Mapping):
         return {str(name): value for name, value in output.items() if is_number(value)}
     return {"loss": output} if is_number(output) else {}
+
+
+def known_to_this_rank(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With plain tensors for DTensors. A rank that reports alone cannot gather one, and leaves it out."""
+
+    def plain(name: str, value: Any) -> Any:
+        if not is_dtensor(value):
+            return value
+        if (known := without_communication(value)) is None:
+            warnings.warn(
+                f"{name} is not reported, since it is a DTensor of which one rank holds only a part. Let the "
+                "step return its full_tensor().",
+                stacklevel=1,
+            )
+        return known
+
+    known = {name: map_leaves(partial(plain, name), value) for name, value in values.items()}
+    return {name: value for name, value in known.items() if value is not None or values[name] is None}
 
 
 def named(transformed_output: Any) -> Mapping[str, Any]:

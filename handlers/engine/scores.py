@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from ignite.engine import Engine
 
+from ...distributed.backends.torch.dtensors import gathered, is_dtensor
 from ...distributed.errors import table_by_rank
 from ...distributed.exchange.channel import Channel
 from .lockstep import gather_at_event
@@ -55,7 +56,7 @@ class Scorer:
 def _read(source: ScoreSource, engine: Engine) -> float:
     score = metric_named(source, engine) if isinstance(source, str) else source(engine)
     if isinstance(score, torch.Tensor) and score.numel() == 1:
-        score = score.item()
+        score = (gathered(score) if is_dtensor(score) else score).item()
     if not isinstance(score, Real):
         raise TypeError(f"The score must be one number, got {score!r}")
     return int(score) if isinstance(score, Integral) else float(score)

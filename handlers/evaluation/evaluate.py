@@ -12,13 +12,15 @@ from torch.nn import Module
 
 from ...common.nested import leaves, spell
 from ...distributed.data.coverage import first_batch_digest, warn_if_all_equal, warn_if_miscounting
-from ...distributed.discovery import GroupLike, channel_of, resolve
+from ...distributed.discovery import GroupLike, channel_of, is_local, resolve
 from ...distributed.models.replicas import has_replicas, replicas_alike
+from ...distributed.models.sharded import ShardedModels
 from ..engine import internals
 from ..engine.lockstep import gather_at_event
 from ..engine.run import Run
 from .hidden_models import warn_of_hidden_drift, watching_first_step
 from .models import models_behind
+from .sharded_steps import in_lockstep
 
 Models = Module | Iterable[Module] | Mapping[Any, Module] | None
 
@@ -33,9 +35,12 @@ def evaluate(
     Every rank evaluates with rank 0's buffers, such as BatchNorm's statistics. Caches are left alone:
     buffers that are not persistent, or differ in shape.
 
+    A sharded model needs all its ranks in each forward pass. So a rank that has run out calls the step on a
+    batch again, which no metric or handler sees.
+
     Args:
         model: A model whose buffers to even out, or a list or dict of them. Those from `parallelize` are
-            known, and a DistributedDataParallel that the evaluator's step refers to is found.
+            known. A sharded model or a DistributedDataParallel that the evaluator's step refers to is found.
         group: The ranks that take part. The evaluator's metrics must be on the same ones.
     """
     return evaluate_for(None, evaluator, loader, model, group)
@@ -52,10 +57,12 @@ def evaluate_for(
 
         found, hidden = models_behind(evaluator), {}
         is_blind = channel.size > 1 and not (given or found or has_replicas(channel))
+        # A rank that evaluates alone cannot be using a sharded model that its step merely refers to.
+        sharded = ShardedModels([*given.values(), *(() if is_local(group) else found.values())])
         digests: list[str | None] = []
 
         def look_at_first_batch() -> None:
-            if not digests and channel.size > 1:
+            if not digests and channel.size > 1 and not sharded.partners:
                 digests.append(first_batch_digest(loader, evaluator.state.batch))
 
         def listen() -> None:
@@ -63,7 +70,8 @@ def evaluate_for(
 
         with (
             run.evaluating(trainer),
-            replicas_alike(given, found, resolve(group)),
+            replicas_alike(given, found, sharded, resolve(group)),
+            in_lockstep(evaluator, loader, sharded, group) if sharded.models else nullcontext(),
             watching_first_step(evaluator, hidden) if is_blind else nullcontext(),
             evaluator.add_event_handler(Events.GET_BATCH_COMPLETED, look_at_first_batch),
             evaluator.add_event_handler(Events.ITERATION_COMPLETED, listen),

@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ...distributed.models.replicas import buffer_outlines, has_drifted
+from ...distributed.models.sharded import is_sharded
 
 Outlines = dict[tuple[str, str], tuple[str, str]]
 
@@ -24,6 +25,13 @@ def watching_first_step(evaluator: Engine, outlines: Outlines) -> Iterator[None]
         if threading.get_ident() == thread and id(module) not in seen:
             outlines.update(buffer_outlines({f"{type(module).__name__} {len(seen)}": module}))
             seen.update(map(id, module.modules()))
+            if is_sharded(module):
+                warnings.warn(
+                    f"The evaluator's step calls a sharded {type(module).__name__}, whose ranks hang "
+                    "unless they have equally many batches. Pass that model as model= to evaluate or "
+                    "Validation.",
+                    stacklevel=1,
+                )
 
     with (
         register_module_forward_pre_hook(note) as hook,

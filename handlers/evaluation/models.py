@@ -40,8 +40,8 @@ def models_behind(evaluator: Engine) -> dict[str, Module]:
     return dict(reachable(roots, Module))
 
 
-def reachable(roots: _Named, kind: type) -> Iterator[tuple[str, Any]]:
-    """The objects of that kind that the roots refer to, nearest first."""
+def reachable(roots: _Named, kind: type, stop_at: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The objects of that kind that the roots refer to, nearest first, but not through ``stop_at``."""
     queue = deque((name, value, _MOST_HOPS) for name, value in roots)
     seen, mentioned = set(), {"__call__", "forward"}
     while queue and len(seen) < _MOST_VALUES:
@@ -54,7 +54,7 @@ def reachable(roots: _Named, kind: type) -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict | list | tuple | deque):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             queue += ((f"{name}[{_label(key)}]", item, hops) for key, item in islice(items, _MOST_ITEMS))
-        if hops and type(value) not in (dict, list, tuple):
+        if hops and type(value) not in (dict, list, tuple) and not isinstance(value, stop_at):
             queue += ((inner, each, hops - 1) for inner, each in _referents(name, value, mentioned))
 
 

@@ -8,7 +8,7 @@ from ignite.engine import Engine
 
 from ...common.arguments import check_callable
 from ...common.nested import leaves, map_leaves
-from ..engine.outputs import MetricChoice, check_names, named, numbers_in
+from ..engine.outputs import MetricChoice, check_names, known_to_this_rank, named, numbers_in
 
 
 class Readout:
@@ -26,7 +26,7 @@ class Readout:
         elif self._transform is not None and output is not None:
             values |= named(self._transform(output))
         values |= {name: getattr(engine.state, name, None) for name in self._attributes}
-        return _numbers_and_words(values)
+        return _numbers_and_words(known_to_this_rank(values))
 
 
 def _numbers_and_words(values: dict[str, Any]) -> dict[str, Any]:

@@ -10,10 +10,13 @@ from typing import Any, Protocol
 
 import torch
 
+from ...distributed.data.repeats import current_repeats
+from ...distributed.discovery import GroupLike
 from ...distributed.errors import describe_error
 from ..statistics import Statistic
 from .inputs import Inputs
 from .overrides import terms_can_wait
+from .own_samples import NOTHING, own_samples
 from .state import State
 
 _MOST_BATCHES = 256
@@ -28,6 +31,7 @@ class Reader(Protocol):
     """A metric, as its feed sees it."""
 
     inputs: Inputs
+    _group: GroupLike
     _rank_state: State
     _takes_common_terms: bool
 
@@ -37,7 +41,7 @@ class Reader(Protocol):
 
 
 class Feed:
-    """The way of updates into one metric, or into the members of a group that have equal inputs."""
+    """The way of updates into one metric, or into the members of a group with equal inputs and ranks."""
 
     def __init__(self, inputs: Inputs, readers: list[Reader]) -> None:
         self._inputs, self._readers = inputs, readers
@@ -49,9 +53,18 @@ class Feed:
 
     def accept(self, output: Any) -> tuple[torch.Tensor, ...]:
         """Raises for a bad batch, before anything has changed."""
-        tensors = self._inputs.unpack(output)
+        is_pair = type(output) is tuple and len(output) == 2
+        if is_pair and type(output[0]) is type(output[1]) is torch.Tensor and not current_repeats().is_here:
+            own = output
+        else:
+            own = own_samples(output, self._readers[0]._group, self._inputs._has_rows)
+        tensors = () if own is NOTHING else self._inputs.unpack(own)
         if [*map(_form_of, tensors)] != self._form:
             self._adapt_to(tensors)
+            # A DTensor's samples count once in any group.
+            if own is output and self._capacity:
+                for reader in self._readers:
+                    reader._rank_state.note_first(tensors, reader._group)
         return tensors
 
     def push(self, tensors: tuple[torch.Tensor, ...]) -> None:

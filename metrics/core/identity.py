@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...distributed.discovery import GroupLike, channel_of, is_local
+from ...distributed.discovery import GroupLike, channel_of, is_local, lasting
 from ...distributed.errors import MismatchError
 from ...distributed.exchange.channel import Channel
 from .arguments import as_text, given_arguments, is_collection, parameters_of_our_base
@@ -146,6 +146,7 @@ _lines: ContextVar["weakref.WeakKeyDictionary[Any, dict[str, _Line]]"] = Context
 def _line_at(place: str, group: GroupLike) -> _Line:
     if (by_group := _lines.get(None)) is None:
         _lines.set(by_group := weakref.WeakKeyDictionary())
+    group = lasting(group)
     # None, the default group, takes no weak reference. Nor does a bad group, which compute reports.
     lines = by_group.setdefault(group if type(group).__weakrefoffset__ else type(group), {})
     return lines.setdefault(place, _Line())

@@ -1,6 +1,7 @@
 """Metrics in ignite's style keep their state in attributes. Two decorators say how those cross ranks."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce, wraps
@@ -13,10 +14,13 @@ from ignite.metrics import Metric as IgniteMetric
 from ignite.metrics.metric import sync_all_reduce as ignites_sync_all_reduce
 
 from ...common.nested import map_tensors
+from ...distributed.data.shares import mark_of, warn_if_counted_again
 from ...distributed.discovery import channel_of
 from ...distributed.errors import MismatchError
 from ...distributed.exchange.reduce import combine
 from .identity import Identity, gather_under_tag
+from .overrides import is_ours
+from .own_samples import PASS_PLAIN, is_spread_over
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Operations = dict[str, str]
@@ -68,9 +72,12 @@ def sync_all_reduce(*attrs: str) -> Callable[[Method], Method]:
 
 def reinit__is_reduced(func: Method) -> Method:
     """For ``reset`` and ``update``. Afterwards a result that is cached in ``_result`` is None."""
+    is_users_update = func.__name__ == "update" and not is_ours(func.__module__)
 
     @wraps(func)
     def forgetting(self: Any, *args: Any, **kwargs: Any) -> None:
+        if is_users_update and args:
+            _look_at_output(self, args[0])
         func(self, *args, **kwargs)
         _note_progress(self, awaits_compute=func.__name__ != "reset")
         forget_result(self)
@@ -153,6 +160,19 @@ def _note_progress(metric: Any, awaits_compute: bool) -> None:
         state.awaits_compute = awaits_compute
 
 
+def _look_at_output(metric: Any, output: Any) -> None:
+    """A user's ``update`` gets the output as it is, so nothing keeps its samples from counting twice."""
+    if (state := vars(metric).get("_rank_state")) is None or state.awaits_compute or metric._has_terms():
+        return
+    if is_spread_over(output, metric._group):
+        warnings.warn(
+            f"{type(metric).__name__}.update is given a DTensor that other ranks of its group have too, so "
+            f"samples may count more than once. {PASS_PLAIN}",
+            stacklevel=1,
+        )
+    state.mark = mark_of(output, metric._group)
+
+
 @contextmanager
 def _reduced(metric: Any, operations: Operations, doing: str) -> Iterator[None]:
     # A decorated method may call another, which must not add the totals up again.
@@ -182,7 +202,10 @@ def _totals_over_ranks(metric: Any, operations: Operations, doing: str) -> dict[
             if not isinstance(value, Number | torch.Tensor):
                 raise TypeError(f"sync_all_reduce takes numbers and tensors, but {name} is a {type(value)}")
         on_host = map_tensors(torch.Tensor.cpu, own)
-    by_rank = gather_under_tag(channel, tag, on_host)
+    mark = metric._rank_state.mark if is_on_our_base else None
+    by_rank, marks = zip(*gather_under_tag(channel, tag, (on_host, mark)), strict=True)
+    if "sum" in operations.values():
+        warn_if_counted_again(type(metric).__name__, marks)
     return {
         name: placed_like(own[name], total_of(name, [each[name] for each in by_rank], how), metric)
         for name, how in operations.items()

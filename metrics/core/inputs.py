@@ -8,6 +8,7 @@ import torch
 
 from ..exact import product_parts, sum_over_elements
 from ..statistics import Count, NaNs, Statistic, Sum
+from .overrides import overrides
 from .tensors import rows_with_nan, unpack_pair
 
 
@@ -55,6 +56,10 @@ class Inputs:
     def widened(self) -> "Inputs":
         """Inputs that differ from these at most by a looser `check`, and so can share their batches."""
         return self
+
+    def _has_rows(self, tensor: torch.Tensor) -> bool:
+        """Whether ranks may each take some rows of it. A user's `unpack` may have the samples anywhere."""
+        return not overrides(type(self), "unpack")
 
 
 class PairBatch(Batch):

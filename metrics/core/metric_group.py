@@ -9,6 +9,7 @@ from ignite.engine import Engine
 from ignite.metrics import Metric as IgniteMetric
 
 from ...common.arguments import identity
+from ...distributed.discovery import is_local
 from .composite import Composite, common_group, takes_a_feed
 from .feed import Feed, add_to_all
 from .metric import Metric
@@ -67,14 +68,16 @@ class MetricGroup(Composite):
         return {**super().__getstate__(), "_planned_for": (), "_shared": [], "_unshared": []}
 
     def _plan(self) -> None:
-        """Members with the same transform and equal inputs get one feed."""
+        """Members with the same transform, equal inputs and the same ranks get one feed."""
         self._planned_for = tuple(self.metrics.values())
         nested = (m._operands() if isinstance(m, MetricsLambda) else [m] for m in self._planned_for)
         readers: dict[Any, list[Any]] = {}
         self._unshared = []
         for member in dict.fromkeys(member for members in nested for member in members):
             if takes_a_feed(member):
-                readers.setdefault((id(member._output_transform), member.inputs.widened()), []).append(member)
+                ranks = "local" if is_local(member._group) else member._group
+                key = id(member._output_transform), member.inputs.widened(), ranks
+                readers.setdefault(key, []).append(member)
             else:
                 self._unshared.append(member)
         self._shared = []

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from ...common.nested import map_tensors
+from ...distributed.data.shares import mark_of, warn_if_counted_again
+from ...distributed.discovery import GroupLike
 from ...distributed.exchange.channel import Channel
 from ..statistics import Statistic
 from ..statistics.base import Additive
@@ -84,7 +86,10 @@ class State:
         merged: The state of all ranks, while a composite that has fetched it computes.
         awaits_compute: Whether it has had an update since its last result. None if nothing has told.
         reset_by: The serial of the running average's window that began it, if one did.
+        mark: Of its first batch, where another rank of its group may have been given the same one.
     """
+
+    mark: str | None = None
 
     def __init__(self, restored: Snapshot | None = None, carried: Snapshot | None = None) -> None:
         self.restored, self.carried = restored, carried
@@ -103,6 +108,11 @@ class State:
 
     def expect_from(self, feed: Holder, layout: str) -> None:
         self.feeds[feed], self.layout, self.awaits_compute = None, layout, True
+
+    def note_first(self, inputs: Any, group: GroupLike) -> None:
+        # A running average begins anew at each step, and is the same however often each sample counts.
+        if not self.awaits_compute and self.mark is None and self.reset_by is None:
+            self.mark = mark_of(inputs, group)
 
     def add(self, terms: Mapping[str, Statistic]) -> None:
         for name, statistic in terms.items():
@@ -152,7 +162,7 @@ class State:
 def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channel: Channel) -> list[Snapshot]:
     """Merges each of the states over all ranks, in one exchange."""
     tables, gathered, facts = {}, {}, {}
-    names = [f"the inputs of {name}{f' ({i + 1})' if i else ''}" for i, name in enumerate(names)]
+    subjects = [f"the inputs of {name}{f' ({i + 1})' if i else ''}" for i, name in enumerate(names)]
     with channel.guard(tag):
         for index, state in enumerate(states):
             own = state.snapshot(with_restored=channel.rank == 0)
@@ -160,17 +170,20 @@ def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channe
             if own.gathered:
                 gathered[index] = own.gathered
             if own.layout is not None:
-                facts[names[index]] = own.layout
+                facts[subjects[index]] = own.layout
+            if state.mark is not None:
+                gathered[f"mark {index}"] = state.mark
     restored = [int(state.restored.tables.get("count:Count", 0)) if state.restored else 0 for state in states]
     facts["the number of samples in the loaded state"] = ", ".join(map(str, restored))
 
     sums, by_rank, agreed = channel.merge(tag, tables, gathered or None, facts)
-    merged = [Snapshot(agreed.get(name)) for name in names]
+    merged = [Snapshot(agreed.get(subject)) for subject in subjects]
     for key, table in sums.items():
         index, _, key = key.partition("/")
         merged[int(index)].tables[key] = table
     if any(by_rank):
         for index, snapshot in enumerate(merged):
+            warn_if_counted_again(names[index], [(value or {}).get(f"mark {index}") for value in by_rank])
             parts = [(value or {}).get(index, {}) for value in by_rank]
             snapshot.gathered = _merge_gathered(parts)
             for key in (key for key in snapshot.gathered if issubclass(kind_of(key), Flag)):

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...distributed.backends.torch.dtensors import awaited, is_dtensor
+from .own_samples import PASS_PLAIN
+
 PICK_IT_OUT = "Pick it out before update, or by output_transform if the metric is attached to an engine."
 
 
@@ -44,9 +47,13 @@ def as_batch(value: Any, name: str) -> Tensor:
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
+    if type(value) is Tensor:
+        return value
+    if is_dtensor(value):
+        raise TypeError(f"{name} is a DTensor, which a metric takes only as its input itself. {PASS_PLAIN}")
     if isinstance(value, Tensor):
         # A subclass such as MONAI's MetaTensor would carry its metadata through every operation.
-        return value if type(value) is Tensor else value.detach().as_subclass(Tensor)
+        return awaited(value).detach().as_subclass(Tensor)
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
         samples = [as_tensor(item, name) for item in value]
         if len(shapes := {tuple(sample.shape) for sample in samples}) > 1:

@@ -13,6 +13,7 @@ from ..core.feed import WITHOUT_FLOAT64
 from ..core.ignite_style import value_of
 from ..core.inputs import Batch, Inputs
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.own_samples import NOTHING, own_samples
 from ..core.saving import is_ignites, is_one_ranks
 from ..core.settings import own_total
 from ..core.state import State
@@ -33,6 +34,9 @@ class _Values(Inputs):
         if not tensors[0].numel():
             raise ValueError(f"Each sample must have at least one element, got {tuple(tensors[0].shape)}")
         return shape_in_words(tensors[0].shape[1:])
+
+    def _has_rows(self, tensor: torch.Tensor) -> bool:
+        return tensor.ndim > 1
 
 
 class _MeanOfValues(Metric):
@@ -125,6 +129,9 @@ class VariableAccumulation(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def update(self, output: Any) -> None:
+        # op need not treat rows apart.
+        if (output := own_samples(output, self._group, has_rows=lambda _: False)) is NOTHING:
+            return
         value = as_value(output, "The output").detach()
         if not value.numel():
             return

@@ -12,6 +12,7 @@ from ...distributed.discovery import GroupLike
 from ..core.inputs import Batch, Inputs, shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.order import Places, data_set_order
+from ..core.own_samples import NOTHING, own_samples
 from ..core.state import State
 from ..core.tensors import rows_with_nan, unpack_pair
 from ..statistics import NaNs, Samples
@@ -101,6 +102,8 @@ class EpochMetric(Metric):
         self._wants_trial = self._check_compute_fn
 
     def update(self, output: Any) -> None:
+        if (output := own_samples(output, self._group, self.inputs._has_rows)) is NOTHING:
+            return
         if self._keeps_order:
             y_pred, y = unpack_pair(output)
             places, following = self._places.of_next(len(y), self._group)

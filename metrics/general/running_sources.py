@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from ignite.metrics import Metric as IgniteMetric
 
-from ...distributed.discovery import GroupLike
+from ...distributed.discovery import GroupLike, lasting
 from ..core.composite import Composite, common_group
 from ..core.inputs import Batch, Inputs
 from ..core.metric import Device, Metric, Terms, Totals
@@ -38,6 +38,9 @@ class _WeightedValues(Inputs):
     def check(self, *tensors: torch.Tensor) -> str:
         shape = tensors[0].shape[1:]
         return shape_in_words(shape) + (" (without per_sample=True)" if shape and not self.per_sample else "")
+
+    def _has_rows(self, tensor: torch.Tensor) -> bool:
+        return self.per_sample
 
 
 class OutputMean(Metric):
@@ -112,6 +115,6 @@ def _put_in_group(metric: IgniteMetric, group: GroupLike) -> None:
     name = type(metric).__name__
     if not isinstance(metric, Metric):
         raise ValueError(f"group cannot be given for ignite's {name}, which synchronises itself")
-    if metric._group is not None and metric._group is not group:
+    if metric._group is not None and lasting(metric._group) is not lasting(group):
         raise ValueError(f"group was given twice. Give it to RunningAverage or to {name}.")
     metric._group = group

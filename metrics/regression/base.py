@@ -7,6 +7,7 @@ import torch
 
 from ..core.ignite_style import reinit__is_reduced
 from ..core.metric import Metric
+from ..core.own_samples import NOTHING, own_samples
 from .inputs import Scalars
 
 
@@ -17,6 +18,8 @@ class _BaseRegression(Metric):
 
     @reinit__is_reduced
     def update(self, output: Any) -> None:
+        if (output := own_samples(output, self._group, self.inputs._has_rows)) is NOTHING:
+            return
         tensors = self.inputs.unpack(output)
         self.inputs.check(*tensors)
         # Differences of unsigned integers would wrap around.

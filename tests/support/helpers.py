@@ -1,10 +1,12 @@
 """Small things that many tests use, inside and outside the ranks."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -48,6 +50,18 @@ def run_python(*arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environ, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def rise_in_memory(work):
+    """In MiB, from the kernel's high-water mark."""
+
+    def status(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
 
 
 def free_port():

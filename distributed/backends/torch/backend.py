@@ -23,6 +23,7 @@ from ..waits import Wait
 from . import network, waits
 from .gradients import HookState, ProcessGroupAverager, average_bucket_in_rank_order
 from .link import Link
+from .meshes import group_of_mesh, is_mesh
 from .placement import Placement
 
 _backends: "weakref.WeakKeyDictionary[Any, TorchBackend]" = weakref.WeakKeyDictionary()
@@ -60,6 +61,10 @@ class TorchBackend(Backend):
     @property
     def job(self) -> Backend:
         return current() or self
+
+    @property
+    def job_ranks(self) -> list[int]:
+        return dist.get_process_group_ranks(self._group())
 
     def gather(self, data: np.ndarray) -> Pending:
         rows = np.empty((self.size, len(data)), np.uint8)
@@ -142,6 +147,8 @@ def from_group(group: object) -> Backend | None:
         return None
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"Rank {dist.get_rank()} is not a member of the process group that it was given")
+    if is_mesh(group):
+        group = group_of_mesh(group)
     if not isinstance(group, dist.ProcessGroup):
         return None
     if group not in _backends:

@@ -1,20 +1,44 @@
-"""Tells the tensors of sharded models from ordinary ones."""
+"""Which part of a DTensor a rank holds."""
 
-import sys
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 
-def is_distributed_tensor(value: object) -> bool:
-    """Whether it is a DTensor or a ShardedTensor. None can exist before its module is imported."""
-    kinds = {
-        "torch.distributed.tensor": "DTensor",
-        "torch.distributed._shard.sharded_tensor": "ShardedTensor",
-    }
-    return isinstance(value, tuple(getattr(sys.modules.get(path), name, ()) for path, name in kinds.items()))
+from .dtensors import is_dtensor
 
 
-def is_shard(value: Any) -> bool:
-    """Whether this process holds only a part of that tensor."""
-    if not is_distributed_tensor(value):
+def offsets_of(tensor: Any) -> tuple[int, ...]:
+    """Where its local part lies in the whole."""
+    return tuple(tensor.__create_chunk_list__()[0].offsets) if is_dtensor(tensor) else (0,) * tensor.ndim
+
+
+def is_first_replica(dtensor: Any) -> bool:
+    """Of the ranks of its mesh that hold the same part, just one is the first."""
+    if (coordinate := dtensor.device_mesh.get_coordinate()) is None:
         return False
-    return not hasattr(value, "to_local") or value.to_local().shape != value.shape
+    places = zip(dtensor.placements, coordinate, strict=True)
+    return not any(placement.is_replicate() and index for placement, index in places)
+
+
+def reduced(dtensor: Any) -> Any:
+    """With any pending sum carried out. Every rank of its mesh calls it."""
+    from torch.distributed.tensor import Replicate
+
+    placements = tuple(Replicate() if each.is_partial() else each for each in dtensor.placements)
+    return dtensor if placements == dtensor.placements else dtensor.redistribute(placements=placements)
+
+
+def empty_beside(dtensor: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """A new DTensor that is sharded like that one, along the dimensions that are as long."""
+    from torch.distributed.tensor import Replicate, empty
+
+    if tuple(shape) == dtensor.shape and not any(each.is_partial() for each in dtensor.placements):
+        return torch.empty_like(dtensor, dtype=dtype)
+
+    def fits(placement: Any) -> bool:
+        dim = getattr(placement, "dim", None)
+        return dim is not None and len(shape) == dtensor.ndim and shape[dim] == dtensor.shape[dim]
+
+    placements = [each if fits(each) else Replicate() for each in dtensor.placements]
+    return empty(tuple(shape), dtype=dtype, device_mesh=dtensor.device_mesh, placements=placements)

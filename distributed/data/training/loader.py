@@ -193,6 +193,7 @@ class TrainPass:
 
     def __init__(self, loader: TrainLoader, place: Place, batches: Iterator[tuple[Any, Place]]) -> None:
         self.loader, self.place, self._batches = loader, place, batches
+        self._share = loader._new_share()
 
     def __iter__(self) -> "TrainPass":
         return self
@@ -209,6 +210,8 @@ class TrainPass:
                 loader._reached(self.place)
             raise
         loader._reached(self.place)
+        if self._share is not None:
+            self._share.note(batch)
         return loader._on_device(batch)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ....common.nested import leaves, map_tensors
+from ....distributed.backends.torch.dtensors import local_part
 from ....distributed.exchange import wire
 from ....distributed.exchange.broadcast import broadcast
 from ....distributed.exchange.channel import Channel
@@ -21,7 +22,7 @@ def digest(state: Any) -> str:
     """Unlike the wire's, it takes any state, and does not make a sparse tensor dense."""
     total = hashlib.sha256()
     for keys, leaf in leaves(state, _is_flat):
-        total.update(repr(keys).encode() + _bytes_of(leaf))
+        total.update(repr(keys).encode() + _bytes_of(local_part(leaf)))
     return total.hexdigest()[:24]
 
 

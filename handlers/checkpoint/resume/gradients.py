@@ -11,9 +11,13 @@ from typing import Any
 
 import torch
 from torch.amp import GradScaler  # pyright: ignore[reportPrivateImportUsage]
+from torch.nn import Module
 from torch.optim import Optimizer
 
+from ....distributed.backends.torch.dtensors import is_dtensor, local_part
+from ....distributed.backends.torch.sharded_modules import holds_back_gradients
 from ....distributed.exchange.channel import Channel
+from ..fitting import fitted
 from .differences import send_to_writer, unlike_the_writers, unpack
 from .parameters import all_parameters, first_names, of_kind, optimized_by
 
@@ -46,7 +50,12 @@ def capture_gradients(
         for key, name in first_names(parameters).items()
         if parameters[name].is_leaf
     }
-    own = unlike_the_writers(gradients, channel, writer, tag)
+    sharded = {name: each for name, each in gradients.items() if is_dtensor(parameters[name])}
+    own = unlike_the_writers(
+        {name: gradients[name] for name in gradients if name not in sharded}, channel, writer, tag
+    )
+    if sharded:
+        gradients |= _without_cleared(sharded, objects, channel, tag)
     return {
         "writer": {name: each for name, each in gradients.items() if each is not None},
         "frozen": [name for name in gradients if not parameters[name].requires_grad],
@@ -54,14 +63,20 @@ def capture_gradients(
     }
 
 
+def fitted_gradients(objects: Mapping[str, Any], saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Reads this rank's part of those that a sharded checkpoint has yet to give."""
+    stored = {name: each for name, each in saved["writer"].items() if not isinstance(each, torch.Tensor)}
+    return {**saved, "writer": saved["writer"] | _fitted(stored, objects)}
+
+
 def restore_gradients(
     objects: Mapping[str, Any], saved: Mapping[str, Any], saved_size: int, channel: Channel
 ) -> None:
-    if saved_size == channel.size:
+    parameters = all_parameters(objects)
+    if saved_size == channel.size and not any(map(is_dtensor, parameters.values())):
         gradients = saved["writer"] | unpack(saved["by_rank"].get(channel.rank))
     else:
-        gradients = _mean_over_ranks(saved, saved_size, channel.size)
-    parameters = all_parameters(objects)
+        gradients = _fitted(_mean_over_ranks(saved, saved_size, channel.size), objects)
     # One that the script has frozen since must not be stepped.
     restored = {
         id(parameter): gradients[name]
@@ -77,6 +92,30 @@ def restore_gradients(
             scaler.scale(torch.zeros((), device=device))
 
 
+def _fitted(gradients: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[str, Any]:
+    return fitted(gradients, {(name,): each for name, each in all_parameters(objects).items()})
+
+
+def _without_cleared(
+    gradients: Mapping[str, Any], objects: Mapping[str, Any], channel: Channel, tag: str
+) -> dict[str, Any]:
+    """Of sharded parameters. A gradient is cleared only if it is zero on every rank."""
+    tensors = {name: each for name, each in gradients.items() if isinstance(each, torch.Tensor)}
+    parts = (part for model in of_kind(objects, Module).values() for part in model.modules())
+    nonzero = [name for name, each in tensors.items() if local_part(each).any()]
+    by_rank, held_back = zip(
+        *channel.gather(tag, (nonzero, any(map(holds_back_gradients, parts)))), strict=True
+    )
+    if any(held_back):
+        warnings.warn(
+            "Checkpoint cannot save the gradients that fully_shard holds back while it does not reduce them, "
+            "so after a resume from this step the accumulation lacks its earlier batches. Save where the "
+            "optimizer has just stepped, or leave set_requires_gradient_sync and set_requires_all_reduce on.",
+            stacklevel=1,
+        )
+    return dict.fromkeys(tensors.keys() - set().union(*by_rank), _CLEARED)
+
+
 def _innermost(optimizer: Optimizer) -> Optimizer:
     """A wrapper such as accelerate's is called at every batch, and steps the real one now and then."""
     inner = vars(optimizer).get("optimizer")
@@ -88,18 +127,25 @@ def _mark_spent(optimizer: Optimizer, *_: Any) -> None:
         return
     for parameter in optimized_by(optimizer):
         if (gradient := parameter.grad) is not None:
-            vars(gradient).setdefault(_MARKS, {})[id(optimizer)] = gradient._version
+            vars(gradient).setdefault(_MARKS, {})[id(optimizer)] = _version_of(gradient)
+
+
+def _version_of(gradient: torch.Tensor) -> tuple[int, int]:
+    """fully_shard adds to a DTensor's local part, which the DTensor's own count does not show."""
+    return gradient._version, local_part(gradient)._version
 
 
 def _to_save(gradient: torch.Tensor | None, owners: list[int]) -> torch.Tensor | str | None:
     if gradient is None:
         return None
     marks = vars(gradient).get(_MARKS, {})
-    is_spent = bool(owners) and all(marks.get(owner) == gradient._version for owner in owners)
+    is_spent = bool(owners) and all(marks.get(owner) == _version_of(gradient) for owner in owners)
     if gradient.layout != torch.strided:
         return None if is_spent else gradient.detach().cpu()
     if is_spent:
         return _CLEARED
+    if is_dtensor(gradient):
+        return gradient.detach()
     # torch.save would write the whole of DDP's bucket for a view of it.
     is_view = gradient.device.type == "cpu" and gradient.untyped_storage().nbytes() > gradient.nbytes
     on_host = gradient.detach().to("cpu", copy=is_view)

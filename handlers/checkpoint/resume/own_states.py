@@ -8,12 +8,16 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from ....common.nested import spell
+from ....common.nested import leaves, map_leaves, map_tensors, spell
+from ....distributed.backends.torch.dtensors import is_dtensor
 from ....distributed.exchange.channel import Channel
 from ....distributed.models.drift import sample_among
 from .. import payload
 from .differences import digest, send_to_writer, unlike_the_writers, unpack
 from .parameters import of_kind, optimized_by
+
+# In a rank's own state, it stands for a DTensor. Those are in the payload, whole.
+_IN_PAYLOAD = "instep: a DTensor"
 
 
 def capture_own_states(
@@ -104,11 +108,20 @@ def _sample_trained(objects: Mapping[str, Any]) -> dict[str, str]:
 def _own_part(each: Any, state: Any) -> Any:
     """Parameters and optimizers are the writer's, and buffers are in `rank_state`."""
     if isinstance(each, Module):
-        return {key: value for key, value in state.items() if key.endswith("_extra_state")}
-    return None if isinstance(each, Optimizer) or payload.is_consolidated(each) else state
+        state = {key: value for key, value in state.items() if key.endswith("_extra_state")}
+    elif isinstance(each, Optimizer) or payload.is_consolidated(each):
+        return None
+    return map_tensors(lambda tensor: _IN_PAYLOAD if is_dtensor(tensor) else tensor, state)
 
 
 def _joined(each: Any, writers: Any, own: Any) -> Any:
+    places = (keys for keys, _ in leaves(own))
+
+    def filled(leaf: Any) -> Any:
+        keys = next(places)
+        return payload.state_at(writers, keys) if isinstance(leaf, str) and leaf == _IN_PAYLOAD else leaf
+
+    own = map_leaves(filled, own)
     if not isinstance(each, Module):
         return own
     # A copy keeps the modules' versions.

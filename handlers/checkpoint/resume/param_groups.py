@@ -5,7 +5,7 @@ torch loads a state by position, and only into groups of the same sizes. Here it
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -28,6 +28,17 @@ def capture_groups(objects: Mapping[str, Any], script: Script) -> dict[str, Any]
         }
         for place, optimizer in of_kind(objects, Optimizer).items()
     }
+
+
+def saved_order(objects: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, list[torch.Tensor | None]]:
+    """Each optimizer's parameters as they were saved: by name, or else by position."""
+    by_name, orders = model_parameters(objects), {}
+    for place, optimizer in of_kind(objects, Optimizer).items():
+        if place in saved:
+            names = list(chain(*saved[place]["now"]))
+            present = chain(optimized_by(optimizer), repeat(None))
+            orders[place] = [by_name.get(name, each) for name, each in zip(names, present, strict=False)]
+    return orders
 
 
 class Regrouping:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ....common.generators import generator_states, set_generator_states
 from ....distributed.backends.base import Backend
 from ....distributed.backends.devices import generator_state, set_generator_state
+from ....distributed.backends.torch.dtensors import is_dtensor
 from ....distributed.exchange import wire
 from ....distributed.exchange.channel import Channel
 from ...engine.stopping import logger
@@ -82,6 +83,7 @@ def _buffers(objects: Mapping[str, Any], with_broadcast: bool) -> dict[str, torc
         for place, model in objects_in(objects)
         if isinstance(model, Module) and (with_broadcast or not _broadcasts_buffers(model))
         for name, buffer in model.named_buffers()
+        if not is_dtensor(buffer)
     }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ....common.nested import leaves
+from ....distributed.backends.torch.dtensors import is_distributed_tensor
 from ....distributed.exchange.channel import Channel
 from ...engine.run import Run
 from .. import payload
@@ -96,6 +97,8 @@ def _small_entries(values: Mapping[Any, Any]) -> dict[Any, Any]:
 def _is_small(value: Any) -> bool:
     elements = 0
     for keys, leaf in leaves(value, is_leaf=lambda part: not isinstance(part, Mapping | list | tuple)):
+        if is_distributed_tensor(leaf):
+            return False
         is_tensor = isinstance(leaf, torch.Tensor)
         is_plain = leaf is None or isinstance(leaf, str | int | float | np.integer | np.floating)
         elements += leaf.numel() if is_tensor else 1

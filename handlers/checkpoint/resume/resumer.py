@@ -15,6 +15,7 @@ from ignite.engine import Engine, EventEnum, Events
 from ignite.handlers import FastaiLRFinder
 
 from ....common.nested import spell
+from ....common.urls import redacted
 from ....distributed.discovery import GroupLike, channel_of
 from ....distributed.exchange.channel import Channel
 from ....distributed.exchange.long_work import long_work
@@ -24,15 +25,17 @@ from ...engine.progress import Progress
 from ...engine.run import Run
 from ...engine.stopping import StopReason, logger
 from .. import payload
+from ..fitting import fitted_to
 from ..stores.base import Contents
 from .companions import companions_of, restore_companions
 from .data import rewind_data
-from .gradients import restore_gradients
+from .gradients import fitted_gradients, restore_gradients
 from .hyperparameters import hyperparameters_now, warn_of_overruled
 from .next_step import RepeatedStart
 from .objects import SavedObjects
 from .observer import Observer
 from .own_states import with_own_states
+from .param_groups import saved_order
 from .rank_state import restore_rank_state
 from .record import NO_RECORD, restore_results
 from .rewind import complete_epoch, progress_from, progress_in, rewind_engine
@@ -117,6 +120,11 @@ class Resumer:
             path, contents = fetched
             self._record = record = contents.record or NO_RECORD
             objects, pairs = self._objects(), self._own_pairs(contents, channel)
+            if "gradients" in record:
+                self._record = record = {
+                    **record,
+                    "gradients": fitted_gradients(objects, record["gradients"]),
+                }
             saved = next(state for each, state in pairs.values() if each is trainer)
             others = {place: pair for place, pair in pairs.items() if pair[0] is not trainer}
             self._saved = _Saved(
@@ -131,15 +139,20 @@ class Resumer:
         channel.gather(_TAG)
         if channel.rank == 0:
             message = "Checkpoint resumes from %s, at epoch %d, iteration %d"
-            logger.info(message, path, progress.epoch, progress.iteration)
+            logger.info(message, redacted(path), progress.epoch, progress.iteration)
 
     def _own_pairs(self, contents: Contents, channel: Channel) -> dict[str, tuple[Any, Any]]:
-        """Each object and this rank's state of it, by place."""
-        places = (spell(place) for place, _ in payload.objects_in(self._objects()))
-        pairs = dict(zip(places, payload.pair_up(self._objects(), contents.payload), strict=True))
-        if (own := self._record.get("own_states")) is None:
-            return pairs
-        return with_own_states(pairs, own, len(self._record["ranks"]), channel, _TAG)
+        """Each object and this rank's state of it, or part of that, by place."""
+        objects, record = self._objects(), self._record
+        places = (spell(place) for place, _ in payload.objects_in(objects))
+        pairs = dict(zip(places, payload.pair_up(objects, contents.payload), strict=True))
+        if (own := record.get("own_states")) is not None:
+            pairs = with_own_states(pairs, own, len(record["ranks"]), channel, _TAG)
+        orders, among_sharded = saved_order(objects, record.get("groups", {})), payload.any_sharded(objects)
+        return {
+            place: (each, fitted_to(each, state, among_sharded, orders.get(place)))
+            for place, (each, state) in pairs.items()
+        }
 
     def _go_on(self, trainer: Engine) -> None:
         if (progress := self.resumed_at) is None or self._saved is None:

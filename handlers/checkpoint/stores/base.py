@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -62,21 +61,22 @@ class Listing:
 
 
 class Store(ABC):
-    """A place for checkpoints. Every rank calls `load`, and only the rank that writes calls the rest.
+    """A place for checkpoints. All ranks call the methods that take a channel, and the writer the rest.
 
     Attributes:
         save_handler: What the user sees as ``Checkpoint.save_handler``.
         writer: The rank that must write, if the place itself says so.
         can_resume: It keeps labels and records, and gives them back.
+        is_plain_folder: None of the user's code stands between it and its files.
     """
 
     save_handler: Callable[..., Any]
     writer: int | None = None
-    can_resume = False
+    can_resume = is_plain_folder = False
 
     @abstractmethod
-    def save(self, contents: Contents, label: Label, metadata: Mapping[str, Any]) -> "Future[None]":
-        """Once the result is there, the checkpoint is safe. ``metadata`` is ignite's, for users' handlers."""
+    def save(self, contents: Contents, label: Label, metadata: Mapping[str, Any]) -> None:
+        """On return it is safe. ``metadata`` is ignite's. Any thread may call this, and `remove`."""
 
     @abstractmethod
     def load(self, filename: str, channel: Channel, writer: int, tag: str) -> Contents:
@@ -86,11 +86,11 @@ class Store(ABC):
     def list(self, naming: Naming) -> Listing: ...
 
     @abstractmethod
-    def verify(self, filename: str) -> None:
-        """Raises `DamagedFileError` unless it is as it was written."""
+    def verify(self, filename: str, channel: Channel, writer: int, tag: str) -> None:
+        """Raises `DamagedFileError` on all ranks unless it is as it was written."""
 
     @abstractmethod
-    def remove(self, filename: str) -> None: ...
+    def remove(self, filename: str, series: str) -> None: ...
 
     @abstractmethod
     def locate(self, filename: str) -> Path | str:
@@ -106,10 +106,3 @@ class Store(ABC):
     def new_from_other_jobs(self, naming: Naming, job: str) -> Sequence[str]:
         """The checkpoints of the series that other jobs have written since this store last looked."""
         return []
-
-
-def finished() -> "Future[None]":
-    """What `Store.save` returns when it has waited itself."""
-    future: Future[None] = Future()
-    future.set_result(None)
-    return future

@@ -2,23 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from typing import Any
 
 from ignite.handlers.checkpoint import BaseSaveHandler
 
 from ....distributed.exchange.channel import Channel
 from ..naming import Naming
-from .base import Contents, Label, Listing, Store, finished
+from .base import Contents, Label, Listing, Store
 
 
 class CallbackStore(Store):
     def __init__(self, save_handler: Callable[..., Any]) -> None:
         self.save_handler = save_handler
 
-    def save(self, contents: Contents, label: Label, metadata: Mapping[str, Any]) -> "Future[None]":
+    def save(self, contents: Contents, label: Label, metadata: Mapping[str, Any]) -> None:
         call_saver(self.save_handler, contents.payload, label.filename, metadata)
-        return finished()
 
     def load(self, filename: str, channel: Channel, writer: int, tag: str) -> Contents:
         raise self._cannot_read(filename)
@@ -26,10 +24,10 @@ class CallbackStore(Store):
     def list(self, naming: Naming) -> Listing:
         return Listing()
 
-    def verify(self, filename: str) -> None:
+    def verify(self, filename: str, channel: Channel, writer: int, tag: str) -> None:
         raise self._cannot_read(filename)
 
-    def remove(self, filename: str) -> None:
+    def remove(self, filename: str, series: str) -> None:
         if isinstance(self.save_handler, BaseSaveHandler):
             self.save_handler.remove(filename)
 

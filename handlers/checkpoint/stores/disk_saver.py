@@ -4,7 +4,6 @@ import io
 import os
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from ignite.handlers.checkpoint import BaseSaveHandler
 
 from ....common.arguments import check_int
+from ....common.urls import is_url
 from ....distributed.discovery import running_backend
 from . import zip_format
 from .folders import folder_at
@@ -101,9 +101,13 @@ class DiskSaver(BaseSaveHandler):
         return backend is None or backend.rank == self.save_on_rank
 
     def _visible_checkpoints(self) -> list[str]:
-        with suppress(OSError):
+        try:
             return sorted(name for name in self._folder.entries() if name.endswith(".pt"))
-        return []
+        except OSError:
+            # A store that does not answer is not empty. The other ranks need no access.
+            if is_url(self.dirname) and self._is_writer():
+                raise
+            return []
 
     def _make_folder(self) -> None:
         if self._create_dir:

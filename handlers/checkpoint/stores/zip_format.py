@@ -17,13 +17,14 @@ from typing import IO, Any
 import torch
 from torch.utils.serialization import config
 
+from ....common.streams import RangeStream
 from ....common.urls import redacted
 from .base import Contents, DamagedFileError, Label
 from .folders import Folder
 
 VERSION = 2
 _LABEL, _RECORD = "instep/label.json", "instep/run.pt"
-_READ_BYTES = 1 << 22
+_READ_BYTES = 1 << 23
 _FOLDER_ATTRIBUTE = 0x10
 # torch's format before the zip file begins with this pickled number.
 _LEGACY_START = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
@@ -60,9 +61,10 @@ def write(
 def read_label(folder: Folder, name: str) -> Label | None:
     """None for a file that ignite or plain ``torch.save`` wrote."""
     with folder.open(name) as file, _blaming(_place(folder, name)):
-        text = _read_member(file, _LABEL)
-    if text is None:
-        return None
+        if (member := _find_member(file, _LABEL)) is None:
+            return None
+        with zipfile.ZipFile(file) as archive:
+            text = archive.read(member)
     fields = json.loads(text)
     if (version := fields.pop("version")) not in range(1, VERSION + 1):
         raise ValueError(f"{_place(folder, name)} has format version {version}. Upgrade instep to use it.")
@@ -102,8 +104,20 @@ def read_payload(folder: Folder, name: str) -> Any:
 
 def read_stream(file: IO[bytes], place: str) -> Contents:
     """``place`` names it in errors."""
-    payload, record = _load(file, place), _read_member(file, _RECORD)
-    return Contents(payload, None if record is None else _load(io.BytesIO(record), place))
+    payload = _load(file, place)
+    if (member := _find_member(file, _RECORD)) is None:
+        return Contents(payload, None)
+    file.seek(0)
+    reader: Any = torch._C.PyTorchFileReader(file)
+    offset = reader.get_record_offset(_RECORD)
+
+    def fetch(start: int, count: int) -> bytes:
+        file.seek(offset + start)
+        return file.read(min(count, _READ_BYTES))
+
+    # In place, since with gradients it is as large as the model.
+    with RangeStream(member.file_size, fetch) as record:
+        return Contents(payload, _load(record, place))
 
 
 def _load(file: IO[bytes], place: str) -> Any:
@@ -119,11 +133,13 @@ def _place(folder: Folder, name: str) -> str:
     return redacted(folder.locate(name))
 
 
-def _read_member(file: IO[bytes], name: str) -> bytes | None:
+def _find_member(file: IO[bytes], name: str) -> zipfile.ZipInfo | None:
     if _is_legacy(file):
         return None
     with _open_archive(file) as archive:
-        return archive.read(_member(archive, name)) if _member(archive, name) in archive.namelist() else None
+        # torch puts all members in one top folder.
+        members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+    return members.get(name)
 
 
 def _open_archive(file: IO[bytes]) -> zipfile.ZipFile:
@@ -132,11 +148,6 @@ def _open_archive(file: IO[bytes]) -> zipfile.ZipFile:
     if min((each.header_offset for each in archive.infolist()), default=0) != 0:
         raise ValueError("its end is missing")
     return archive
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> str:
-    """torch wants all members in one top folder."""
-    return f"{archive.namelist()[0].partition('/')[0]}/{name}"
 
 
 def _is_legacy(file: IO[bytes]) -> bool:
@@ -150,7 +161,9 @@ def _blaming(place: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_the_system = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-        if is_the_system or isinstance(error, MemoryError):
-            raise
+        # zipfile calls a file that it fails to read "not a zip file".
+        cause = error.__context__ if isinstance(error, zipfile.BadZipFile) else error
+        is_the_system = isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL)
+        if cause is not None and (is_the_system or isinstance(cause, MemoryError)):
+            raise cause from None
         raise DamagedFileError(f"{place} is damaged ({error})") from error

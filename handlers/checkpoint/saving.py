@@ -1,0 +1,238 @@
+"""One checkpoint, from the objects' states to the removal of the files that it replaces."""
+
+import copy
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ...common.nested import map_leaves, map_tensors
+from ...distributed.errors import describe_error
+from ...distributed.exchange.long_work import long_work
+from ..engine.run import Run
+from ..engine.stopping import logger
+from . import payload
+from .host_copy import Buffers, Copier, once_each
+from .layout import Layout
+from .resume.record import capture_record, find_nan_in_record, find_unloadable_in_record
+from .retention import state_of
+from .series import Series
+from .stores.base import Contents
+from .stores.sharded import Draft, Shard
+
+# A network file system may list a folder as it was a minute ago.
+_SECONDS_UNTIL_SEEN = 120.0
+# For the other ranks' parts, after an exception.
+_SECONDS_OF_GRACE = 10.0
+
+
+@dataclass(frozen=True)
+class Save:
+    """What is to be saved. ``step``, ``score`` and ``sharded`` are the same on all ranks."""
+
+    objects: Mapping[str, Any]
+    trainer: Run | None
+    step: float | None
+    score: float | None
+    include_self: bool
+    job: str
+    sharded: bool | None
+
+
+class Saving:
+    """Every rank builds it, and then calls `finish`. With ``buffers``, a thread does the work meanwhile.
+
+    The work has two stages. Each rank checks its part for NaN, and writes it if the save is sharded. Then
+    the writer commits. Neither stage communicates.
+    """
+
+    @long_work("saving a checkpoint")
+    def __init__(self, series: Series, save: Save, serial: int, buffers: Buffers | None) -> None:
+        self._series, self._save = series, replace(save, objects=payload.pinned(save.objects))
+        self._item = series.item(save.step, save.score)
+        self._before = series.kept.items
+        self._staying, self._going = series.retention.split(self._before, self._item)
+        self._label = series.label(serial, save.step, save.score, save.job)
+        self._part: Future[str | None] = Future()
+        self._commit: Future[list[str]] = Future()
+        self._draft: Draft | None = None
+        self._thread: threading.Thread | None = None
+        self._states: Any = None
+        channel = series.channel
+        with channel.guard(series.tag):
+            is_sharded, self._states, self._record = self._capture(buffers)
+            # No file may change until every rank is known to have got this far.
+            channel.gather(series.tag)
+            if is_sharded:
+                self._draft = series.store_for_shards().draft(self._label, channel, series.writer, series.tag)
+            if buffers is not None:
+                self._start_thread()
+
+    def progress(self) -> tuple[bool, bool, bool]:
+        """Whether this rank's part is done, whether it is unfit, and whether all of its work is done."""
+        is_done = self._part.done()
+        return is_done, is_done and self._is_unfit, not (self._thread and self._thread.is_alive())
+
+    @long_work("saving a checkpoint")
+    def finish(self) -> bool:
+        """Returns whether the checkpoint was written, and raises on all ranks if that failed."""
+        series, texts = self._series, []
+        try:
+            with series.channel.guard(series.tag):
+                if nan := self._finish_parts():
+                    texts = [f"Checkpoint does not save {self._label.filename}: there is NaN in {nan}"]
+                else:
+                    texts = series.from_writer(self._finish_commit() if series.is_writer else None)
+        finally:
+            self._let_go()
+        if not nan:
+            # Unless the user has reset or loaded the list meanwhile.
+            if series.kept.items is self._before:
+                series.kept.items = self._staying
+            series.kept.serial = self._label.serial
+        for text in texts:
+            warnings.warn(text, stacklevel=1)
+        return not nan
+
+    @long_work("saving a checkpoint")
+    def wait_alone(self) -> None:
+        """After an exception, when the other ranks cannot be asked. `finish` may still follow."""
+        if self._thread is not None:
+            self._part.exception()
+            self._give_up_in(_SECONDS_OF_GRACE)
+            self._thread.join()
+
+    def _capture(self, buffers: Buffers | None) -> tuple[bool, Any, Any]:
+        series, save, record = self._series, self._save, None
+        ranks = series.channel, series.writer, series.tag
+        states = payload.collect(save.objects, series.writer, series.channel.rank)
+        layout = Layout(save.objects, states, *ranks)
+        is_sharded = layout.has_dtensors if save.sharded is None else save.sharded
+        if is_sharded:
+            series.store_for_shards()
+        if save.trainer is not None and series.store.can_resume:
+            record = capture_record(save.trainer, save.objects, states, *ranks)
+        if is_sharded:
+            states = layout.cut(states, "to_save", with_ordinary=True)
+            record = layout.cut(record, "run", with_ordinary=False)
+        elif layout.has_dtensors:
+            states, record = layout.gather((states, record))
+        if not (is_sharded or series.is_writer):
+            return False, None, None
+        if buffers is None:
+            return is_sharded, *map_tensors(once_each(lambda tensor: tensor.cpu()), (states, record))
+        # The user's own code may keep what it is given.
+        copier = (buffers if series.store.is_plain_folder else Buffers()).copier()
+        return is_sharded, *map_leaves(lambda leaf: _copy(leaf, copier), (states, record))
+
+    def _start_thread(self) -> None:
+        def work() -> None:
+            _run(self._check_and_write_part, self._part)
+            if self._series.is_writer and not self._is_unfit:
+                _run(self._write_and_remove, self._commit)
+            self._log_failure()
+
+        # It is no daemon, so the process waits for it before it ends.
+        self._thread = threading.Thread(target=work, name="instep-checkpoint")
+        self._thread.start()
+
+    def _log_failure(self) -> None:
+        """At once, since the run may end in a way that never calls `finish`."""
+        error = self._part.exception() or (self._commit.exception() if self._commit.done() else None)
+        if error or self._part.result():
+            why = describe_error(error) if error else f"there is NaN in {self._part.result()}"
+            logger.error("Checkpoint did not save %s: %s", self._label.filename, why)
+
+    @property
+    def _is_unfit(self) -> bool:
+        return bool(self._part.exception() or self._part.result())
+
+    def _check_and_write_part(self) -> str | None:
+        """Returns where there is NaN, if anywhere."""
+        if self._states is None:
+            return None
+        place = payload.find_nan(self._save.objects, _values(self._states))
+        if self._series.is_writer:
+            place = place or find_nan_in_record(self._record)
+        if self._draft is not None and not place:
+            self._draft.write_part(Contents(self._states, self._record))
+        return place
+
+    def _finish_parts(self) -> str | None:
+        series = self._series
+        if self._thread is None:
+            _run(self._check_and_write_part, self._part)
+        if not any(series.channel.gather(series.tag, self._is_unfit)):
+            return None
+        if self._draft is not None:
+            self._give_up_in(0)
+            if self._thread is not None:
+                self._thread.join()
+            if series.is_writer:
+                self._draft.discard()
+            series.channel.gather(series.tag)
+        return next(filter(None, series.channel.gather(series.tag, self._part.result())))
+
+    def _finish_commit(self) -> list[str]:
+        self._give_up_in(_SECONDS_UNTIL_SEEN)
+        return self._write_and_remove() if self._thread is None else self._commit.result()
+
+    def _write_and_remove(self) -> list[str]:
+        """On the writer. Nothing is removed until the new checkpoint is safe. Returns what to warn of."""
+        series, store = self._series, self._series.store
+        texts = series.signs_of_other_jobs(self._save.job)
+        if store.can_resume and (
+            place := payload.find_unloadable(_values(self._states)) or find_unloadable_in_record(self._record)
+        ):
+            texts.append(
+                f"The files {series.naming.series} will not resume, or open with weights_only=True, because "
+                f"of {place}. Make it plain data, or allow it with torch.serialization.add_safe_globals."
+            )
+        own_state = state_of(self._staying) if self._save.include_self else None
+        contents = Contents(payload.lay_out(self._states, own_state), self._record)
+        if self._draft is None:
+            store.save(contents, self._label, series.metadata(self._item))
+        else:
+            self._draft.commit(contents, self._label)
+        for old in (each for each in self._going if each.filename not in series.kept.permanent):
+            try:
+                store.remove(old.filename, series.naming.series)
+            except OSError as error:
+                texts.append(f"Checkpoint could not remove {old.filename}: {error}")
+        return texts
+
+    def _give_up_in(self, seconds: float) -> None:
+        if self._draft is not None:
+            self._draft.give_up_in(seconds)
+
+    def _let_go(self) -> None:
+        """After an error of the exchange too, no thread may go on reading the buffers."""
+        if self._thread is not None:
+            self._give_up_in(0)
+            self._thread.join()
+        if self._draft is not None:
+            self._draft.release()
+        self._states = self._record = None
+
+
+def _run(work: Callable[[], Any], outcome: "Future[Any]") -> None:
+    try:
+        outcome.set_result(work())
+    except BaseException as error:
+        outcome.set_exception(error)
+        if not isinstance(error, Exception):
+            raise
+
+
+def _copy(leaf: Any, copier: Copier) -> Any:
+    if isinstance(leaf, Shard):
+        return leaf if leaf.values is None else replace(leaf, values=copier(leaf.values))
+    return copier(leaf) if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+
+def _values(states: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.values if isinstance(leaf, Shard) else leaf, states)
