@@ -8,9 +8,9 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 from tensorboardX.proto import event_pb2
@@ -27,10 +27,7 @@ class EventFile:
     """A new file in ``folder``, made at the first `append`. It is never left open."""
 
     def __init__(self, folder: Path) -> None:
-        # Readers take files in the order of their names, so those of one second must sort as well.
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        self.path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}.{socket.gethostname()}"
-        self._intact_bytes = 0
+        self.path, self._intact_bytes = folder / new_file_name(), 0
 
     def append(self, events: Sequence[Any]) -> None:
         """The system has the events when this returns. After an OSError it may be called again."""
@@ -40,8 +37,7 @@ class EventFile:
             if file.tell() > size:
                 # A reader would stop at the part of a record that a failed write left.
                 file.truncate(size)
-            version = [] if size else [Event(wall_time=time.time(), file_version="brain.Event:2")]
-            size += file.write(b"".join(map(_record, [*version, *events])))
+            size += file.write(encoded(events, starts_file=not size))
         self._intact_bytes = size
 
     def sync(self) -> None:
@@ -49,8 +45,17 @@ class EventFile:
             with self.path.open("ab") as file:
                 os.fsync(file.fileno())
 
-    def is_newest(self) -> bool:
-        return all(path <= self.path for path in _files_in(self.path.parent))
+    def finish(self) -> None:
+        """Nothing is held back."""
+
+    def catch_up(self) -> Iterator[Any]:
+        """All the events of the folder. If another process has written there, it goes on in a new file."""
+        paths = sorted(path for path in self.path.parent.glob("*") if is_event_file(path.name))
+        if any(path > self.path for path in paths):
+            self.path, self._intact_bytes = self.path.with_name(new_file_name()), 0
+        for path in paths:
+            with path.open("rb") as file:
+                yield from events_in(file)
 
 
 class Logged(NamedTuple):
@@ -76,11 +81,11 @@ def restart_markers(step: int, later_tags: Mapping[str, str]) -> list[Any]:
     return going_back + [Event(wall_time=time.time(), step=step, session_log={"status": _START})] * 2
 
 
-def read_logged(folder: Path, before: float) -> Logged:
+def read_logged(events: Iterable[Any], before: float) -> Logged:
     steps: dict[str, list[int]] = {}
     plugins: dict[str, str] = {}
     latest: dict[str, int] = {}
-    for event in (event for path in _files_in(folder) for event in _read(path)):
+    for event in events:
         if event.session_log.status == _START:
             steps = {tag: [step for step in each if step < event.step] for tag, each in steps.items()}
         for value in event.summary.value:
@@ -95,6 +100,36 @@ def read_logged(folder: Path, before: float) -> Logged:
     )
 
 
+def new_file_name() -> str:
+    """Readers take files in the order of their names, so those of one second must sort as well."""
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    return f"events.out.tfevents.{seconds}.{nanoseconds:09}.{socket.gethostname()}"
+
+
+def is_event_file(name: str) -> bool:
+    return "tfevents" in name
+
+
+def encoded(events: Sequence[Any], starts_file: bool) -> bytes:
+    version = [Event(wall_time=time.time(), file_version="brain.Event:2")] if starts_file else []
+    return b"".join(map(_record, [*version, *events]))
+
+
+def events_in(file: IO[bytes]) -> Iterator[Any]:
+    """Up to the first damaged one, such as a killed process leaves."""
+    remaining = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    while remaining >= _HEAD.size:
+        length, _ = _HEAD.unpack(file.read(_HEAD.size))
+        remaining -= _HEAD.size + length + _CHECKSUM.size
+        if remaining < 0:
+            return
+        try:
+            yield Event.FromString(file.read(length + _CHECKSUM.size)[:length])
+        except DecodeError:
+            return
+
+
 def _blank(tag: str, plugin: str) -> list[dict[str, Any]]:
     """The first value declares the tag, in case the older files are deleted. The second takes its place."""
     return [
@@ -103,26 +138,7 @@ def _blank(tag: str, plugin: str) -> list[dict[str, Any]]:
     ]
 
 
-def _files_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*tfevents*"))
-
-
 def _record(event: Any) -> bytes:
     data = event.SerializeToString()
     head = _HEAD.pack(len(data), masked_crc32c(struct.pack("<Q", len(data))))
     return head + data + _CHECKSUM.pack(masked_crc32c(data))
-
-
-def _read(path: Path) -> Iterator[Any]:
-    """The events up to the first damaged one, such as a killed process leaves."""
-    remaining = path.stat().st_size
-    with path.open("rb") as file:
-        while remaining >= _HEAD.size:
-            length, _ = _HEAD.unpack(file.read(_HEAD.size))
-            remaining -= _HEAD.size + length + _CHECKSUM.size
-            if remaining < 0:
-                return
-            try:
-                yield Event.FromString(file.read(length + _CHECKSUM.size)[:length])
-            except DecodeError:
-                return

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ...common.arguments import check_callable, check_int
 from ...common.optional import require
-from ...distributed.discovery import GroupLike
+from ...common.urls import check_url, path_or_url
+from ...distributed.discovery import GroupLike, channel_of
+from ..engine import internals
 from ..engine.outputs import MetricChoice, check_names
 from ..engine.phases import Phase
 from ..engine.reporting import add_on_rank_zero, at_every
@@ -24,7 +26,8 @@ class TensorBoard:
     matrix, a ROC curve and a precision-recall curve give pictures.
 
     Args:
-        log_dir: A folder, which is made at the first event.
+        log_dir: A folder, which is made at the first event, or an fsspec URL. To a URL the events go up
+            as a new file once a minute, and at the end of the run.
         tag: The first part of each name. By default "train", "validation" for an evaluator that a
             trainer runs, and "evaluation" for one that runs alone.
         metric_names: "all", a list of names, or None.
@@ -59,8 +62,8 @@ class TensorBoard:
             require(module, feature="TensorBoard", install="pip install tensorboardX pillow")
         if not isinstance(log_dir, str | os.PathLike):
             raise TypeError(f"log_dir must be a path, got {log_dir!r}")
-        if "://" in os.fspath(log_dir):
-            raise ValueError(f"log_dir must be a folder on a mounted file system, got {log_dir!r}")
+        if isinstance(place := path_or_url(log_dir), str):
+            check_url(place)
         if not (tag is None or isinstance(tag, str)):
             raise TypeError(f"tag must be a string, got {tag!r}")
         if output_transform is not None:
@@ -74,7 +77,7 @@ class TensorBoard:
         self.class_names = [] if class_names is None else check_names("class_names", class_names)
         if len(set(self.class_names)) < len(self.class_names):
             raise ValueError(f"class_names must all differ, got {class_names!r}")
-        self.log_dir, self.tag = Path(log_dir).resolve(), tag
+        self.log_dir, self.tag = place if isinstance(place, str) else place.resolve(), tag
         self.metrics = MetricChoice(metric_names)
         self.output_transform, self.global_step_transform = output_transform, global_step_transform
         self.state_attributes = check_names("state_attributes", state_attributes or [])
@@ -93,3 +96,10 @@ class TensorBoard:
         add_on_rank_zero(engine, Events.EPOCH_COMPLETED, report.at_epoch_end, self._group)
         add_on_rank_zero(engine, self.event, report.at_event, self._group)
         add_on_rank_zero(engine, Events.COMPLETED, report.at_end, self._group)
+        if isinstance(self.log_dir, str):
+            internals.around_each_run(engine, self._uploading_at_the_end)
+
+    def _uploading_at_the_end(self) -> AbstractContextManager[None]:
+        from .run_log import log_of
+
+        return log_of(self.log_dir).in_use() if channel_of(self._group).rank == 0 else nullcontext()

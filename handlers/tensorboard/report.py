@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from ignite.engine import Engine, Events
 
+from ...common.urls import redacted
 from ..engine.outputs import MetricChoice, named, numbers_in
 from ..engine.run import Role, Run
 from .run_log import RunLog, log_of
@@ -17,7 +18,7 @@ from .summaries import Summariser, hyperparameters
 class Options(Protocol):
     """The arguments of `TensorBoard`."""
 
-    log_dir: Path
+    log_dir: Path | str
     tag: str | None
     metrics: MetricChoice
     output_transform: Callable[[Any], Any] | None
@@ -88,8 +89,8 @@ class EngineReport:
         if is_guess and self._log.would_hide_all(trainer):
             warnings.warn(
                 "TensorBoard takes this run of one epoch for a new training run, and hides the earlier "
-                f"steps in {self._options.log_dir}. Run an evaluator with evaluate(), or give a trainer's "
-                "TensorBoard its optimizer=.",
+                f"steps in {redacted(self._options.log_dir)}. Run an evaluator with evaluate(), or give a "
+                "trainer's TensorBoard its optimizer=.",
                 stacklevel=1,
             )
         self._log.follow(trainer, step)

@@ -1,4 +1,4 @@
-"""The log of one folder, which all its handlers share: one file, and each step of a tag once."""
+"""The log of one folder, which all its handlers share: one writer, and each step of a tag once."""
 
 import math
 import time
@@ -11,12 +11,15 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from .event_file import Event, EventFile, read_logged, restart_markers
+from ...common.urls import redacted
+from ...distributed.exchange.long_work import long_work
+from .event_file import Event, EventFile, Logged, read_logged, restart_markers
+from .event_pieces import EventPieces
 
-_logs: dict[Path, "RunLog"] = {}
+_logs: dict[Path | str, "RunLog"] = {}
 
 
-def log_of(folder: Path) -> "RunLog":
+def log_of(folder: Path | str) -> "RunLog":
     """Only the rank that writes comes here, so nothing of another rank is shared."""
     return _logs.get(folder) or _logs.setdefault(folder, RunLog(folder))
 
@@ -29,9 +32,11 @@ class RunLog:
             gives the step which it started from.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | str) -> None:
         self.starts: weakref.WeakKeyDictionary[Engine, Callable[[Engine], int]] = weakref.WeakKeyDictionary()
-        self._folder, self._file = folder, EventFile(folder)
+        self._folder = folder
+        self._file = EventFile(folder) if isinstance(folder, Path) else EventPieces(folder)
+        self._runs_under_way = 0
         self._trainer: Callable[[], Engine | None] = lambda: None
         self._iteration = 0
         self._last_steps: dict[str, int] = {}
@@ -44,7 +49,7 @@ class RunLog:
         if trainer not in self.starts or self.starts[trainer](trainer):
             return False
         with suppress(OSError):
-            return any(read_logged(self._folder, math.inf).last_steps.values())
+            return any(self._read(math.inf).last_steps.values())
         return False
 
     def follow(self, trainer: Engine, step: int) -> None:
@@ -77,8 +82,21 @@ class RunLog:
         return sorted(taken & self._own_tags)
 
     def sync(self) -> None:
+        """At the end of a run, which may be inside another."""
         with self._warning_of_errors():
             self._file.sync()
+            if not self._runs_under_way:
+                self._file.finish()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """For the length of a run. When the outermost ends, in whatever way, nothing is left in memory."""
+        self._runs_under_way += 1
+        try:
+            yield
+        finally:
+            self._runs_under_way -= 1
+            self.sync()
 
     def _restart(self, step: int) -> None:
         self._has_warned = False
@@ -88,10 +106,12 @@ class RunLog:
         """Returns the tags that have later steps."""
         self._is_loaded, self._last_steps, self._own_tags, later_tags = True, {}, set(), {}
         with self._warning_of_errors():
-            if not self._file.is_newest():
-                self._file = EventFile(self._folder)
-            self._last_steps, later_tags = read_logged(self._folder, before)
+            self._last_steps, later_tags = self._read(before)
         return later_tags
+
+    @long_work("reading TensorBoard's events")
+    def _read(self, before: float) -> Logged:
+        return read_logged(self._file.catch_up(), before)
 
     @contextmanager
     def _warning_of_errors(self) -> Iterator[None]:
@@ -101,7 +121,7 @@ class RunLog:
             if not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
-                    f"TensorBoard cannot write to {self._folder}: {error}. "
+                    f"TensorBoard cannot write to {redacted(self._folder)}: {error}. "
                     "The run goes on, and is logged again once writing works.",
                     stacklevel=1,
                 )

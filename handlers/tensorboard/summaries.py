@@ -11,6 +11,7 @@ import torch
 from tensorboardX import summary
 
 from ...common.nested import leaves
+from ...distributed.backends.torch.dtensors import is_distributed_tensor, is_dtensor, without_communication
 from ..engine.outputs import is_number
 from . import pictures
 
@@ -28,7 +29,13 @@ class Summariser:
         self._warned_of: set[str] = set()
 
     def values(self, tag: str, result: Any) -> Iterator[Any]:
-        if is_number(result):
+        if is_dtensor(result) and (known := without_communication(result)) is not None:
+            yield from self.values(tag, known)
+        elif is_distributed_tensor(result):
+            # Reading it would wait for ranks that never come here.
+            problem = "rank 0 holds only a part of this DTensor, and logs alone"
+            self.leave_out(tag, f"{problem}. Call its full_tensor() on every rank, such as in the step.")
+        elif is_number(result):
             # Not summary.scalar: it rewrites tags, so that two classes could end up with the same one.
             number = result.item() if isinstance(result, torch.Tensor) else result
             yield _Value(tag=tag, simple_value=float(number))
@@ -44,7 +51,7 @@ class Summariser:
                 yield from self.values(tag, dict(zip(fields, result, strict=True)))
         elif isinstance(result, torch.Tensor | np.ndarray):
             yield from self._of_array(tag, _array(result))
-        elif isinstance(result, list | tuple) and all(map(is_number, result)):
+        elif isinstance(result, list | tuple) and all(map(_is_plain_number, result)):
             yield from self._of_array(tag, np.array([float(number) for number in result]))
         elif isinstance(result, list | tuple) and len(result) <= _MOST_CHARTS:
             yield from self.values(tag, dict(enumerate(result)))
@@ -85,6 +92,10 @@ def hyperparameters(hparams: Mapping[str, Any]) -> list[Any]:
         {"/".join(map(str, keys)): _as_hparam(value) for keys, value in entries}, {}
     )
     return list(start.value)
+
+
+def _is_plain_number(value: Any) -> bool:
+    return is_number(value) and not is_distributed_tensor(value)
 
 
 def _as_hparam(value: Any) -> bool | float | str:

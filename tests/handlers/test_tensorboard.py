@@ -365,7 +365,7 @@ def test_the_others_hear_of_an_error_on_rank_0(ranks, tmp_path):
     ("options", "message"),
     [
         ({"log_dir": None}, "log_dir must be a path"),
-        ({"log_dir": "s3://bucket/logs"}, "mounted file system"),
+        ({"log_dir": "nowhere://bucket/logs"}, "no driver for nowhere://"),
         ({"tag": 1}, "tag must be"),
         ({"metric_names": "loss"}, "metric_names must be"),
         ({"output_transform": 1}, "output_transform must be callable"),
