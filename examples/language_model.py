@@ -4,14 +4,17 @@
     instep run -n 2 examples/language_model.py lines.txt runs/lines
 
 Preempt it at any time. The same command goes on from that step, and ends with the same bits.
+With --fsdp each rank holds and saves only its shard of the model and of the optimizer.
 """
 
-import sys
+import argparse
 from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from ignite.engine import Engine, Events
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 from instep.distributed import launch, parallelize, train_loader, world
@@ -35,7 +38,14 @@ class LengthBuckets:
         return iter(batches[torch.randperm(len(self))].tolist())
 
 
-def train(text, folder, name="distilbert/distilgpt2"):
+def shard(model):
+    mesh = init_device_mesh(world().device.type, (world().size,))
+    blocks = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+    for module in *blocks, model:
+        fully_shard(module, mesh=mesh)
+
+
+def train(text, folder, name, fsdp):
     tokenizer = AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
     lines = tokenizer(Path(text).read_text("utf-8").splitlines(), truncation=True, max_length=256).input_ids
     lines = [tokens for tokens in lines if len(tokens) > 1]
@@ -43,13 +53,18 @@ def train(text, folder, name="distilbert/distilgpt2"):
     loader = train_loader(lines, batch_sampler=LengthBuckets(list(map(len, lines))), collate_fn=collate)
 
     model = AutoModelForCausalLM.from_pretrained(name).train()
+    if fsdp:
+        shard(model)
+        torch.manual_seed(world().rank)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    model, optimizer = parallelize(model, optimizer, reproducible=True, seed=0)
+    if not fsdp:
+        model, optimizer = parallelize(model, optimizer, reproducible=True, seed=0)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(loader) // ACCUMULATION)
 
     def step(engine, batch):
         updates = engine.state.iteration % ACCUMULATION == 0
-        with nullcontext() if updates else model.no_sync():
+        # FSDP reduces at every backward pass, since a checkpoint cannot save gradients that it holds back.
+        with nullcontext() if updates or fsdp else model.no_sync():
             with torch.autocast(world().device.type, torch.bfloat16):
                 loss = model(**batch).loss
             (loss / ACCUMULATION).backward()
@@ -69,4 +84,10 @@ def train(text, folder, name="distilbert/distilgpt2"):
 
 
 if __name__ == "__main__":
-    launch(train, *sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("text")
+    parser.add_argument("folder")
+    parser.add_argument("name", nargs="?", default="distilbert/distilgpt2")
+    parser.add_argument("--fsdp", action="store_true")
+    options = parser.parse_args()
+    launch(train, options.text, options.folder, options.name, options.fsdp)
