@@ -3,7 +3,8 @@ DEV = $(shell PYTHON=$(PYTHON) scripts/env.sh dev || echo /the-environment-could
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: demo test environments lint test-unit test-hosts test-package test-horovod test-tpu test-gpu bench faults
+.PHONY: demo test environments lint test-unit test-hosts test-package test-horovod test-tpu test-gpu bench
+.PHONY: faults faults-launchers faults-saves
 
 demo:
 	$(DEV)/python examples/demo.py
@@ -53,7 +54,14 @@ bench:
 	$(DEV)/python benchmarks/stopping.py
 	$(DEV)/python benchmarks/shards.py
 	$(DEV)/python benchmarks/watchdog.py
+	$(DEV)/python benchmarks/saving.py
 
-faults:
+faults: faults-launchers faults-saves
+
+faults-launchers:
 	"$$(scripts/env.sh horovod)/bin/python" benchmarks/faults --trials 200 \
 		--xla-python "$$(scripts/env.sh xla)/bin/python" $(ARGS)
+
+# Only the dev environment has s3fs and an S3 server.
+faults-saves:
+	$(DEV)/python benchmarks/faults --saves --trials 72 $(ARGS)

@@ -51,7 +51,8 @@ def build(name, folder):
         handler.attach(trainer)
 
     loader = train_loader(task.training, batch_size=48)
-    return SimpleNamespace(trainer=trainer, evaluator=evaluator, model=model, loader=loader, best=best)
+    parts = {"evaluator": evaluator, "loader": loader, "best": best, "latest": latest}
+    return SimpleNamespace(trainer=trainer, model=model, optimizer=optimizer, **parts)
 
 
 def train(name, folder, max_epochs=60):

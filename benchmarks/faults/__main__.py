@@ -1,6 +1,7 @@
 """A seeded campaign of faults in the example job, on real processes. It needs Linux.
 
     python benchmarks/faults --trials 200 --seed 0 --xla-python PATH
+    python benchmarks/faults --saves --trials 72 --seed 0
 
 Each trial runs the job into one fault, resumes it, and checks both runs. The exit status is 1 if any
 promise was broken. The files of such a trial are kept, and --only repeats it.
@@ -16,9 +17,12 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import plan
+import plan_of_saves
+from buckets import why_no_server
 from campaign import Campaign
 from interpreter import has_xla
-from plan import LAUNCHERS, draw
+from plan import LAUNCHERS
 from summary import print_summary
 from torchrun import why_no_hosts
 
@@ -34,7 +38,11 @@ def parse():
     parser.add_argument(
         "--only", type=int, nargs="+", metavar="N", help="run just the trials with these numbers"
     )
-    parser.add_argument("--launchers", nargs="+", choices=LAUNCHERS, help="by default all that can run")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
+        "--saves", action="store_true", help="the trials of sharded, background and remote saves"
+    )
+    choice.add_argument("--launchers", nargs="+", choices=LAUNCHERS, help="by default all that can run")
     parser.add_argument(
         "--xla-python", default=sys.executable, metavar="PATH", help="a Python with torch-xla and instep"
     )
@@ -42,6 +50,10 @@ def parse():
     options = parser.parse_args()
     if options.trials < 1:
         parser.error(f"--trials must be at least 1, got {options.trials}")
+    if options.saves:
+        if obstacle := why_no_server():
+            parser.error(f"No trial can save to a store, since {obstacle}")
+        return options
     obstacles = {name: obstacle_to(name, options) for name in options.launchers or LAUNCHERS}
     for name, obstacle in obstacles.items():
         if obstacle and (options.launchers or (name == "xla" and options.xla_python != sys.executable)):
@@ -62,6 +74,12 @@ def obstacle_to(launcher, options):
     return None
 
 
+def draw(options, number):
+    if options.saves:
+        return plan_of_saves.draw(options.seed, number)
+    return plan.draw(options.seed, number, options.launchers)
+
+
 def without_tracebacks(text):
     """The trial's files have them."""
     return re.sub(r'(?m)^  File ".*\n(?:    .*\n)*', "", text)
@@ -74,7 +92,7 @@ def main():
     with closing(Campaign(folder, options.xla_python)) as campaign:
         for number in options.only or range(options.trials):
             began = time.monotonic()
-            verdict = campaign.run(draw(options.seed, number, options.launchers))
+            verdict = campaign.run(draw(options, number))
             verdicts.append(verdict)
             outcome = "BROKEN" if verdict.breaches else "ok"
             print(f"{number:4} {outcome:6} {time.monotonic() - began:3.0f} s  {verdict.trial}")
@@ -82,7 +100,7 @@ def main():
                 print(textwrap.indent(without_tracebacks(breach), " " * 12))
             sys.stdout.flush()
 
-    print_summary(verdicts)
+    print_summary(verdicts, options.saves)
     print(f"Seed {options.seed}, {time.monotonic() - start:.0f} s")
     if any(verdict.breaches for verdict in verdicts):
         sys.exit(f"Promises were broken. The journals, logs and checkpoints are in {folder}")

@@ -28,9 +28,12 @@ _ENVIRON = {
 _SLOW_IMPORTS = [
     "instep.handlers",
     "instep.metrics",
+    "s3fs",
     "sklearn.datasets",
     "tensorboardX",
     "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
     "tqdm.auto",
 ]
 
@@ -70,9 +73,17 @@ def run(launcher, size, order):
     finally:
         ended_at, left_behind = time.time(), [pid for folder in folders for pid in _sweep(folder)]
     left_behind += [pid for note in journal.read(order.folder, "survivors") for pid in note.pids]
-    return Attempt(
-        size, order.folder, failure, has_hung, ended_at, left_behind, files.survey(order.run_folder)
-    )
+    return Attempt(size, order.folder, failure, has_hung, ended_at, left_behind, _survey(order))
+
+
+def _survey(order):
+    if order.bucket is None:
+        return files.survey(order.run_folder)
+    order.bucket.server.recover()
+    order.bucket.copy_to(order.run_folder)
+    saved = files.survey(order.run_folder)
+    saved.leftovers.extend(f"an open upload of {key}" for key in order.bucket.open_uploads())
+    return saved
 
 
 def _as_launch_does(backend, size, order):

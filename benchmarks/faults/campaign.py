@@ -1,15 +1,18 @@
 """A trial from start to verdict."""
 
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
 import attempts
+import buckets
+import changes
 import checks
 import files
 import reports
 from interpreter import XlaInterpreter
-from plan import Trial
+from plan import Saving, Trial
 from rank import Order
 
 
@@ -26,17 +29,20 @@ class Campaign:
     def __init__(self, folder, xla_python):
         self._folder, self._undisturbed = folder, {}
         self._xla = XlaInterpreter(xla_python)
+        self._servers, self._s3 = ExitStack(), None
 
     def close(self):
-        self._xla.close()
+        with self._servers:
+            self._xla.close()
 
     def run(self, trial):
         """Keeps the trial's folder if a promise was broken."""
         folder, undisturbed = self._folder / f"trial-{trial.number}", self._undisturbed_run(trial)
         end = undisturbed.notes("end")[0]
         step = trial.step(end.epoch_length, end.step)
-        order = Order(trial.task, folder / "run", folder / "faulty", trial, step)
-        second_order = Order(trial.task, folder / "run", folder / "resumed")
+        second_order = self._order(trial, folder, "resumed")
+        point = changes.point_of(trial, undisturbed)
+        order = replace(second_order, folder=folder / "faulty", trial=trial, step=step, point=point)
         if trial.kind == "elastic restart":
             order = replace(order, after_restart=second_order)
             job = self._attempt(trial.launcher, trial.size, order)
@@ -48,12 +54,16 @@ class Campaign:
             faulty, resumed = self._attempt(trial.launcher, trial.size, order), None
         breaches = [*checks.of_any_run(faulty), *checks.of_the_faulty_run(faulty, trial, undisturbed)]
         if breaches:
-            return Verdict(trial, [f"with the fault at step {step}: {text}" for text in breaches])
+            return Verdict(
+                trial, [f"with the fault at {point or f'step {step}'}: {text}" for text in breaches]
+            )
 
         intact, damaged_name = dict(faulty.saved.latest), None
         if trial.kind == "damage":
             newest = intact.pop(max(intact))
-            files.damage(newest, trial.form, trial.where)
+            file = files.damage(newest, trial.form, trial.which, trial.where)
+            if order.bucket:
+                order.bucket.follow(file, order.run_folder)
             damaged_name = newest.name
         start = max(intact, default=0)
 
@@ -74,12 +84,23 @@ class Campaign:
     def _attempt(self, launcher, size, order):
         return (self._xla.run if launcher == "xla" else attempts.run)(launcher, size, order)
 
+    def _order(self, trial, folder, name):
+        """For a run without a fault."""
+        bucket = None
+        if trial.saving.is_remote:
+            self._s3 = self._s3 or self._servers.enter_context(buckets.serving())
+            bucket = buckets.Bucket(self._s3, self._s3.new_bucket())
+        return Order(trial.task, folder / "run", folder / name, trial.saving, bucket)
+
     def _undisturbed_run(self, trial):
-        name = f"undisturbed-{trial.task}-{trial.backend}-{trial.size}"
+        name = f"undisturbed-{trial.task}-{trial.backend}-{trial.size}-{trial.saving}".replace(", ", "-")
         if name not in self._undisturbed:
-            order = Order(trial.task, self._folder / name / "run", self._folder / name / "notes")
+            order = self._order(trial, self._folder / name, "notes")
             run = self._attempt(trial.backend, trial.size, order)
-            if breaches := [*checks.of_any_run(run), *checks.of_a_finished_run(run)]:
+            # When and where a job saves must not change its results.
+            plain = replace(trial, saving=Saving(trial.saving.is_sharded))
+            right = run if plain == trial else self._undisturbed_run(plain)
+            if breaches := [*checks.of_any_run(run), *checks.of_the_resumed_run(run, 0, None, right)]:
                 raise RuntimeError(f"The job fails without any fault, in {order.folder}: {breaches[0]}")
             self._undisturbed[name] = run
         return self._undisturbed[name]

@@ -25,7 +25,7 @@ def of_any_run(run):
     if len({(note.step, note.stopped_by, note.weights) for note in run.notes("end")}) > 1:
         yield f"the ranks ended differently: {run.notes('end')}"
 
-    written = {name for note in run.notes("files") for name in note.names}
+    written = {name for note in run.notes("promised") for name in note.names}
     if any(name.startswith("latest") for name in written) and not run.saved.latest:
         yield "no intact checkpoint is left to resume from"
     if any(name.startswith("best") for name in written) and not run.saved.best:
@@ -37,6 +37,7 @@ def of_a_finished_run(run):
         yield f"the job failed: {run.failure}"
     elif len(ends := run.notes("end")) != run.size or ends[0].stopped_by not in (None, "EarlyStopping"):
         yield f"the job did not finish: {ends}"
+    yield from _nothing_left_over(run)
     yield from naming.no_alarm(run)
 
 
@@ -48,19 +49,17 @@ def of_the_faulty_run(run, trial, undisturbed):
     if trial.kind == "long pause" and trial.backend == "horovod":
         deadline = HOROVOD_TIMEOUT_SECONDS
     seconds = run.ended_at - faults[0].time
-    if trial.kind != "short pause" and seconds > deadline + _GRACE_SECONDS:
+    if not trial.is_survived and seconds > deadline + _GRACE_SECONDS:
         yield f"the job ended only {seconds:.0f} s after the fault"
     if run.saved.damaged:
         yield f"the job left damaged files: {run.saved.damaged}"
-    epoch_length = undisturbed.notes("end")[0].epoch_length
-    # A fault in one epoch must not cost the one before.
-    if max(run.saved.latest, default=0) < (faults[0].step - 1) // epoch_length * epoch_length:
-        yield f"the fault came at step {faults[0].step}, but the checkpoints are at {list(run.saved.latest)}"
+    yield from _nothing_lost(run, trial, undisturbed)
 
-    if trial.kind == "short pause":
+    if trial.is_survived:
         yield from of_a_finished_run(run)
     elif trial.kind == "sigterm":
         yield from _stopped_and_saved(run, undisturbed)
+        yield from _nothing_left_over(run)
         yield from naming.no_alarm(run)
     elif trial.kind == "elastic restart":
         yield from _nobody_waited_for_the_deadline(run)
@@ -82,6 +81,9 @@ def of_the_resumed_run(run, start, damaged_name, undisturbed):
     """``start`` is the step of the newest intact checkpoint."""
     yield from of_a_finished_run(run)
     yield from _same_batches(run, start, undisturbed)
+    right = {note.digest for note in undisturbed.notes("state") if note.step == start}
+    if wrong := [note.rank for note in run.notes("resumed") if note.digest not in right]:
+        yield f"the ranks {wrong} did not get the undisturbed run's weights and optimizer of that step"
     if not (ends := run.notes("end")):
         return
     if damaged_name and not any(damaged_name in text for note in ends for text in note.warnings):
@@ -105,6 +107,22 @@ def of_both_runs(faulty, resumed):
         validated = {note.step for run in (faulty, resumed) for note in run.notes("validation")}
         if missed := set(epoch_ends) - validated:
             yield f"the validations at steps {sorted(missed)} never ran"
+
+
+def _nothing_lost(run, trial, undisturbed):
+    step, epoch_length = run.notes("fault")[0].step, undisturbed.notes("end")[0].epoch_length
+    newest = max(run.saved.latest, default=0)
+    # A fault in one epoch must not cost the one before, unless that is still being saved.
+    if newest < ((step - 1) // epoch_length - trial.saving.is_in_background) * epoch_length:
+        yield f"the fault came at step {step}, but the checkpoints are at {list(run.saved.latest)}"
+    names = " ".join(name for note in run.notes("promised") for name in note.names)
+    if newest < (promised := max(map(int, re.findall(r"latest_checkpoint_(\d+)", names)), default=0)):
+        yield f"step {promised} was given as saved, but the checkpoints are at {list(run.saved.latest)}"
+
+
+def _nothing_left_over(run):
+    if run.saved.leftovers:
+        yield f"the folder still holds {run.saved.leftovers}"
 
 
 def _stopped_and_saved(run, undisturbed):
@@ -157,6 +175,8 @@ def _failed_and_said_why(run, trial):
         "raise in a step": ([trial.rank], ERROR_TEXT),
         "raise in a handler": ([trial.rank] if trial.form == "after an epoch" else everyone, ERROR_TEXT),
         "full disk": (everyone, "File too large"),
+        "failed write": (everyone, ERROR_TEXT),
+        "failed store": (everyone, "s3://"),
     }.get(trial.kind, ([], f"{killed} was killed"))
     causes = [cause]
     if trial.kind == "long pause" and trial.backend == "horovod":
@@ -171,6 +191,9 @@ def _failed_and_said_why(run, trial):
             yield f"rank {rank} should have raised {cause!r}, but raised {errors.get(rank)!r}"
     if not trial.is_under_torchrun and not any(each in run.failure for each in causes):
         yield f"the launcher should have said {cause!r}, but said: {run.failure}"
+    steps = {note.rank: note.step for note in run.notes("error")}
+    if trial.kind in ("full disk", "failed write", "failed store") and len(set(steps.values())) > 1:
+        yield f"the ranks raised at different steps: {steps}"
     if not trial.short_deadline:
         yield from _nobody_waited_for_the_deadline(run)
 

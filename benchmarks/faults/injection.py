@@ -1,5 +1,6 @@
 """Brings a fault about inside a rank, with real signals and real failures of the file system."""
 
+import errno
 import faulthandler
 import os
 import resource
@@ -11,7 +12,10 @@ from functools import partial
 
 import journal
 import sticking
+from changes import Changes
 from ignite.engine import Events
+from plan import ORDINARY
+from plan_of_saves import actor_of
 
 from instep.distributed import world
 from instep.distributed.launcher.main_thread import call_on_main_thread
@@ -20,6 +24,8 @@ ERROR_TEXT = "an injected error"
 SHORT_PAUSE_SECONDS = 1
 # The campaign makes it once it has cut the network.
 CUT_FILE = "cut"
+# Longer than the ranks take to agree on a stop.
+_SLOW_WRITE_SECONDS = 1.5
 
 
 class Injector:
@@ -32,9 +38,17 @@ class Injector:
         self._file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def __enter__(self):
-        if self._trial is None:
+        if self._order.saving != ORDINARY:
+            point = self._order.point if self._trial and actor_of(self._trial) == world().rank else None
+            Changes(self._job.trainer, self._notes, point, self._strike_in_a_save).watch()
+        if self._trial is None or self._order.point is not None:
             return
         kind, form = self._trial.kind, self._trial.form
+        if kind == "damage" and self._order.saving.is_in_background:
+            # It is a finished checkpoint that gets damaged.
+            self._job.trainer.add_event_handler(
+                Events.ITERATION_STARTED(once=self._step), self._job.latest.wait
+            )
         if self._trial.short_deadline:
             self._shorten_the_deadline_in_time()
         if kind == "unequal steps" and self._trial.has_fewer_steps(world().rank):
@@ -55,6 +69,8 @@ class Injector:
             self._at("in the model", sticking.WAYS[form])
         elif kind == "stuck in the loader":
             self._in_the_data_set(sticking.WAYS[form])
+        elif form == "between parts":
+            self._at("before a step", partial(self._order.bucket.server.fail, "PUT", "partNumber=2"))
         elif kind == "network cut":
             self._at("before a step", self._wait_for_the_cut)
         else:
@@ -92,10 +108,39 @@ class Injector:
     def _is_due(self, ahead=0):
         return not self._has_struck and self._job.trainer.state.iteration + ahead >= self._step
 
-    def _strike(self, action):
+    def _strike(self, action, **facts):
         self._has_struck = True
-        self._notes.write("fault", step=self._job.trainer.state.iteration)
+        self._notes.write("fault", step=self._job.trainer.state.iteration, **facts)
         action()
+
+    def _strike_in_a_save(self, name):
+        action = {
+            "kill in a save": partial(self._signal_the_faulty_rank, signal.SIGKILL),
+            "sigterm": self._give_notice_and_write_slowly,
+            "failed write": _refuse_the_write,
+            "failed store": partial(self._break_the_store, name),
+        }[self._trial.kind]
+        if self._trial.is_slow:
+            time.sleep(_SLOW_WRITE_SECONDS)
+        self._strike(action, at=name)
+
+    def _signal_the_faulty_rank(self, number):
+        (process,) = (
+            note for note in journal.read(self._order.folder, "process") if note.rank == self._trial.rank
+        )
+        os.kill(process.pid, number)
+
+    def _give_notice_and_write_slowly(self):
+        self._signal_the_faulty_rank(signal.SIGTERM)
+        time.sleep(_SLOW_WRITE_SECONDS)
+
+    def _break_the_store(self, name):
+        form, server = self._trial.form, self._order.bucket.server
+        if form == "goes down":
+            server.fail(drops_connection=True)
+        else:
+            times = 1 if form == "drops a file once" else None
+            server.fail("PUT", name, times=times, drops_connection=form != "refuses a file")
 
     def _at(self, moment, action):
         def strike_if_due(*_):
@@ -182,6 +227,10 @@ def _pause():
 def _pause_briefly():
     script = f"kill -STOP $PPID; sleep {SHORT_PAUSE_SECONDS}; kill -CONT $PPID"
     subprocess.run(["sh", "-c", script], check=True)
+
+
+def _refuse_the_write():
+    raise OSError(errno.ENOSPC, ERROR_TEXT)
 
 
 def _raise():

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _MOMENTS = ("before a step", "after a step", "in validation")
 _WAYS_TO_STICK = ("asleep", "on a lock", "on a pipe")
@@ -43,6 +44,29 @@ LAUNCHERS = (*_QUICK, *_SLOW)
 _SLOW_EVERY = 5
 
 
+class Saving(NamedTuple):
+    """How the job saves. By default one rank writes a file to the disk, while training waits."""
+
+    is_sharded: bool = False
+    is_in_background: bool = False
+    is_remote: bool = False
+    overwrites: bool = False
+    """The checkpoint to resume from always has the same name."""
+    is_large: bool = False
+    """Its files go to a store in several parts."""
+
+    @property
+    def way(self):
+        chosen = {"sharded": self.is_sharded, "background": self.is_in_background, "remote": self.is_remote}
+        return ", ".join(word for word, is_chosen in chosen.items() if is_chosen) or "ordinary"
+
+    def __str__(self):
+        return self.way + ", one name" * self.overwrites + ", large" * self.is_large
+
+
+ORDINARY = Saving()
+
+
 @dataclass(frozen=True)
 class Trial:
     """A run that meets one fault, and a second run that resumes it."""
@@ -59,6 +83,11 @@ class Trial:
     """How far into the run the fault comes, from 0 to 1."""
     where: float
     """How far into the file, for faults that hit one."""
+    which: float = 0.0
+    """How far down the files of a folder, for damage to one."""
+    saving: Saving = ORDINARY
+    is_slow: bool = False
+    """A background save stalls before its fault, so that training and other saves get ahead of it."""
 
     @property
     def backend(self):
@@ -84,6 +113,10 @@ class Trial:
         )
         return in_averaging and self.backend == "gloo"
 
+    @property
+    def is_survived(self):
+        return self.kind == "short pause" or self.form == "drops a file once"
+
     def has_fewer_steps(self, rank):
         """In a trial of unequal steps. One rank's epoch is longer where all the others' are shorter."""
         return (rank == self.rank) != (self.form == "a longer epoch")
@@ -100,7 +133,7 @@ class Trial:
         return (
             f"{self.kind} ({self.form}) on rank {self.rank}; "
             f"{self.task}, {self.launcher}, {self.size} then {self.resume_size} ranks"
-        )
+        ) + ("" if self.saving == ORDINARY else f"; {self.saving}")
 
 
 def draw(seed, number, launchers):

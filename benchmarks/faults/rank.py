@@ -7,38 +7,41 @@ import os
 import pickle
 import shutil
 import sys
-import threading
 import warnings
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import jobs
 import journal
-import torch
+from buckets import Bucket
+from changes import Point
 from files import digest
 from ignite.engine import Events
 from injection import Injector
-from plan import MAX_EPOCHS, Trial
+from plan import MAX_EPOCHS, ORDINARY, Saving, Trial
 from reference import validation_results
 
 from instep.distributed import launch, world
+from instep.handlers import Checkpoint
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-
-# Both belong to the process, which may hold several ranks.
+# It belongs to the process, which may hold several ranks.
 _warnings = []
-_generator_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Order:
     task: str
     run_folder: Path
-    """For the job's own files. A resumed run has the same one."""
+    """For the job's own files. A resumed run has the same one. With a bucket, it holds a copy of that."""
     folder: Path
     """For this attempt's journals and logs."""
+    saving: Saving = ORDINARY
+    bucket: Bucket | None = None
     trial: Trial | None = None
     step: int = 0
+    point: Point | None = None
+    """For a fault that strikes in a save. Any other goes by the step."""
     after_restart: "Order | None" = None
     """For the ranks that an elastic launcher starts once the fault has struck."""
 
@@ -60,48 +63,27 @@ def work(order):
             os.dup2(log.fileno(), stream.fileno())
     warnings.showwarning = lambda message, *_: _warnings.append(str(message))
 
-    job = _build(order)
+    job = jobs.build(order.task, order.bucket.url if order.bucket else order.run_folder, order.saving)
     _keep_journal(job, order, notes)
     injector = Injector(order, job, notes)
     try:
         with injector:
             state = job.trainer.run(job.loader, max_epochs=MAX_EPOCHS[order.task])
     except Exception as error:
-        notes.write("error", text=f"{type(error).__name__}: {error}")
+        notes.write("error", text=f"{type(error).__name__}: {error}", step=job.trainer.state.iteration)
         raise
     notes.write(
         "end",
         step=state.iteration,
         epoch_length=state.epoch_length,
         stopped_by=state.stop_reason and state.stop_reason.handler,
-        weights=digest(job.model.state_dict()),
+        weights=digest(jobs.whole_weights(job)),
         warnings=_warnings,
     )
 
 
 def _note_process(notes):
-    notes.write("process", group=os.getpgrp(), parent=os.getppid())
-
-
-def _build(order):
-    sys.path.append(str(EXAMPLES))
-    from tasks import TASKS
-    from train import build
-
-    if world().backend != "xla":
-        return build(order.task, order.run_folder)
-    make = TASKS[order.task]
-
-    def make_alone():
-        """Threads share torch's generator, so their first weights repeat only if they take turns."""
-        world().barrier()
-        with _generator_lock:
-            torch.manual_seed(0)
-            return make()
-
-    world().barrier()
-    TASKS[order.task] = make_alone
-    return build(order.task, order.run_folder)
+    notes.write("process", pid=os.getpid(), group=os.getpgrp(), parent=os.getppid())
 
 
 def _keep_journal(job, order, notes):
@@ -111,14 +93,24 @@ def _keep_journal(job, order, notes):
         samples = sum(zlib.crc32(row.numpy().tobytes()) for row in trainer.state.batch[0].cpu())
         notes.write("step", step=trainer.state.iteration, samples=samples, loss=trainer.state.output)
 
+    def note_state(trainer, topic):
+        notes.write(topic, step=trainer.state.iteration, digest=digest(jobs.whole_state(job)))
+
+    job.trainer.add_event_handler(Checkpoint.RESUMED, note_state, "resumed")
+    # Gathering the shards would change where the ranks are when a fault strikes.
+    if order.trial is None:
+        job.trainer.add_event_handler(Events.ITERATION_COMPLETED, note_state, "state")
+
     @job.trainer.on(Events.EPOCH_STARTED)
-    def note_files(trainer):
-        names = [path.name for path in order.run_folder.glob("[!.]*.pt")]
-        notes.write("files", names=names)
+    @job.trainer.on(Checkpoint.SAVED_CHECKPOINT)
+    @job.evaluator.on(Checkpoint.SAVED_CHECKPOINT)
+    def note_promises():
+        places = filter(None, (job.latest.last_checkpoint, job.best.last_checkpoint))
+        notes.write("promised", names=[os.path.basename(place) for place in places])
 
     @job.evaluator.on(Events.COMPLETED)
     def note_validation(evaluator):
-        right = validation_results(order.task, job.model, evaluator.state.dataloader)
+        right = validation_results(order.task, jobs.whole_model(job), evaluator.state.dataloader)
         notes.write(
             "validation", step=job.trainer.state.iteration, results=evaluator.state.metrics, right=right
         )

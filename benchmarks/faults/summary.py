@@ -1,6 +1,7 @@
 """The campaign's results, as the tables of docs/reliability.md."""
 
 from plan import FAULTS, LAUNCHERS
+from plan_of_saves import SAVE_FAULTS, SAVINGS
 
 _COLUMNS = (
     "Trials",
@@ -12,11 +13,18 @@ _COLUMNS = (
 )
 
 
-def print_summary(verdicts):
-    by_kind = {kind: [each for each in verdicts if each.trial.kind == kind] for kind in FAULTS}
+def print_summary(verdicts, of_saves):
+    kinds = SAVE_FAULTS if of_saves else FAULTS
+    by_kind = {kind: [each for each in verdicts if each.trial.kind == kind] for kind in kinds}
     _print_table("Fault", by_kind | {"all": verdicts})
-    by_launcher = {name: [each for each in verdicts if each.trial.launcher == name] for name in LAUNCHERS}
-    _print_table("Launcher", by_launcher)
+    if of_saves:
+        ways = [saving.way for saving in SAVINGS]
+        _print_table(
+            "Saves", {way: [each for each in verdicts if each.trial.saving.way == way] for way in ways}
+        )
+    else:
+        by_launcher = {name: [each for each in verdicts if each.trial.launcher == name] for name in LAUNCHERS}
+        _print_table("Launcher", by_launcher)
     print()
 
 
