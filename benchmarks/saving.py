@@ -21,6 +21,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from ignite.engine import Engine, Events
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -28,7 +29,7 @@ from instep.distributed import launch, world
 from instep.handlers import Checkpoint
 
 MIB = 1 << 20
-LAYERS, SAVES, STEP_SECONDS = 24, 4, 0.1
+LAYERS, SAVES, STEP_SECONDS = 24, 6, 0.1
 MANY_BATCHES = range(100_000)
 
 
@@ -54,6 +55,18 @@ class TorchSave(Saver):
     def save(self):
         self.path.mkdir()
         torch.save(self.state(), self.path / "state.pt")
+
+
+class GatheredTorchSave(Saver):
+    def save(self):
+        model, optimizer = self.objects.values()
+        model, optimizer = get_state_dict(
+            model, optimizer, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
+        )
+        if world().rank == 0:
+            self.path.mkdir()
+            torch.save({"model": model, "optimizer": optimizer}, self.path / "state.pt")
+        world().barrier()
 
 
 class DcpSave(Saver):
@@ -107,6 +120,7 @@ SAVERS = [
     ("`torch.save`", False, TorchSave),
     ("instep", False, Instep),
     ("instep, in the background", False, partial(Instep, background=True)),
+    ("`torch.save` of the gathered state", True, GatheredTorchSave),
     ("`torch.distributed.checkpoint.save`", True, DcpSave),
     ("`async_save`", True, AsyncSave),
     ("`async_save`, with a stager that is kept", True, partial(AsyncSave, keeps_stager=True)),

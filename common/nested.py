@@ -14,6 +14,7 @@ IsLeaf = Callable[[Any], bool] | None
 """Picks containers that are to be taken whole."""
 
 _CONTAINERS = (list, tuple, deque, Mapping)
+_SCALARS = {bool, int, float, str, type(None)}
 
 
 def children(value: Any, is_leaf: IsLeaf = None) -> list[tuple[Any, Any]] | None:
@@ -63,6 +64,11 @@ def map_leaves(
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+def is_plain_row(value: Any) -> bool:
+    """For ``is_leaf``. A generator's state is a row of hundreds of numbers, which is slow to walk."""
+    return type(value) in (list, tuple) and _SCALARS.issuperset(map(type, value))
 
 
 def spell(keys: Keys) -> str:

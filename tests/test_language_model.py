@@ -127,7 +127,9 @@ def run_the_example_under_watch(folder, stop_at):
     def before_step(trainer):
         step, batch = trainer.state.iteration, trainer.state.batch
         with (folder / f"batches-{world().rank}.jsonl").open("a") as record:
-            print(json.dumps([step, [labels[labels >= 0].tolist() for labels in batch["labels"]]]), file=record)
+            print(
+                json.dumps([step, [labels[labels >= 0].tolist() for labels in batch["labels"]]]), file=record
+            )
         if step <= stop_at:
             # Ranks look for a signal about every half second, so at this pace they do at every step.
             time.sleep(0.6)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...common.nested import is_plain_row
 from ..backends.torch.dtensors import is_dtensor
 
 Bytes = bytes | bytearray | memoryview
@@ -58,7 +59,8 @@ def _describe(value: Any, blobs: list[Bytes]) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list | tuple):
-        return ["list" if isinstance(value, list) else "tuple", *(_describe(item, blobs) for item in value)]
+        items = value if is_plain_row(value) else (_describe(item, blobs) for item in value)
+        return ["list" if isinstance(value, list) else "tuple", *items]
     if isinstance(value, Mapping):
         return ["dict", *(_describe(item, blobs) for item in value.items())]
     if isinstance(value, complex):

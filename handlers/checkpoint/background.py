@@ -15,7 +15,7 @@ from ..engine.run import Run
 from .host_copy import Buffers
 from .saving import Saving
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_SECONDS_BETWEEN_LOOKS = 1.0
 _ENDS = Events.TERMINATE, Events.COMPLETED, Events.INTERRUPT
 
 

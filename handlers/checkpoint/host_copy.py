@@ -1,10 +1,16 @@
 """Copies of tensors in the host's memory. Tensors that share their memory get one copy."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 Copier = Callable[[torch.Tensor], torch.Tensor]
+
+_COPYING_THREADS = 4
+_BYTES_WORTH_A_THREAD = 1 << 20
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
@@ -33,9 +39,11 @@ class Buffers:
     def __init__(self) -> None:
         self._used: dict[Hashable, list[torch.Tensor]] = {}
 
-    def copier(self) -> Copier:
-        """It overwrites the copies that the last one made, and lets go of those that it does not need."""
+    @contextmanager
+    def copier(self) -> Iterator[Copier]:
+        """The copies are complete when the block ends. They overwrite those of the last block."""
         free, self._used = self._used, {}
+        under_way: list[Future[Any]] = []
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             tensor = tensor.detach()
@@ -46,9 +54,17 @@ class Buffers:
             with torch.inference_mode(False):
                 buffer = free[kind].pop() if free.get(kind) else torch.empty_like(tensor, device="cpu")
             self._used.setdefault(kind, []).append(buffer)
+            # A device's copy must stay on this thread's stream.
+            if tensor.is_cpu and tensor.nbytes >= _BYTES_WORTH_A_THREAD and torch.get_num_threads() == 1:
+                under_way.append(pool.submit(buffer.copy_, tensor))
+                return buffer
             return buffer.copy_(tensor)
 
-        return once_each(copy)
+        # Launchers leave torch one thread for each rank, which cannot use all of the memory's speed.
+        with ThreadPoolExecutor(_COPYING_THREADS) as pool:
+            yield once_each(copy)
+        for each in under_way:
+            each.result()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

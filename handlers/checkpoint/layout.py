@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ...common.nested import leaves, map_leaves, map_tensors, spell
+from ...common.nested import is_plain_row, leaves, map_leaves, map_tensors, spell
 from ...distributed.backends.torch.dtensors import is_dtensor, local_part
 from ...distributed.backends.torch.meshes import ranks_of_mesh
 from ...distributed.backends.torch.sharding import is_first_replica, offsets_of, reduced
@@ -29,6 +30,7 @@ class Layout:
     ) -> None:
         self._is_writer, self._job_ranks = channel.rank == writer, channel.backend.job_ranks
         self._writers_job_rank = self._job_ranks[writer]
+        self._ranks_of = cache(ranks_of_mesh)
         in_states = {f"to_save{spell(keys)}": each for keys, each in leaves(states) if is_dtensor(each)}
         # The gradients are saved too, even where the state has no tensor yet.
         parameters = (each for each in all_parameters(objects).items() if is_dtensor(each[1]))
@@ -43,22 +45,24 @@ class Layout:
 
     def cut(self, tree: Any, name: str, with_ordinary: bool) -> Any:
         """With a `Shard` for each DTensor. Only the writer keeps anything else."""
-        places = (keys for keys, _ in leaves(tree))
+        places = (keys for keys, _ in leaves(tree, is_plain_row))
 
         def cut(leaf: Any) -> Any:
-            key = name + spell(next(places))
+            keys = next(places)
             if is_dtensor(leaf):
                 leaf = reduced(leaf)
-                is_mine = is_first_replica(leaf) and self._writers_job_rank in ranks_of_mesh(leaf.device_mesh)
+                is_mine = is_first_replica(leaf) and self._writers_job_rank in self._ranks_of(
+                    leaf.device_mesh
+                )
                 offsets, values = (offsets_of(leaf), local_part(leaf)) if is_mine else ((), None)
-                return Shard(key, tuple(leaf.shape), leaf.dtype, True, offsets, values)
+                return Shard(name + spell(keys), tuple(leaf.shape), leaf.dtype, True, offsets, values)
             if not self._is_writer:
                 return None
             if with_ordinary and type(leaf) in (torch.Tensor, torch.nn.Parameter) and is_dense(leaf):
-                return Shard(key, tuple(leaf.shape), leaf.dtype, False, (0,) * leaf.ndim, leaf)
+                return Shard(name + spell(keys), tuple(leaf.shape), leaf.dtype, False, (0,) * leaf.ndim, leaf)
             return leaf
 
-        return map_leaves(cut, tree)
+        return map_leaves(cut, tree, is_leaf=is_plain_row)
 
     def gather(self, tree: Any) -> Any:
         """The writer gets each DTensor whole, on the CPU. The others hold one at a time."""
@@ -74,7 +78,7 @@ class Layout:
 
     def _check_group(self, dtensors: Mapping[str, Any]) -> None:
         for name, dtensor in dtensors.items():
-            if outside := sorted(ranks_of_mesh(dtensor.device_mesh).difference(self._job_ranks)):
+            if outside := sorted(self._ranks_of(dtensor.device_mesh).difference(self._job_ranks)):
                 raise ValueError(
                     f"Checkpoint cannot save {name}: rank {outside[0]} holds a part of it, and is not in the "
                     "Checkpoint's group. Leave group= out, and run the Checkpoint on every rank."

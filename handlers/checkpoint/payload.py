@@ -12,7 +12,7 @@ from ignite.metrics import Metric
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from ...common.nested import Keys, children, leaves, map_leaves, map_tensors, spell
+from ...common.nested import Keys, children, is_plain_row, leaves, map_leaves, spell
 from ...distributed.backends.torch import sharded_modules
 from ...distributed.backends.torch.dtensors import is_distributed_tensor, is_dtensor, is_shard
 from .wrappers import bare_state, load_bare_state
@@ -150,11 +150,15 @@ def has_nan(value: Any) -> bool:
 
 def find_unloadable(state: Any, place: Keys = ()) -> str | None:
     """Where the first thing is that ``torch.load(weights_only=True)`` would refuse, and its type."""
-    if _loads_safely(map_tensors(lambda t: None if type(t) is torch.Tensor else t, state)):
+    if _loads_safely(map_leaves(_unless_sure_to_load, state, is_leaf=is_plain_row)):
         return None
     inner = (find_unloadable(child, (*place, key)) for key, child in children(state) or ())
     kind = f"{type(state).__module__}.{type(state).__qualname__}"
     return next(filter(None, inner), f"{spell(place)}, a {kind}")
+
+
+def _unless_sure_to_load(value: Any) -> Any:
+    return None if type(value) is torch.Tensor or is_plain_row(value) else value
 
 
 def _loads_safely(value: Any) -> bool:

@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from ...common.nested import map_leaves, map_tensors
+from ...common.nested import is_plain_row, map_leaves, map_tensors
 from ...distributed.errors import describe_error
 from ...distributed.exchange.long_work import long_work
 from ..engine.run import Run
@@ -126,8 +127,8 @@ class Saving:
         if buffers is None:
             return is_sharded, *map_tensors(once_each(lambda tensor: tensor.cpu()), (states, record))
         # The user's own code may keep what it is given.
-        copier = (buffers if series.store.is_plain_folder else Buffers()).copier()
-        return is_sharded, *map_leaves(lambda leaf: _copy(leaf, copier), (states, record))
+        with (buffers if series.store.is_plain_folder else Buffers()).copier() as copier:
+            return is_sharded, *map_leaves(partial(_copy, copier), (states, record), is_leaf=is_plain_row)
 
     def _start_thread(self) -> None:
         def work() -> None:
@@ -228,10 +229,12 @@ def _run(work: Callable[[], Any], outcome: "Future[Any]") -> None:
             raise
 
 
-def _copy(leaf: Any, copier: Copier) -> Any:
+def _copy(copier: Copier, leaf: Any) -> Any:
     if isinstance(leaf, Shard):
         return leaf if leaf.values is None else replace(leaf, values=copier(leaf.values))
-    return copier(leaf) if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+    if isinstance(leaf, torch.Tensor):
+        return copier(leaf)
+    return copy.copy(leaf) if is_plain_row(leaf) else copy.deepcopy(leaf)
 
 
 def _values(states: Any) -> Any:

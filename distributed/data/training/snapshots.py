@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....common.nested import map_leaves
+from ....common.nested import is_plain_row, map_leaves
 
 _ARRAY = "instep_numpy_array"
 
@@ -34,10 +34,12 @@ def load(stream: Any, state: Any) -> None:
 
 def storable(tree: Any) -> Any:
     """With each `Snapshot` opened, and no NumPy left for ``torch.load(weights_only=True)`` to refuse."""
-    return map_leaves(_stored, tree)
+    return map_leaves(_stored, tree, is_leaf=is_plain_row)
 
 
 def _stored(leaf: Any) -> Any:
+    if is_plain_row(leaf):
+        return copy.copy(leaf)
     if isinstance(leaf, Snapshot):
         return storable(pickle.loads(leaf))
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":

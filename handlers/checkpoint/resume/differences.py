@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....common.nested import leaves, map_tensors
+from ....common.nested import is_plain_row, leaves, map_tensors
 from ....distributed.backends.torch.dtensors import local_part
 from ....distributed.exchange import wire
 from ....distributed.exchange.broadcast import broadcast
@@ -67,8 +67,7 @@ def _as_tensor(data: bytes) -> torch.Tensor:
 
 def _is_flat(container: Any) -> bool:
     """Such as a long list of indices, which is quicker to take whole."""
-    is_list = isinstance(container, list | tuple)
-    return not container or (is_list and all(type(each) in (int, float, str) for each in container))
+    return not container or is_plain_row(container)
 
 
 def _bytes_of(leaf: Any) -> bytes:

@@ -205,10 +205,12 @@ def test_ranks_must_agree_on_it(ranks, tmp_path):
     assert all("MismatchError" in each for each in ranks.run(job))
 
 
-def test_the_memory_of_one_save_serves_the_next():
-    buffers, tensors = Buffers(), [torch.ones(3), torch.zeros(3), torch.ones(2, 2).t()]
-    with torch.inference_mode():
-        first = list(map(buffers.copier(), tensors))
-    second = list(map(buffers.copier(), tensors))
+def test_the_memory_of_one_save_serves_the_next(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    buffers, tensors = Buffers(), [torch.ones(3), torch.zeros(3), torch.arange(1 << 22).reshape(4, -1).t()]
+    with torch.inference_mode(), buffers.copier() as copy:
+        first = [copy(each + 1) for each in tensors]
+    with buffers.copier() as copy:
+        second = list(map(copy, tensors))
     assert {each.data_ptr() for each in first} == {each.data_ptr() for each in second}
     assert all(map(torch.equal, second, tensors))
