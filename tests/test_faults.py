@@ -64,6 +64,15 @@ def test_nothing_is_lost_on_gloo(campaign):
     assert_passed(campaign(gloo=kinds, torchrun=["elastic restart"]), trials=7, reported=2)
 
 
+@pytest.mark.gloo
+def test_nothing_is_lost_in_a_sharded_background_save_to_s3(module, tmp_path):
+    trials = (module("plan_of_saves").draw(0, number) for number in count())
+    wanted = ("kill in a save", "sharded, background, remote", "digits", 2)
+    number = next(t.number for t in trials if (t.kind, t.saving.way, t.task, t.size) == wanted)
+    command = [sys.executable, FOLDER, "--saves", "--folder", tmp_path, "--only", str(number)]
+    assert_passed(subprocess.run(command, capture_output=True, text=True), trials=1, reported=0)
+
+
 @pytest.mark.horovod
 def test_nothing_is_lost_on_horovod(campaign, pytestconfig):
     skip_without("horovod", "horovod", pytestconfig)
