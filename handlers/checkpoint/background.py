@@ -1,12 +1,11 @@
 """The save that is in flight, and the moments at which the ranks look whether it has ended."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from weakref import WeakSet
 
 from ignite.engine import Engine, Events
 
-from ...distributed.exchange.channel import Channel
 from ..engine import internals
 from ..engine.lockstep import gather_at_event
 from ..engine.phases import Phase, add_in_phase
@@ -14,9 +13,32 @@ from ..engine.polling import Countdown
 from ..engine.run import Run
 from .host_copy import Buffers
 from .saving import Saving
+from .series import Series
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 _ENDS = Events.TERMINATE, Events.COMPLETED, Events.INTERRUPT
+
+
+class Flight:
+    """A save that has begun. ``saved`` is called on all ranks, at the same step, once the checkpoint exists.
+
+    ``earlier`` are those that its thread waits for.
+    """
+
+    def __init__(self, saving: Saving, saved: Callable[[], None], earlier: Sequence["Flight"]) -> None:
+        self.saving, self._saved, self._earlier, self.is_over = saving, saved, list(earlier), False
+
+    def wait(self) -> None:
+        while self._earlier:
+            self._earlier.pop(0).wait()
+        if not self.is_over:
+            self.is_over = True
+            if self.saving.finish():
+                self._saved()
+
+    def wait_alone(self) -> None:
+        for each in (*self._earlier, self):
+            each.saving.wait_alone()
 
 
 class Background:
@@ -24,10 +46,14 @@ class Background:
 
     def __init__(self) -> None:
         self.buffers = Buffers()
-        self._in_flight: tuple[Saving, Callable[[], None]] | None = None
-        self._looking: tuple[Engine, Channel, str] | None = None
+        self._latest: Flight | None = None
+        self._looks_after_steps_of: Engine | None = None
         self._countdown = Countdown(_SECONDS_BETWEEN_LOOKS)
         self._followed: WeakSet[Engine] = WeakSet()
+
+    @property
+    def in_flight(self) -> Flight | None:
+        return None if self._latest is None or self._latest.is_over else self._latest
 
     def follow(self, engine: Engine) -> None:
         """From now on, the end of its run waits for the save."""
@@ -43,29 +69,25 @@ class Background:
         engine = _outlasting(asking)
         return engine is None or not (engine.should_terminate or internals.event_being_fired(engine) in _ENDS)
 
-    def start(
-        self, saving: Saving, saved: Callable[[], None], asking: Engine, channel: Channel, tag: str
-    ) -> None:
-        """``saved`` is called on all ranks, at the same step, once the checkpoint exists."""
-        self._in_flight, self._looking = (saving, saved), None
-        if (engine := _outlasting(asking)) is not None:
-            self.follow(engine)
-            self._looking = engine, channel, f"the background save of {tag}"
+    def start(self, flight: Flight, asking: Engine) -> None:
+        self._latest, self._looks_after_steps_of = flight, _outlasting(asking)
+        if self._looks_after_steps_of is not None:
+            self.follow(self._looks_after_steps_of)
             self._countdown.start(1)
 
     def wait(self) -> None:
-        while self._in_flight is not None:
-            (saving, saved), self._in_flight, self._looking = self._in_flight, None, None
-            if saving.finish():
-                saved()
+        # A handler of SAVED_CHECKPOINT may begin another.
+        while (flight := self.in_flight) is not None:
+            flight.wait()
 
     def _step_completed(self, engine: Engine) -> None:
-        if self._in_flight is None or self._looking is None or self._looking[0] is not engine:
+        if (flight := self.in_flight) is None or self._looks_after_steps_of is not engine:
             return
         # An evaluator's ranks need not take equally many steps.
         if Run.of(engine).is_trainer and self._countdown.tick():
-            report = (self._countdown.proposal(), *self._in_flight[0].progress())
-            strides, parts_done, unfit, done = zip(*gather_at_event(*self._looking, report), strict=True)
+            series, report = flight.saving.series, (self._countdown.proposal(), *flight.saving.progress())
+            by_rank = gather_at_event(engine, series.channel, f"the background save of {series.tag}", report)
+            strides, parts_done, unfit, done = zip(*by_rank, strict=True)
             self._countdown.start(min(strides))
             if all(parts_done) and (any(unfit) or all(done)):
                 self.wait()
@@ -79,9 +101,29 @@ class Background:
         try:
             yield
         except BaseException:
-            if self._in_flight is not None and _outlasting(engine) is engine:
-                self._in_flight[0].wait_alone()
+            if (flight := self.in_flight) is not None and _outlasting(engine) is engine:
+                flight.wait_alone()
             raise
+
+
+def flights_before(series: Series, trainer: Run, in_background: bool) -> list[Flight]:
+    """Those that a checkpoint to resume from must follow, and its thread can. The others it waits for here.
+
+    A resumed run does not ask for them again, so if it were committed first, a kill would lose them.
+    """
+    backgrounds = dict.fromkeys(each for each in trainer.handlers if isinstance(each, Background))
+    earlier = []
+    for flight in filter(None, [each.in_flight for each in backgrounds]):
+        other = flight.saving.series
+        if in_background and other.channel is series.channel and other.writer == series.writer:
+            earlier.append(flight)
+        elif other.channel is series.channel or other.channel.size == 1 or _is_whole_job(series):
+            flight.wait()
+    return earlier
+
+
+def _is_whole_job(series: Series) -> bool:
+    return series.channel.size == series.channel.backend.job.size
 
 
 def _outlasting(asking: Engine) -> Engine | None:

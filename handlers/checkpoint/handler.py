@@ -24,7 +24,7 @@ from ..engine.run import ChecksBeforeTraining, Run
 from ..engine.scores import Scorer, ScoreSource, check_score_source, metric_named
 from . import loading, payload
 from .agreement import describe, keys_of, warn_if_keys_differ
-from .background import Background
+from .background import Background, Flight, flights_before
 from .naming import Naming, default_pattern
 from .resume.observer import Observer
 from .resume.resumer import ResumeEvents, Resumer
@@ -223,11 +223,14 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         # The two series share one count, so that the newest file of either can be told.
         serial = max(self._kept.serial or 0, self._kept_endings.serial or 0) + 1
         saved = partial(self._saved, engine, self._moment())
-        if (background := self._background) is not None and background.has_time(engine):
-            background.start(
-                Saving(series, save, serial, background.buffers), saved, engine, series.channel, series.tag
-            )
-        elif Saving(series, save, serial, None).finish():
+        background = self._background if self._background and self._background.has_time(engine) else None
+        earlier = []
+        if self._resumer is not None and self._trainer is not None:
+            earlier = flights_before(series, self._trainer, in_background=background is not None)
+        saving = Saving(series, save, serial, background and background.buffers, [e.saving for e in earlier])
+        if background is not None:
+            background.start(Flight(saving, saved, earlier), engine)
+        elif saving.finish():
             saved()
 
     def _saved(self, engine: Engine, moment: Any) -> None:

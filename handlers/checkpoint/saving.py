@@ -3,7 +3,7 @@
 import copy
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,12 +48,16 @@ class Saving:
     """Every rank builds it, and then calls `finish`. With ``buffers``, a thread does the work meanwhile.
 
     The work has two stages. Each rank checks its part for NaN, and writes it if the save is sharded. Then
-    the writer commits. Neither stage communicates.
+    the writer commits. Neither stage communicates. The commit follows those of the ``earlier`` saves, and
+    fails if one of them has.
     """
 
     @long_work("saving a checkpoint")
-    def __init__(self, series: Series, save: Save, serial: int, buffers: Buffers | None) -> None:
-        self._series, self._save = series, replace(save, objects=payload.pinned(save.objects))
+    def __init__(
+        self, series: Series, save: Save, serial: int, buffers: Buffers | None, earlier: Sequence["Saving"]
+    ) -> None:
+        self._earlier, self._is_refused_for_nan = earlier, False
+        self.series, self._save = series, replace(save, objects=payload.pinned(save.objects))
         self._item = series.item(save.step, save.score)
         self._before = series.kept.items
         self._staying, self._going = series.retention.split(self._before, self._item)
@@ -81,7 +85,7 @@ class Saving:
     @long_work("saving a checkpoint")
     def finish(self) -> bool:
         """Returns whether the checkpoint was written, and raises on all ranks if that failed."""
-        series, texts = self._series, []
+        series, texts = self.series, []
         try:
             with series.channel.guard(series.tag):
                 if nan := self._finish_parts():
@@ -108,7 +112,7 @@ class Saving:
             self._thread.join()
 
     def _capture(self, buffers: Buffers | None) -> tuple[bool, Any, Any]:
-        series, save, record = self._series, self._save, None
+        series, save, record = self.series, self._save, None
         ranks = series.channel, series.writer, series.tag
         states = payload.collect(save.objects, series.writer, series.channel.rank)
         layout = Layout(save.objects, states, *ranks)
@@ -133,7 +137,7 @@ class Saving:
     def _start_thread(self) -> None:
         def work() -> None:
             _run(self._check_and_write_part, self._part)
-            if self._series.is_writer and not self._is_unfit:
+            if self.series.is_writer and not self._is_unfit:
                 _run(self._write_and_remove, self._commit)
             self._log_failure()
 
@@ -143,10 +147,15 @@ class Saving:
 
     def _log_failure(self) -> None:
         """At once, since the run may end in a way that never calls `finish`."""
-        error = self._part.exception() or (self._commit.exception() if self._commit.done() else None)
-        if error or self._part.result():
+        if (error := self._error) or self._part.result():
             why = describe_error(error) if error else f"there is NaN in {self._part.result()}"
             logger.error("Checkpoint did not save %s: %s", self._label.filename, why)
+
+    @property
+    def _error(self) -> BaseException | None:
+        """Of a thread that has ended."""
+        error = self._part.exception() or (self._commit.exception() if self._commit.done() else None)
+        return None if self._is_refused_for_nan else error
 
     @property
     def _is_unfit(self) -> bool:
@@ -157,18 +166,21 @@ class Saving:
         if self._states is None:
             return None
         place = payload.find_nan(self._save.objects, _values(self._states))
-        if self._series.is_writer:
+        if self.series.is_writer:
             place = place or find_nan_in_record(self._record)
         if self._draft is not None and not place:
             self._draft.write_part(Contents(self._states, self._record))
         return place
 
     def _finish_parts(self) -> str | None:
-        series = self._series
+        series = self.series
         if self._thread is None:
             _run(self._check_and_write_part, self._part)
-        if not any(series.channel.gather(series.tag, self._is_unfit)):
+        nan = None if self._part.exception() else self._part.result()
+        unfit, nans = zip(*series.channel.gather(series.tag, (self._is_unfit, nan)), strict=True)
+        if not any(unfit):
             return None
+        self._is_refused_for_nan = unfit == tuple(map(bool, nans))
         if self._draft is not None:
             self._give_up_in(0)
             if self._thread is not None:
@@ -184,7 +196,7 @@ class Saving:
 
     def _write_and_remove(self) -> list[str]:
         """On the writer. Nothing is removed until the new checkpoint is safe. Returns what to warn of."""
-        series, store = self._series, self._series.store
+        series, store = self.series, self.series.store
         texts = series.signs_of_other_jobs(self._save.job)
         if store.can_resume and (
             place := payload.find_unloadable(_values(self._states)) or find_unloadable_in_record(self._record)
@@ -196,15 +208,24 @@ class Saving:
         own_state = state_of(self._staying) if self._save.include_self else None
         contents = Contents(payload.lay_out(self._states, own_state), self._record)
         if self._draft is None:
+            self._wait_for_earlier()
             store.save(contents, self._label, series.metadata(self._item))
         else:
-            self._draft.commit(contents, self._label)
+            self._draft.commit(contents, self._label, first=self._wait_for_earlier)
         for old in (each for each in self._going if each.filename not in series.kept.permanent):
             try:
                 store.remove(old.filename, series.naming.series)
             except OSError as error:
                 texts.append(f"Checkpoint could not remove {old.filename}: {error}")
         return texts
+
+    def _wait_for_earlier(self) -> None:
+        for each in self._earlier:
+            if each._thread is not None:
+                each._thread.join()
+            if error := each._error:
+                problem = f"A run that resumed from {self._label.filename} would lack {each._label.filename}"
+                raise OSError(f"{problem}, which was not saved: {describe_error(error)}")
 
     def _give_up_in(self, seconds: float) -> None:
         if self._draft is not None:
@@ -217,7 +238,7 @@ class Saving:
             self._thread.join()
         if self._draft is not None:
             self._draft.release()
-        self._states = self._record = None
+        self._states, self._record, self._earlier = None, None, ()
 
 
 def _run(work: Callable[[], Any], outcome: "Future[Any]") -> None:

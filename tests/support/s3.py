@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from unittest import mock
+from urllib.parse import unquote
 from xml.etree import ElementTree
 
 import fsspec
@@ -106,7 +107,7 @@ class _WithFaults:
         self._app, self._fault, self._requests = app, None, []
 
     def __call__(self, environ, start_response):
-        method, target = environ["REQUEST_METHOD"], environ["RAW_URI"]
+        method, target = environ["REQUEST_METHOD"], unquote(environ["RAW_URI"])
         if target == _CONTROL:
             return self._control(method, environ, start_response)
         if "HTTP_X_FROM_TEST" not in environ:

@@ -146,6 +146,31 @@ def test_a_validation_does_not_wait_for_its_best_file(ranks, tmp_path):
     assert ranks.run(job) == [([], ["model_5.pt"], 6)] * ranks.size
 
 
+@pytest.mark.ranks(max_size=2)
+@pytest.mark.parametrize("error", [None, OSError("No room")], ids=["saved", "failed"])
+@pytest.mark.parametrize(
+    "options", [{}, {"background": True}, {"background": True, "sharded": True}], ids=",".join
+)
+def test_a_file_to_resume_from_never_gets_ahead_of_a_best_file(ranks, tmp_path, options, error):
+    class Watched(Gated):
+        def __call__(self, *arguments):
+            time.sleep(0.2)
+            assert not list(tmp_path.glob("checkpoint*"))
+            super().__call__(*arguments)
+
+    def job():
+        (trainer, model), saver = counting_job(), Watched(tmp_path, error, seconds=0)
+        best = Checkpoint({"model": model}, saver, score_function=lambda _: 7, background=True)
+        latest = Checkpoint({"trainer": trainer, "model": model}, tmp_path, n_saved=2, resume=True, **options)
+        for each in (best, latest):
+            each.attach(trainer, event=STEP(once=1))
+        return error_of(trainer.run, range(2))
+
+    assert all("No room" in each if error else each is None for each in ranks.run(job))
+    saved = [name for name in names_in(tmp_path) if not name.startswith(".")]
+    assert saved == ([] if error else ["checkpoint_1.pt", "checkpoint_2.pt", "model_7.pt"])
+
+
 def test_an_exception_lets_the_write_finish(tmp_path):
     trainer, model = counting_job()
     Checkpoint({"model": model}, slow(tmp_path), background=True).attach(trainer, event=STEP(once=1))

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from typing import Any
@@ -17,6 +18,7 @@ from .....common.nested import leaves
 from .....common.urls import redacted
 from .....distributed.errors import name_ranks
 from .....distributed.exchange.channel import Channel
+from .....distributed.settings import deadline_seconds
 from ..base import Contents, DamagedFileError, Label
 from ..folders import Folder, temporary_name
 from ..other_jobs import key_of
@@ -55,11 +57,12 @@ class Draft:
         with self._folder.writing(self._report(self._rank), self._series) as file:
             file.write(json.dumps(report).encode())
 
-    def commit(self, contents: Contents, label: Label) -> None:
-        """On the writer. It waits for every rank's part."""
+    def commit(self, contents: Contents, label: Label, first: Callable[[], None]) -> None:
+        """On the writer. It waits for every rank's part, and calls ``first``, which may still refuse."""
         with self._claim:
             reports = self._wait_for_reports()
             try:
+                first()
                 index.write(self._folder, self._token, reports, contents, label)
                 _settle(self._folder, self._token)
                 if self._name != self._filename:
@@ -112,6 +115,7 @@ class Draft:
 
     def _wait_for_reports(self) -> list[Any]:
         reports, pause = {}, 0.01
+        self.give_up_in(deadline_seconds())
         while True:
             present = self._folder.entries()
             for rank in range(self._size):
