@@ -77,7 +77,7 @@ OF_BACKENDS = {
 OF_DDP = {"a DDP": "_comm_hooks", "its module": "_ddp_params_and_buffers_to_ignore"}
 # torch 2.9 has only _fsdp_param_group.
 OF_FSDP = {
-    "a module": "_get_fsdp_state",
+    "a module": "_get_fsdp_state _is_fsdp_managed_module",
     "its state": "_fsdp_param_group _fsdp_param_groups",
     "its group": "_partial_reduce_output",
     "a gathered parameter": "_unsharded_param",

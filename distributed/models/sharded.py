@@ -1,16 +1,14 @@
 """The sharded models of an evaluation, and the ranks that their forward passes tie together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from torch.nn import Module
 
 from ..backends.torch import sharded_modules
 from ..backends.torch.meshes import axes_of, ranks_of_mesh
-from ..backends.torch.sharded_modules import is_sharded
 from ..discovery import GroupLike, channel_of, job_ranks_of
 from ..exchange.channel import Channel
-
-__all__ = ["ShardedModels", "is_sharded"]
 
 
 class ShardedModels:
@@ -23,7 +21,7 @@ class ShardedModels:
     """
 
     def __init__(self, models: Iterable[Module]) -> None:
-        self.models = [model for model in dict.fromkeys(models) if is_sharded(model)]
+        self.models = list(filter(sharded_modules.needs_all_its_ranks, dict.fromkeys(models)))
         axes = [axis for model in self.models for axis in sharded_modules.tensor_parallel_axes(model)]
         self.partners = frozenset[int]().union(*(axis.ranks for axis in axes))
         self.part = tuple({axis.ranks: axis.place for axis in axes}.values())
@@ -42,6 +40,13 @@ class ShardedModels:
         """All their ranks must call it. The first time, it gathers each part in turn, and frees it again."""
         for part in self._fully_sharded:
             sharded_modules.allocate_outside_inference_mode(part)
+
+    @contextmanager
+    def resharding(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.reshard()
 
     def reshard(self) -> None:
         """The root stays gathered after a forward pass, and would miss the optimizer's next step."""

@@ -56,9 +56,11 @@ def evaluate_for(
         _forget_last_run(evaluator)
 
         found, hidden = models_behind(evaluator), {}
-        is_blind = channel.size > 1 and not (given or found or has_replicas(channel))
-        # A rank that evaluates alone cannot be using a sharded model that its step merely refers to.
+        # A rank that evaluates alone may merely refer to a sharded model. If it calls one, it is told.
         sharded = ShardedModels([*given.values(), *(() if is_local(group) else found.values())])
+        left_out = ShardedModels(each for each in found.values() if each not in sharded.models)
+        knows_a_model = given or any(map(_has_tensors, found.values())) or has_replicas(channel)
+        is_blind = (channel.size > 1 and not knows_a_model) or (left_out.models and not given)
         digests: list[str | None] = []
 
         def look_at_first_batch() -> None:
@@ -70,6 +72,7 @@ def evaluate_for(
 
         with (
             run.evaluating(trainer),
+            left_out.resharding(),
             replicas_alike(given, found, sharded, resolve(group)),
             in_lockstep(evaluator, loader, sharded, group) if sharded.models else nullcontext(),
             watching_first_step(evaluator, hidden) if is_blind else nullcontext(),
@@ -93,6 +96,11 @@ def named_models(model: Any) -> dict[str, Module]:
         if not isinstance(each, Module):
             raise TypeError(f"model must be a torch.nn.Module, or a list or dict of them, got {each!r}")
     return named
+
+
+def _has_tensors(model: Module) -> bool:
+    """A loss function has none."""
+    return next(chain(Module.parameters(model), Module.buffers(model)), None) is not None
 
 
 def _run(evaluator: Engine, data: Iterable[Any]) -> None:

@@ -10,8 +10,8 @@ from ignite.engine import Engine, Events
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from ...distributed.backends.torch.sharded_modules import needs_all_its_ranks
 from ...distributed.models.replicas import buffer_outlines, has_drifted
-from ...distributed.models.sharded import is_sharded
 
 Outlines = dict[tuple[str, str], tuple[str, str]]
 
@@ -25,7 +25,7 @@ def watching_first_step(evaluator: Engine, outlines: Outlines) -> Iterator[None]
         if threading.get_ident() == thread and id(module) not in seen:
             outlines.update(buffer_outlines({f"{type(module).__name__} {len(seen)}": module}))
             seen.update(map(id, module.modules()))
-            if is_sharded(module):
+            if needs_all_its_ranks(module):
                 warnings.warn(
                     f"The evaluator's step calls a sharded {type(module).__name__}, whose ranks hang "
                     "unless they have equally many batches. Pass that model as model= to evaluate or "

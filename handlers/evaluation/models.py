@@ -2,7 +2,7 @@
 
 import inspect
 from collections import ChainMap, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -40,22 +40,34 @@ def models_behind(evaluator: Engine) -> dict[str, Module]:
     return dict(reachable(roots, Module))
 
 
-def reachable(roots: _Named, kind: type, stop_at: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The objects of that kind that the roots refer to, nearest first, but not through ``stop_at``."""
+def reachable(roots: _Named, kind: type) -> Iterator[tuple[str, Any]]:
+    """The objects of that kind that the roots refer to, nearest first."""
+    return ((name, value) for name, value in values_behind(roots) if isinstance(value, kind))
+
+
+def values_behind(
+    roots: _Named, is_closed: Callable[[Any], bool] = lambda value: False
+) -> Iterator[tuple[str, Any]]:
+    """All that the roots refer to, nearest first, but for the attributes of what ``is_closed``."""
     queue = deque((name, value, _MOST_HOPS) for name, value in roots)
     seen, mentioned = set(), {"__call__", "forward"}
     while queue and len(seen) < _MOST_VALUES:
         name, value, hops = queue.popleft()
-        if id(value) in seen or isinstance(value, torch.Tensor | Number | str | bytes | None):
+        if id(value) in seen:
+            continue
+        yield name, value
+        if isinstance(value, torch.Tensor | Number | str | bytes | None):
             continue
         seen.add(id(value))
-        if isinstance(value, kind):
-            yield name, value
         if isinstance(value, dict | list | tuple | deque):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             queue += ((f"{name}[{_label(key)}]", item, hops) for key, item in islice(items, _MOST_ITEMS))
-        if hops and type(value) not in (dict, list, tuple) and not isinstance(value, stop_at):
+        if hops and type(value) not in (dict, list, tuple) and not is_closed(value):
             queue += ((inner, each, hops - 1) for inner, each in _referents(name, value, mentioned))
+
+
+def is_of_a_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _LIBRARIES
 
 
 def _label(key: Any) -> str:
@@ -83,7 +95,7 @@ def _referents(name: str, holder: Any, mentioned: set[str]) -> _Named:
 
 def _members(instance: Any, mentioned: set[str]) -> dict[str, Any]:
     """Its slots, and what its own classes have under the names that are mentioned, also by those."""
-    bases = (base for base in type(instance).__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
+    bases = (base for base in type(instance).__mro__ if not is_of_a_library(base))
     members = ChainMap(*(dict(vars(base)) for base in bases))
     slots = {key for key, member in members.items() if isinstance(member, MemberDescriptorType)}
     taken: dict[str, Any] = {}

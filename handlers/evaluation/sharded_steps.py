@@ -46,8 +46,7 @@ def in_lockstep(
         (Events.TERMINATE, lockstep.after_last_step, Phase.CLEAR),
         (Events.COMPLETED, lockstep.after_last_step, Phase.CLEAR),
     ]
-    with lockstep.channel.guard("evaluate"), noting_repeats(), ExitStack() as stack:
-        stack.callback(sharded.reshard)
+    with lockstep.channel.guard("evaluate"), noting_repeats(), sharded.resharding(), ExitStack() as stack:
         for event, handler, phase in handlers:
             add_in_phase(evaluator, event, handler, phase)
             stack.callback(evaluator.remove_event_handler, handler, event)
@@ -138,5 +137,7 @@ class _Lockstep:
                 )
         if unlike := [team for team in teams.values() if len(set(team.values())) > 1]:
             warnings.warn(
-                f"The first batches of {name_ranks(unlike[0])} differ. {_SAME_BATCHES}", stacklevel=1
+                f"The first batches of {name_ranks(unlike[0])} differ, which is right only if the model "
+                f"gathers its inputs itself. {_SAME_BATCHES}",
+                stacklevel=1,
             )

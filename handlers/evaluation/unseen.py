@@ -1,14 +1,19 @@
 """Keeps what a step does on a repeated batch from leaving a trace."""
 
 import copy
+import sys
 import warnings
 from abc import ABC
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from numbers import Number
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, State
 from torch.nn import Module
 
 from ...common.generators import forked_generators, generator_states
@@ -16,15 +21,14 @@ from ...common.nested import map_tensors
 from ...distributed.discovery import channel_of
 from ...distributed.models.replicas import buffers_kept
 from ..engine import internals
-from .models import models_behind, reachable
+from .models import is_of_a_library, models_behind, reachable, values_behind
 
 
 @contextmanager
 def unseen(evaluator: Engine, models: Iterable[Module]) -> Iterator[None]:
     """For calls of the evaluator's step, outside its events. instep's metrics leave such a batch out."""
-    step = [("the step", internals.step_of(evaluator))]
-    metrics = [each for _, each in reachable([*step, ("engine", evaluator)], _ForeignMetric)]
-    lists = {name: (each, len(each)) for name, each in reachable(step, list, stop_at=_KEEP_THEIR_OWN_LISTS)}
+    roots = [("the step", internals.step_of(evaluator)), ("engine", evaluator)]
+    metrics, before = [each for _, each in reachable(roots, _ForeignMetric)], _tallies(roots)
     with ExitStack() as stack:
         stack.enter_context(_replaced(evaluator, "state", _stand_in_for(evaluator.state)))
         for name in ("fire_event", "terminate", "terminate_epoch", "interrupt"):
@@ -34,9 +38,9 @@ def unseen(evaluator: Engine, models: Iterable[Module]) -> Iterator[None]:
         stack.enter_context(buffers_kept([*models, *models_behind(evaluator).values()]))
         stack.enter_context(_generators_kept())
         yield
-    if grown := [name for name, (each, length) in lists.items() if len(each) > length]:
+    if changed := [name for name, tally in _tallies(roots).items() if before.get(name, tally) != tally]:
         warnings.warn(
-            f"The evaluator's step adds to {grown[0]}, and so it did for a batch that this rank only "
+            f"The evaluator's step adds to {changed[0]}, and so it did for a batch that this rank only "
             "repeated to keep a sharded model in step. Return such values from the step, and collect them in "
             "a handler of ITERATION_COMPLETED, which never sees a repeated batch.",
             stacklevel=1,
@@ -60,7 +64,27 @@ class _ForeignMetric(ABC):  # noqa: B024
         return not is_ours and other.__dictoffset__ != 0 and issubclass(other, _Updated)
 
 
-_KEEP_THEIR_OWN_LISTS = (Module, Engine, _Updated)
+_HOLD_THE_USERS = Module, Engine, State, FunctionType, MethodType, partial, SimpleNamespace
+
+
+def _tallies(roots: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """For each value in which a step could collect something, what would then differ."""
+    tallies: dict[str, Any] = {}
+    for name, value in values_behind(roots, _keeps_its_own_books):
+        if isinstance(value, list | dict | set | deque):
+            tallies.setdefault(name, len(value))
+        elif isinstance(value, Number):
+            tallies.setdefault(name, repr(value))
+        elif type(value) is torch.Tensor:
+            tallies.setdefault(name, (id(value), value.is_inference() or value._version))
+    return tallies
+
+
+def _keeps_its_own_books(value: Any) -> bool:
+    """Such as a metric or a logger, whose attributes are none of the user's."""
+    package = type(value).__module__.partition(".")[0]
+    is_foreign = is_of_a_library(type(value)) or package in sys.stdlib_module_names
+    return isinstance(value, _Updated) or (is_foreign and not isinstance(value, _HOLD_THE_USERS))
 
 
 def _stand_in_for(state: Any) -> Any:

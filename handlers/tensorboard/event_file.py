@@ -17,7 +17,7 @@ from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import masked_crc32c
 
 Event: Any = vars(event_pb2)["Event"]
-_START = vars(event_pb2)["SessionLog"].START
+_START, _STOP = vars(event_pb2)["SessionLog"].START, vars(event_pb2)["SessionLog"].STOP
 _HEAD = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
 _PLUGINS = {"simple_value": "scalars", "image": "images", "histo": "histograms", "audio": "audio"}
@@ -64,10 +64,12 @@ class Logged(NamedTuple):
     Attributes:
         last_steps: For each tag, the last step below it that a reader shows.
         later_tags: Those whose latest value is not below it, each with the plugin that shows it.
+        has_open_end: It has events, and no `end_marker` follows them.
     """
 
     last_steps: dict[str, int]
     later_tags: dict[str, str]
+    has_open_end: bool
 
 
 def restart_markers(step: int, later_tags: Mapping[str, str]) -> list[Any]:
@@ -81,11 +83,18 @@ def restart_markers(step: int, later_tags: Mapping[str, str]) -> list[Any]:
     return going_back + [Event(wall_time=time.time(), step=step, session_log={"status": _START})] * 2
 
 
+def end_marker() -> Any:
+    """Readers pass over it."""
+    return Event(wall_time=time.time(), session_log={"status": _STOP})
+
+
 def read_logged(events: Iterable[Any], before: float) -> Logged:
     steps: dict[str, list[int]] = {}
     plugins: dict[str, str] = {}
     latest: dict[str, int] = {}
+    has_open_end = False
     for event in events:
+        has_open_end = event.session_log.status != _STOP
         if event.session_log.status == _START:
             steps = {tag: [step for step in each if step < event.step] for tag, each in steps.items()}
         for value in event.summary.value:
@@ -97,6 +106,7 @@ def read_logged(events: Iterable[Any], before: float) -> Logged:
     return Logged(
         {tag: max(each) for tag, each in steps.items() if each},
         {tag: plugins[tag] for tag, step in latest.items() if step >= before},
+        has_open_end,
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from ...common import remote_files
 from ...common.urls import joined, redacted
 from ...distributed.exchange.long_work import long_work
-from .event_file import encoded, events_in, is_event_file, new_file_name
+from .event_file import encoded, end_marker, events_in, is_event_file, new_file_name
 
 _SECONDS_PER_PIECE = 60.0
 _MOST_BYTES_HELD = 1 << 26
@@ -29,16 +29,17 @@ class EventPieces:
         self._unsent: dict[str, bytes] = {}
         self._timer: threading.Timer | None = None
         self._failure: OSError | None = None
-        self._has_warned = False
+        self._has_warned = self.is_under_way = False
         self._gathering, self._uploading = threading.Lock(), threading.Lock()
 
     def append(self, events: Sequence[Any]) -> None:
+        self.is_under_way = True
         with self._gathering:
             self._gathered += encoded(events, starts_file=not self._gathered)
             if self._timer is None:
                 self._start_timer()
         if len(self._gathered) > _MOST_BYTES_HELD:
-            self.finish()
+            self._flush()
         elif (failure := self._failure) is not None and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -50,8 +51,15 @@ class EventPieces:
     def sync(self) -> None:
         """Left to the timer, since a trainer may validate many times a minute."""
 
-    @long_work("uploading TensorBoard's events")
     def finish(self) -> None:
+        """By the marker, the next job knows that nothing was lost."""
+        if self.is_under_way:
+            self.append([end_marker()])
+            self.is_under_way = False
+        self._flush()
+
+    @long_work("uploading TensorBoard's events")
+    def _flush(self) -> None:
         """Uploads all that is left, or else saves it on this machine and warns."""
         with self._gathering:
             if self._timer is not None:

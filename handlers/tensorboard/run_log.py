@@ -11,7 +11,7 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from ...common.urls import redacted
+from ...common.urls import joined, redacted
 from ...distributed.exchange.long_work import long_work
 from .event_file import Event, EventFile, Logged, read_logged, restart_markers
 from .event_pieces import EventPieces
@@ -21,7 +21,8 @@ _logs: dict[Path | str, "RunLog"] = {}
 
 def log_of(folder: Path | str) -> "RunLog":
     """Only the rank that writes comes here, so nothing of another rank is shared."""
-    return _logs.get(folder) or _logs.setdefault(folder, RunLog(folder))
+    key = folder if isinstance(folder, Path) else joined(folder, "")
+    return _logs.get(key) or _logs.setdefault(key, RunLog(folder))
 
 
 class RunLog:
@@ -42,7 +43,7 @@ class RunLog:
         self._last_steps: dict[str, int] = {}
         self._own_tags: set[str] = set()
         self._unwritten_markers: list[Any] = []
-        self._is_loaded = self._has_warned = False
+        self._is_loaded = self._has_warned = self._was_cut_off = False
 
     def would_hide_all(self, trainer: Engine) -> bool:
         """Whether that run starts from step 0, in a folder that has later steps."""
@@ -101,12 +102,20 @@ class RunLog:
     def _restart(self, step: int) -> None:
         self._has_warned = False
         self._unwritten_markers = restart_markers(step, self._load(before=step))
+        if self._was_cut_off and (last := max(self._last_steps.values(), default=0)) < step - 1:
+            warnings.warn(
+                f"The log in {redacted(self._folder)} ends at step {last}, and this run goes on from step "
+                f"{step}. The last job ended before it could upload what it logged in between.",
+                stacklevel=1,
+            )
 
     def _load(self, before: float) -> dict[str, str]:
         """Returns the tags that have later steps."""
         self._is_loaded, self._last_steps, self._own_tags, later_tags = True, {}, set(), {}
         with self._warning_of_errors():
-            self._last_steps, later_tags = self._read(before)
+            self._last_steps, later_tags, has_open_end = self._read(before)
+            if isinstance(self._file, EventPieces):
+                self._was_cut_off = has_open_end and not self._file.is_under_way
         return later_tags
 
     @long_work("reading TensorBoard's events")

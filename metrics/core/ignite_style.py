@@ -14,7 +14,7 @@ from ignite.metrics import Metric as IgniteMetric
 from ignite.metrics.metric import sync_all_reduce as ignites_sync_all_reduce
 
 from ...common.nested import map_tensors
-from ...distributed.data.shares import mark_of, warn_if_counted_again
+from ...distributed.data.shares import warn_if_counted_again
 from ...distributed.discovery import channel_of
 from ...distributed.errors import MismatchError
 from ...distributed.exchange.reduce import combine
@@ -170,7 +170,8 @@ def _look_at_output(metric: Any, output: Any) -> None:
             f"samples may count more than once. {PASS_PLAIN}",
             stacklevel=1,
         )
-    state.mark = mark_of(output, metric._group)
+    state.mark = None
+    state.note_first(output, metric._group)
 
 
 @contextmanager

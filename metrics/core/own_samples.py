@@ -13,7 +13,13 @@ from typing import Any
 import torch
 
 from ...common.nested import leaves, map_leaves
-from ...distributed.backends.torch.dtensors import gathered, is_dtensor, is_replicated, is_sharded_by_rows
+from ...distributed.backends.torch.dtensors import (
+    gathered,
+    is_dtensor,
+    is_replicated,
+    is_sharded_by_rows,
+    local_part,
+)
 from ...distributed.backends.torch.meshes import Axis, axes_of, has_this_rank, ranks_of_mesh
 from ...distributed.data.repeats import current_repeats
 from ...distributed.discovery import GroupLike, job_ranks_of
@@ -53,6 +59,8 @@ def own_samples(output: Any, group: GroupLike, has_rows: Callable[[torch.Tensor]
 
     # A rank that counts nothing still takes part in the gathering.
     own = _own_rows(output, dtensors[0], by_rows, axes) if by_rows else map_leaves(_in_full, output)
+    if not by_rows:
+        _check_has_all_rows(entries)
     return own if all(axes[axis].place == 0 for axis in inside if axis not in by_rows) else NOTHING
 
 
@@ -77,7 +85,7 @@ def _holds_dtensor(entry: Any) -> bool:
     """A list is judged by its first item, since this runs at every update."""
     if isinstance(entry, tuple | list):
         return len(entry) > 0 and is_dtensor(entry[0])
-    return is_dtensor(entry)
+    return any(map(is_dtensor, entry.values())) if isinstance(entry, dict) else is_dtensor(entry)
 
 
 def _mesh_of(dtensors: Sequence[Any]) -> Any:
@@ -106,9 +114,20 @@ def _check_all_have_a_batch(axis: Axis) -> None:
     if without := current_repeats().ranks & axis.ranks:
         raise ValueError(
             f"A metric is given a DTensor that spans {name_ranks(axis.ranks)}, but the data has run out on "
-            f"{name_ranks(without)}. Let the step return each rank's own samples, as plain tensors or with "
-            "Shard(0)."
+            f"{name_ranks(without)}. Let the step return each rank's own samples as plain tensors, "
+            "from to_local()."
         )
+
+
+def _check_has_all_rows(entries: Sequence[Any]) -> None:
+    """A rank's own targets could be broadcast over the gathered predictions."""
+    for batch in (each for each in entries if is_dtensor(each) and each.ndim):
+        own = len(local_part(batch))
+        if own != len(batch) and any(not is_dtensor(each) and _length_of(each) == own for each in entries):
+            raise ValueError(
+                f"This metric gathers all {len(batch)} rows of a DTensor, but the entry beside it has only "
+                f"this rank's {own}. {PASS_PLAIN}"
+            )
 
 
 def _own_rows(output: Any, batch: Any, by_rows: Sequence[int], axes: Sequence[Axis]) -> Any:

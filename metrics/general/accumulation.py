@@ -130,11 +130,13 @@ class VariableAccumulation(Metric):
 
     def update(self, output: Any) -> None:
         # op need not treat rows apart.
-        if (output := own_samples(output, self._group, has_rows=lambda _: False)) is NOTHING:
+        if (own := own_samples(output, self._group, has_rows=lambda _: False)) is NOTHING:
             return
-        value = as_value(output, "The output").detach()
+        value = as_value(own, "The output").detach()
         if not value.numel():
             return
+        if own is output:
+            self._rank_state.note_first(value, self._group)
         if not isinstance(output, int | float):
             device = "cpu" if value.device.type in WITHOUT_FLOAT64 else value.device
             output = value.to(device).to(torch.float64, copy=True)
@@ -173,6 +175,6 @@ class VariableAccumulation(Metric):
         state = State()
         if value_of(self, "num_examples"):
             accumulator = as_value(value_of(self, "accumulator"), "accumulator", advice="")
-            state.layout = shape_in_words(accumulator.shape)
+            state.layout, state.mark = shape_in_words(accumulator.shape), self._rank_state.mark
             state.add(self.terms(Batch(accumulator.detach().cpu()[None])))
         return state

@@ -43,6 +43,10 @@ class _Losses(Inputs):
         count = loss.numel() if self.batch_size is len else self.batch_size(y)
         return as_weight(count, loss.device), loss[..., None].flatten(1)
 
+    def _has_rows(self, tensor: torch.Tensor) -> bool:
+        """A mean of some rows is no part of the batch's mean, and ``kwargs`` may be about all of them."""
+        return False
+
 
 def _arguments(output: Any) -> Sequence[Any]:
     if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():

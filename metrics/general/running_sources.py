@@ -82,7 +82,7 @@ class Window(Composite):
 
     def reset(self) -> None:
         super().reset()
-        for leaf in self._leaves_with_terms():
+        for leaf in self._our_leaves():
             leaf._rank_state.reset_by = self._metric_identity.serial
 
     def warn_if_shared(self) -> None:

@@ -1,15 +1,17 @@
 """A sharded model needs all its ranks in each forward pass, also those whose data has run out."""
 
 import random
-from collections import defaultdict, namedtuple
+from collections import Counter, defaultdict, namedtuple
 from fractions import Fraction
 from functools import partial
+from types import SimpleNamespace
 
 import ignite.metrics
 import pytest
 import torch
 from ignite.engine import Engine, EventEnum, Events
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.utils.data import DataLoader, Subset, default_collate
 
@@ -246,15 +248,62 @@ def test_a_repeated_batch_leaves_no_trace(ranks):
 
 
 @on_two
-def test_a_step_that_collects_by_itself_is_told_on_the_rank_that_repeats(ranks):
+@pytest.mark.parametrize(
+    ("name", "collect"),
+    [
+        ("found.rows", lambda found, engine: found.rows.append(1)),
+        ("found.count", lambda found, engine: setattr(found, "count", found.count + 1)),
+        ("found.total", lambda found, engine: found.total.add_(1)),
+        (r"found.by_class\[0\]", lambda found, engine: found.by_class.update([0])),
+        ("engine.rows", lambda found, engine: engine.rows.append(1)),
+        (
+            "engine.state.meter.count",
+            lambda found, engine: setattr(m := engine.state.meter, "count", m.count + 1),
+        ),
+    ],
+)
+def test_a_step_that_collects_by_itself_is_told_on_the_rank_that_repeats(ranks, name, collect):
     def job():
-        model, predictions = nested(network()), []
-        step = torch.no_grad()(lambda engine, batch: predictions.append(model(batch[0])))
-        evaluate(Engine(step), eval_loader(samples(5), 2))
+        model, found = nested(network()), nn.Module()
+        found.rows, found.count, found.total, found.by_class = [], 0, torch.zeros(()), Counter()
+        evaluator = Engine(torch.no_grad()(lambda engine, batch: (model(batch[0]), collect(found, engine))))
+        evaluator.rows, evaluator.state.meter = [], SimpleNamespace(count=0)
+        evaluate(evaluator, eval_loader(samples(5), 2))
 
-    with pytest.warns(UserWarning, match="adds to predictions.*ITERATION_COMPLETED"):
+    with pytest.warns(UserWarning, match=f"adds to {name},.*ITERATION_COMPLETED"):
         ranks.run(job)
     assert list(map(len, ranks.warnings)) == [0, 1]
+
+
+@on_two
+def test_a_layer_that_the_step_refers_to_is_not_taken_for_tensor_parallel(ranks):
+    def job():
+        head = (model := nested(network()))[2]
+        step = torch.no_grad()(lambda engine, batch: (model(batch[0])[:, : head.out_features], batch[1]))
+        return scored(step, eval_loader(samples(5), 2))
+
+    assert ranks.run(job) == [expected(samples(5))] * 2
+
+
+@on_two
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_older_fsdp_is_kept_in_step(ranks):
+    def job():
+        wrap, model = partial(FullyShardedDataParallel, device_id=torch.device("cpu")), network()
+        model[0] = wrap(model[0])
+        return scored(predicting(wrap(model)), eval_loader(samples(5), 2))
+
+    assert ranks.run(job) == [expected(samples(5))] * 2
+
+
+@on_two
+def test_ranks_that_evaluate_a_sharded_model_alone_are_told_and_it_is_left_sharded(ranks):
+    def job():
+        scored(predicting(model := nested(network())), DataLoader(samples(4), 2), local(), group=local())
+        return [isinstance(each, DTensor) for each in model.parameters()]
+
+    with pytest.warns(UserWarning, match="calls a sharded FSDPSequential.*model="):
+        assert ranks.run(job) == [[True] * 4] * 2
 
 
 def with_batch_norm():
@@ -366,8 +415,8 @@ def test_an_exception_reaches_the_ranks_outside_evaluates_group(square, is_fully
 def test_a_model_that_cannot_be_found_is_asked_for(ranks):
     def job(is_given):
         model = nested(network())
-        hidden = iter(lambda: model, None)
-        step = torch.no_grad()(lambda engine, batch: (next(hidden)(batch[0]), batch[1]))
+        hidden, no_weights = iter(lambda: model, None), nn.Identity()
+        step = torch.no_grad()(lambda engine, batch: (next(hidden)(batch[0]), no_weights(batch[1])))
         return scored(step, eval_loader(samples(5 if is_given else 4), 2), model=model if is_given else None)
 
     assert ranks.run(job, True) == [expected(samples(5))] * 2

@@ -6,6 +6,7 @@ import shutil
 import threading
 import time
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import fsspec
@@ -102,6 +103,31 @@ def test_pieces_are_written_once_and_every_loader_follows_a_resume(s3, tmp_path,
     assert [value for _, value in scalars(downloaded(url, tmp_path))["train/loss"]] == [1, 2, 3, 104, 105]
     assert steps_on_the_server(tmp_path) == expected
     assert steps_in_the_default_loader(tmp_path, lambda found: found == expected) == expected
+
+
+def test_two_spellings_of_one_url_share_a_log(url, tmp_path):
+    trainer, evaluator = logged_trainer(url), Engine(lambda engine, batch: None)
+    evaluator.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.state.metrics.update(score=1))
+    Validation(evaluator, [0]).attach(trainer)
+    TensorBoard(f"{url}/").attach(evaluator)
+    trainer.run([0], max_epochs=2)
+    assert steps(downloaded(url, tmp_path)) == {"train/loss": [1, 2], "validation/score": [1, 2]}
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_resumed_run_is_told_of_the_events_that_a_kill_lost(url, monkeypatch, recwarn, is_killed):
+    with (
+        mock.patch.object(event_pieces.EventPieces, "finish", event_pieces.EventPieces._flush)
+        if is_killed
+        else nullcontext()
+    ):
+        logged_trainer(url).run(range(3))
+    monkeypatch.setattr(run_log, "_logs", {})
+    (resumed := logged_trainer(url)).load_state_dict({"iteration": 8, "epoch_length": 1, "max_epochs": 9})
+    resumed.run([0])
+    assert ["ends at step 3, and this run goes on from step 9" in str(each.message) for each in recwarn] == [
+        True
+    ] * is_killed
 
 
 def test_the_last_piece_goes_up_after_an_exception(url, tmp_path):

@@ -1,11 +1,13 @@
 """A DTensor is one batch for all ranks of its mesh, and each of its samples counts once."""
 
 import gc
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 import torch.distributed as dist
+from ignite.engine import Engine
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -106,6 +108,21 @@ def test_metrics_of_each_kind(ranks, placement):
     assert ranks.run(job) == [expected] * 2
 
 
+def test_a_loss_function_sees_the_whole_batch(ranks):
+    def job():
+        scores, padded = placed(SCORES, line_mesh(), Shard(0)), torch.tensor([0, 1, -100, -100, -100])
+        two, own = placed(torch.tensor([1.0, 2.0]), line_mesh(), Shard(0)), torch.zeros(1)
+        weighted = partial(metrics.Loss, lambda y_pred, y, weight=1: ((y_pred - y) * weight).mean())
+        return (
+            result_of(metrics.Loss(torch.nn.NLLLoss()), (scores, padded)),
+            result_of(weighted(), (two, torch.zeros(2), {"weight": torch.tensor([2.0, 3.0])})),
+            result_of(metrics.Loss(lambda y_pred, y: y_pred["x"].sum()), ({"x": two}, torch.zeros(2))),
+            "has only this rank's 1" in error_of(weighted().update, (two, own)),
+        )
+
+    assert ranks.run(job) == [((-5, 5), (4, 2), (3, 2), True)] * 2
+
+
 def test_a_running_average_of_a_partial_loss(ranks):
     def job():
         average = RunningAverage(output_transform=lambda loss: loss, alpha=0.5)
@@ -160,6 +177,14 @@ class Rows(Metric):
         return self.rows
 
 
+class Accumulated(metrics.VariableAccumulation):
+    def __init__(self, group):
+        super().__init__(lambda total, x: total + x.sum(), group=group)
+
+    def update(self, output):
+        super().update(output[0])
+
+
 def test_an_update_of_ones_own_is_told_of_a_dtensor_that_would_count_twice(ranks):
     def job(group):
         return result_of(Rows(group=group), (placed(SCORES, line_mesh(), Replicate()), LABELS))[0]
@@ -169,7 +194,7 @@ def test_an_update_of_ones_own_is_told_of_a_dtensor_that_would_count_twice(ranks
         ranks.run(job, None)
 
 
-@pytest.mark.parametrize("kind", [MeanAbsoluteError, Rows])
+@pytest.mark.parametrize("kind", [MeanAbsoluteError, Rows, Accumulated])
 @pytest.mark.parametrize("loader_of", [eval_loader, train_loader])
 def test_a_loader_on_a_smaller_group_than_the_metrics_is_noticed(square, kind, loader_of):
     def job(metric_on, columns):
@@ -194,6 +219,14 @@ def test_a_running_average_needs_no_group(square):
         return average.compute().item()
 
     assert square.run(job) == [4] * 4
+
+
+def test_nor_does_one_of_a_metric_in_ignites_style(ranks):
+    def job():
+        RunningAverage(Rows()).attach(trainer := Engine(lambda engine, batch: batch), "rows")
+        return trainer.run(train_loader(samples(8), 2, group=local())).metrics["rows"]
+
+    assert ranks.run(job) == [4, 4]
 
 
 def test_metrics_of_one_line_are_told_apart_whenever_ranks_drop_their_meshes(square):

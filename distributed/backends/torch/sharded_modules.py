@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +19,12 @@ def is_sharded(model: Module) -> bool:
     return bool(fully_sharded_parts(model)) or any(map(is_dtensor, Module.parameters(model)))
 
 
+def needs_all_its_ranks(model: Module) -> bool:
+    """For each forward pass. The older FullyShardedDataParallel does too, and has no DTensors."""
+    old = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    return is_sharded(model) or any(isinstance(part, old) for part in model.modules())
+
+
 def fully_sharded_parts(model: Module) -> list[Module]:
     """Each comes after those inside it."""
     return [part for part in model.modules() if _is_fully_sharded(part)][::-1]
@@ -31,7 +37,7 @@ def meshes_of(model: Module) -> list[Any]:
 
 def tensor_parallel_axes(model: Module) -> list[Axis]:
     """Those along which ranks share out a layer's arithmetic, and so work on the same samples."""
-    places = dict.fromkeys(_split_layers(model, False))
+    places = dict.fromkeys(split for part in model.modules() for split in _splits_of(part))
     return [axes_of(mesh)[axis] for mesh, axis in places if has_this_rank(mesh) and mesh.size(axis) > 1]
 
 
@@ -78,13 +84,12 @@ def _is_fully_sharded(module: Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
-def _split_layers(module: Module, is_in_fsdp: bool) -> Iterator[tuple[Any, int]]:
+def _splits_of(layer: Module) -> list[tuple[Any, int]]:
     """The mesh and its dimension, for each split. Other layers may be experts, each with its own samples."""
-    is_in_fsdp = is_in_fsdp or _is_fully_sharded(module)
-    weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
-    if isinstance(module, Linear | Embedding) and is_dtensor(weight):
-        split = [axis for axis, each in enumerate(weight.placements) if not each.is_replicate()]
-        # fully_shard puts its own dimensions first, and shards along one of them.
-        yield from ((weight.device_mesh, axis) for axis in split[is_in_fsdp:])
-    for child in module.children():
-        yield from _split_layers(child, is_in_fsdp)
+    weight: Any = dict(layer.named_parameters(recurse=False)).get("weight")
+    if not (isinstance(layer, Linear | Embedding) and is_dtensor(weight)):
+        return []
+    split = [axis for axis, each in enumerate(weight.placements) if not each.is_replicate()]
+    # fully_shard puts its own dimensions first, and shards along one of them.
+    is_in_fsdp = getattr(layer, "_is_fsdp_managed_module", False)
+    return [(weight.device_mesh, axis) for axis in split[is_in_fsdp:]]
