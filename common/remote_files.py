@@ -114,7 +114,7 @@ def uploading(url: str, draft: str) -> Iterator[IO[bytes]]:
         with reporting_failures(url):
             file.close()
             if not is_direct:
-                system.mv(path, file_system(url)[1])
+                _move(system, path, file_system(url)[1])
     except BaseException:
         with suppress(Exception):
             if is_direct:
@@ -125,6 +125,17 @@ def uploading(url: str, draft: str) -> Iterator[IO[bytes]]:
                 file.close()
                 system.rm_file(path)
         raise
+
+
+def _move(system: Any, path: str, target: str) -> None:
+    import fsspec
+
+    if type(system).mv is fsspec.AbstractFileSystem.mv:
+        # It would do the same, but take brackets in a path for a pattern.
+        system.cp_file(path, target)
+        system.rm_file(path)
+    else:
+        system.mv(path, target)
 
 
 @contextmanager

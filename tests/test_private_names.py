@@ -50,6 +50,7 @@ OF_IGNITE_AND_TORCH = OF_THE_ENGINE | {
     "torch.autograd.graph": "_engine_run_backward",
     "torch.utils.data.dataloader": "_MultiProcessingDataLoaderIter._try_get_data",
     "torch.nn.parallel": "DistributedDataParallel._remove_autograd_hooks",
+    "threading": "_register_atexit",
     "torch.utils._pytree": "tree_map_only",
     "torch.distributed._shard.sharded_tensor": "ShardedTensor",
     "torch.distributed._functional_collectives": "AsyncCollectiveTensor",

@@ -1,6 +1,7 @@
 """The checkpoints in a run's folder, read without instep."""
 
 import hashlib
+import io
 import json
 import pickle
 import warnings
@@ -79,7 +80,8 @@ def _load_folder(folder):
     ):
         if (len(data := path.read_bytes()), zlib.crc32(data)) != (length, checksum):
             raise ValueError(f"The checksum of {path} is wrong")
-    state = index["states"] | _load_as_torch_does(folder, pickle.loads(metadata.read_bytes()))
+    states = torch.load(io.BytesIO(index["states"].numpy().data), weights_only=True)
+    state = states | _load_as_torch_does(folder, pickle.loads(metadata.read_bytes()))
     return _Checkpoint(state, [folder / _INDEX, folder / _METADATA, *parts])
 
 

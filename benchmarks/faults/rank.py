@@ -105,6 +105,7 @@ def _keep_journal(job, order, notes):
     @job.trainer.on(Checkpoint.SAVED_CHECKPOINT)
     @job.evaluator.on(Checkpoint.SAVED_CHECKPOINT)
     def note_promises():
+        # While a save is in flight this warns, and gives the file before it.
         places = filter(None, (job.latest.last_checkpoint, job.best.last_checkpoint))
         notes.write("promised", names=[os.path.basename(place) for place in places])
 

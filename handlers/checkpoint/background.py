@@ -61,7 +61,8 @@ class Background:
             self._followed.add(engine)
             add_in_phase(engine, Events.ITERATION_COMPLETED, self._step_completed, Phase.STOP)
             for event in _ENDS:
-                add_in_phase(engine, event, self._run_ends, Phase.SAVE)
+                # Before the user's handlers, which may load the best file.
+                add_in_phase(engine, event, self._run_ends, Phase.CLEAR)
             internals.around_each_run(engine, lambda: self._running(engine))
 
     def has_time(self, asking: Engine) -> bool:
@@ -70,10 +71,14 @@ class Background:
         return engine is None or not (engine.should_terminate or internals.event_being_fired(engine) in _ENDS)
 
     def start(self, flight: Flight, asking: Engine) -> None:
-        self._latest, self._looks_after_steps_of = flight, _outlasting(asking)
-        if self._looks_after_steps_of is not None:
-            self.follow(self._looks_after_steps_of)
+        self._latest, self._looks_after_steps_of, series = flight, None, flight.saving.series
+        if (engine := _outlasting(asking)) is not None:
+            self.follow(engine)
             self._countdown.start(1)
+        # Ranks that take different numbers of steps cannot meet at one.
+        steps = engine and (engine.state.iteration, engine.state.epoch_length)
+        if len(set(series.channel.gather(series.tag, steps))) == 1:
+            self._looks_after_steps_of = engine
 
     def wait(self) -> None:
         # A handler of SAVED_CHECKPOINT may begin another.

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -32,6 +33,9 @@ def fitted_to(each: Any, state: Any, among_sharded: bool, parameters: Sequence[A
         models = {
             (key,): next((own[name] for name in spellings_of(key) if name in own), None) for key in state
         }
+    elif isinstance(each, Engine):
+        # Its state_dict would raise for a key that a handler has yet to set.
+        models = dict(leaves({key: getattr(each.state, key, None) for key in each.state_dict_user_keys}))
     elif _can_be_asked(each):
         tensors = [leaf for _, leaf in leaves(state) if isinstance(leaf, StoredTensor | torch.Tensor)]
         if any(among_sharded or getattr(leaf, "was_dtensor", False) for leaf in tensors):

@@ -217,7 +217,10 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             self._has_warned_of_keys = warn_if_keys_differ(by_rank, self.save_on_rank, bool(self._resumer))
 
     def _save(self, engine: Engine, series: Series, save: Save) -> None:
-        self.wait()
+        # The state of a Checkpoint in to_save must have its latest file.
+        for each in (self, *(each for _, each in payload.objects_in(save.objects))):
+            if isinstance(each, Checkpoint):
+                each.wait()
         if not series.retention.admits(series.kept.items, series.item(save.step, save.score)):
             return
         # The two series share one count, so that the newest file of either can be told.
@@ -309,6 +312,12 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
     def last_checkpoint(self) -> Path | str | None:
         """The newest file, or the best if there is a score. It is the same on all ranks."""
         kept = self._kept if self._kept.items else self._kept_endings
+        if self._background and (flight := self._background.in_flight) and flight.saving.will_be_last:
+            warnings.warn(
+                "last_checkpoint is about to change, and its file may be gone already, since a background "
+                "save is in flight. Call wait() on every rank first, or read it at SAVED_CHECKPOINT.",
+                stacklevel=2,
+            )
         if not kept.items:
             return None
         own = self._store.locate(filename := kept.items[-1].filename)

@@ -58,6 +58,13 @@ def any_sharded(objects: Mapping[str, Any]) -> bool:
     return any(is_sharded(each) for _, each in objects_in(objects))
 
 
+def reshard(objects: Mapping[str, Any]) -> None:
+    """A forward pass with no backward pass leaves whole tensors in the place of some parameters."""
+    for model in (each for _, each in objects_in(objects) if isinstance(each, Module)):
+        for part in sharded_modules.fully_sharded_parts(model):
+            part.reshard()
+
+
 def pinned(objects: Mapping[str, Any]) -> dict[str, Any]:
     """The same objects, in dicts and lists that the user cannot change."""
     return map_leaves(lambda each: each, objects, is_leaf=_has_state, plain=True)

@@ -23,12 +23,13 @@ from .resume.record import capture_record, find_nan_in_record, find_unloadable_i
 from .retention import state_of
 from .series import Series
 from .stores.base import Contents
-from .stores.sharded import Draft, Shard
+from .stores.sharded import Draft, NanInPartError, Shard
 
 # A network file system may list a folder as it was a minute ago.
 _SECONDS_UNTIL_SEEN = 120.0
 # For the other ranks' parts, after an exception.
 _SECONDS_OF_GRACE = 10.0
+_THREAD_NAME = "instep-checkpoint"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Saving:
     def __init__(
         self, series: Series, save: Save, serial: int, buffers: Buffers | None, earlier: Sequence["Saving"]
     ) -> None:
-        self._earlier, self._is_refused_for_nan = earlier, False
+        self._earlier = earlier
         self.series, self._save = series, replace(save, objects=payload.pinned(save.objects))
         self._item = series.item(save.step, save.score)
         self._before = series.kept.items
@@ -76,6 +77,11 @@ class Saving:
                 self._draft = series.store_for_shards().draft(self._label, channel, series.writer, series.tag)
             if buffers is not None:
                 self._start_thread()
+
+    @property
+    def will_be_last(self) -> bool:
+        """Whether it is to be the newest file, or the best."""
+        return self._staying[-1] is self._item
 
     def progress(self) -> tuple[bool, bool, bool]:
         """Whether this rank's part is done, whether it is unfit, and whether all of its work is done."""
@@ -106,7 +112,9 @@ class Saving:
     @long_work("saving a checkpoint")
     def wait_alone(self) -> None:
         """After an exception, when the other ranks cannot be asked. `finish` may still follow."""
-        if self._thread is not None:
+        if self._thread is not None and self._thread.is_alive():
+            message = "Checkpoint waits for the write of %s, which is lost if a launcher ends this rank first"
+            logger.warning(message, self._label.filename)
             self._part.exception()
             self._give_up_in(_SECONDS_OF_GRACE)
             self._thread.join()
@@ -141,8 +149,7 @@ class Saving:
                 _run(self._write_and_remove, self._commit)
             self._log_failure()
 
-        # It is no daemon, so the process waits for it before it ends.
-        self._thread = threading.Thread(target=work, name="instep-checkpoint")
+        self._thread = threading.Thread(target=work, name=_THREAD_NAME)
         self._thread.start()
 
     def _log_failure(self) -> None:
@@ -155,7 +162,7 @@ class Saving:
     def _error(self) -> BaseException | None:
         """Of a thread that has ended."""
         error = self._part.exception() or (self._commit.exception() if self._commit.done() else None)
-        return None if self._is_refused_for_nan else error
+        return None if isinstance(error, NanInPartError) else error
 
     @property
     def _is_unfit(self) -> bool:
@@ -168,7 +175,9 @@ class Saving:
         place = payload.find_nan(self._save.objects, _values(self._states))
         if self.series.is_writer:
             place = place or find_nan_in_record(self._record)
-        if self._draft is not None and not place:
+        if self._draft is not None and place:
+            self._draft.report_failure(has_nan=True)
+        elif self._draft is not None:
             self._draft.write_part(Contents(self._states, self._record))
         return place
 
@@ -176,11 +185,8 @@ class Saving:
         series = self.series
         if self._thread is None:
             _run(self._check_and_write_part, self._part)
-        nan = None if self._part.exception() else self._part.result()
-        unfit, nans = zip(*series.channel.gather(series.tag, (self._is_unfit, nan)), strict=True)
-        if not any(unfit):
+        if not any(series.channel.gather(series.tag, self._is_unfit)):
             return None
-        self._is_refused_for_nan = unfit == tuple(map(bool, nans))
         if self._draft is not None:
             self._give_up_in(0)
             if self._thread is not None:
@@ -239,6 +245,17 @@ class Saving:
         if self._draft is not None:
             self._draft.release()
         self._states, self._record, self._earlier = None, None, ()
+
+
+def _wait_for_all_writes() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            logger.warning("The process ends once Checkpoint has finished a background save")
+            thread.join()
+
+
+# Python waits for threads too, but only after it has shut down the executors that remote drivers need.
+threading._register_atexit(_wait_for_all_writes)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def _run(work: Callable[[], Any], outcome: "Future[Any]") -> None:

@@ -24,7 +24,7 @@ from xml.etree import ElementTree
 import fsspec
 
 _CONTROL = "/_control"
-_connecting = threading.Lock()
+_connecting, _connected = threading.Lock(), []
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,9 @@ class S3:
     def connect(self):
         """Points this process at the server. A pooled rank may still have a client of an earlier one."""
         with _connecting:
-            if not self.environ.items() <= os.environ.items():
-                os.environ.update(self.environ)
+            os.environ.update(self.environ)
+            if _connected != [self]:
+                _connected[:] = [self]
                 fsspec.get_filesystem_class("s3").clear_instance_cache()
 
     def new_bucket(self):

@@ -25,7 +25,7 @@ def needs_all_its_ranks(model: Module) -> bool:
     return is_sharded(model) or any(isinstance(part, old) for part in model.modules())
 
 
-def fully_sharded_parts(model: Module) -> list[Module]:
+def fully_sharded_parts(model: Module) -> list[Any]:
     """Each comes after those inside it."""
     return [part for part in model.modules() if _is_fully_sharded(part)][::-1]
 

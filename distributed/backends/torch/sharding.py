@@ -34,7 +34,9 @@ def empty_beside(dtensor: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
     from torch.distributed.tensor import Replicate, empty
 
     if tuple(shape) == dtensor.shape and not any(each.is_partial() for each in dtensor.placements):
-        return torch.empty_like(dtensor, dtype=dtype)
+        return torch.empty_like(
+            dtensor, dtype=dtype, device=dtensor.device_mesh.device_type if dtensor.is_meta else None
+        )
 
     def fits(placement: Any) -> bool:
         dim = getattr(placement, "dim", None)

@@ -118,6 +118,7 @@ class Resumer:
             if (fetched := self._fetch()) is None:
                 return
             path, contents = fetched
+            payload.reshard(self._objects())
             self._record = record = contents.record or NO_RECORD
             objects, pairs = self._objects(), self._own_pairs(contents, channel)
             if "gradients" in record:
@@ -187,6 +188,7 @@ class Resumer:
             return
         channel, objects, record = channel_of(self._group), self._objects(), self._record
         with long_work("resuming"), channel.guard(_TAG):
+            payload.reshard(objects)
             saved.objects.follow(objects)
             saved.objects.load(is_last=True)
             saved.stoppers.load()

@@ -23,7 +23,10 @@ class DiskStore(Store):
     def __init__(self, saver: DiskSaver) -> None:
         self.save_handler = self._saver = saver
         self.writer = saver.save_on_rank
-        self.is_plain_folder = type(saver).__call__ is DiskSaver.__call__
+        self.is_plain_folder = (type(saver).__call__, type(saver).remove) == (
+            DiskSaver.__call__,
+            DiskSaver.remove,
+        )
         # For each series that has been listed, the labels of the files that are known.
         self._known: dict[str, dict[str, Label]] = {}
 

@@ -99,12 +99,12 @@ def read(folder: Folder, name: str) -> Contents:
 
 def read_payload(folder: Folder, name: str) -> Any:
     with folder.open(name) as file:
-        return _load(file, _place(folder, name))
+        return load(file, _place(folder, name))
 
 
 def read_stream(file: IO[bytes], place: str) -> Contents:
     """``place`` names it in errors."""
-    payload = _load(file, place)
+    payload = load(file, place)
     if (member := _find_member(file, _RECORD)) is None:
         return Contents(payload, None)
     file.seek(0)
@@ -117,10 +117,10 @@ def read_stream(file: IO[bytes], place: str) -> Contents:
 
     # In place, since with gradients it is as large as the model.
     with RangeStream(member.file_size, fetch) as record:
-        return Contents(payload, _load(record, place))
+        return Contents(payload, load(record, place))
 
 
-def _load(file: IO[bytes], place: str) -> Any:
+def load(file: IO[bytes], place: str) -> Any:
     file.seek(0)
     try:
         return torch.load(file, map_location="cpu", weights_only=True)

@@ -9,7 +9,7 @@ import torch
 from ignite.engine import Engine, Events
 
 from instep.distributed import world
-from instep.handlers import Checkpoint, DiskSaver, ModelCheckpoint, Validation
+from instep.handlers import Checkpoint, DiskSaver, ModelCheckpoint, Validation, global_step_from_engine
 from instep.handlers.checkpoint.host_copy import Buffers
 
 from checkpoints import counting_job, names_in, preempt, steps_in
@@ -62,7 +62,8 @@ def test_training_goes_on_and_the_file_has_the_state_of_its_step(ranks, tmp_path
 
         return seen, trainer.run(endless(), epoch_length=5000).iteration
 
-    results = ranks.run(job)
+    with pytest.warns(UserWarning, match="last_checkpoint is about to change"):
+        results = ranks.run(job)
     assert results[0][0] == [(None, []), ("checkpoint_2.pt", ["checkpoint_2.pt"])]
     assert results == [results[0]] * ranks.size and results[0][1] < 5000
     assert steps_in(tmp_path / "checkpoint_2.pt") == 2
@@ -171,6 +172,36 @@ def test_a_file_to_resume_from_never_gets_ahead_of_a_best_file(ranks, tmp_path, 
     assert saved == ([] if error else ["checkpoint_1.pt", "checkpoint_2.pt", "model_7.pt"])
 
 
+def test_a_handler_of_completed_gets_the_best_file(tmp_path):
+    (trainer, model), seen = counting_job(), []
+    trainer.on(Events.COMPLETED)(lambda: seen.append(steps_in(best.last_checkpoint)))
+    best = Checkpoint({"model": model}, slow(tmp_path), score_function=lambda _: model.steps, background=True)
+    best.attach(trainer)
+    trainer.run([0], max_epochs=2)
+    assert seen == [2]
+
+
+def test_the_state_of_a_checkpoint_in_to_save_has_its_latest_file(tmp_path):
+    trainer, model = counting_job()
+    best = Checkpoint({"model": model}, slow(tmp_path), score_function=lambda _: 7, background=True)
+    latest = Checkpoint({"trainer": trainer, "best": best}, tmp_path, background=True)
+    best.attach(trainer), latest.attach(trainer)
+    trainer.run([0])
+    assert torch.load(latest.last_checkpoint)["best"] == best.state_dict()
+
+
+def test_ranks_may_take_different_numbers_of_steps(ranks, tmp_path):
+    def job():
+        trainer, model = counting_job()
+        step = global_step_from_engine(trainer)
+        checkpoint = Checkpoint({"model": model}, slow(tmp_path), global_step_transform=step, background=True)
+        checkpoint.attach(trainer)
+        trainer.run(range(2 + world().rank), max_epochs=2)
+        return checkpoint.last_checkpoint.name
+
+    assert ranks.run(job) == ["model_2.pt"] * ranks.size
+
+
 def test_an_exception_lets_the_write_finish(tmp_path):
     trainer, model = counting_job()
     Checkpoint({"model": model}, slow(tmp_path), background=True).attach(trainer, event=STEP(once=1))
@@ -190,14 +221,18 @@ def test_a_failure_that_nobody_waits_for_is_logged(tmp_path, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharded", [False, True])
-def test_the_process_does_not_end_before_the_write(tmp_path, sharded):
+def test_the_process_does_not_end_before_the_write_or_shut_down_its_executors(tmp_path):
     script = f"""
-import torch
+import time, torch
+from concurrent.futures import ThreadPoolExecutor
 from ignite.engine import Engine
 from instep.handlers import Checkpoint
-model = torch.nn.Linear(3000, 3000)
-Checkpoint({{"model": model}}, {str(tmp_path)!r}, background=True, sharded={sharded})(Engine(lambda e, b: 0))
+
+def save(state, name):
+    time.sleep(1)
+    ThreadPoolExecutor().submit(torch.save, state, {str(tmp_path)!r} + "/" + name).result()
+
+Checkpoint({{"model": torch.nn.Linear(1, 1)}}, save, background=True)(Engine(lambda engine, batch: None))
 """
     run_python("-c", script)
     assert names_in(tmp_path) == ["model_0.pt"]

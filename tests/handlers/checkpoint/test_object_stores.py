@@ -5,6 +5,7 @@ import errno
 import gc
 import io
 import logging
+import re
 import secrets
 import sys
 import traceback
@@ -46,7 +47,7 @@ def s3(server):
 def url(request):
     if request.param == "s3":
         return f"{request.getfixturevalue('s3').new_bucket()}/run"
-    return f"memory://{secrets.token_hex(4)}/run"
+    return f"memory://{secrets.token_hex(4)}/layers=[64,1]"
 
 
 def resuming(url, ballast=0, **options):
@@ -140,7 +141,7 @@ def test_a_damaged_object_is_passed_over(url, spoil):
     put(newest := f"{url}/checkpoint_4.pt", spoil(read(newest)))
     with pytest.raises(ValueError, match="is damaged"):
         Checkpoint.load_objects({"model": resuming(url).model}, newest)
-    with pytest.warns(UserWarning, match=f"{newest} is damaged"):
+    with pytest.warns(UserWarning, match=re.escape(f"{newest} is damaged")):
         assert run(resuming(url, ballast=100, n_saved=2), 3) == (4, 6)
 
 

@@ -333,6 +333,32 @@ def test_a_model_that_is_left_gathered_saves_and_loads_its_shards(ranks, tmp_pat
 
 
 @on_two
+def test_a_resume_after_a_forward_pass_and_with_a_key_that_is_set_later(ranks, tmp_path):
+    def job(name, stop_at=None):
+        job = training(tmp_path / name)
+        job.trainer.state_dict_user_keys.append("scale")
+        job.trainer.on(Events.STARTED)(lambda: setattr(job.trainer.state, "scale", torch.ones(1)))
+        probe = torch.no_grad()(lambda: job.model(torch.ones(3)))
+        job.trainer.add_event_handler(Events.STARTED, probe)
+        probe()
+        return run(job, stop_at)
+
+    ranks.run(job, "stopped", 2)
+    assert ranks.run(job, "stopped") == ranks.run(job, "undisturbed")
+
+
+@on_two
+def test_a_model_on_the_meta_device_takes_its_shards_by_assignment(ranks, tmp_path):
+    def job():
+        path = save({"model": root_only(weights(1, 2, 3, 4))}, tmp_path)
+        model = root_only(nn.Linear(1, 4, bias=False, device="meta"))
+        Checkpoint.load_objects({"model": model}, path, assign=True)
+        return model(torch.ones(1)).tolist()
+
+    assert ranks.run(job) == [[1, 2, 3, 4]] * 2
+
+
+@on_two
 def test_a_model_of_another_shape_is_refused_and_left_as_it_is(ranks, tmp_path):
     def job():
         path, model = (
@@ -363,9 +389,9 @@ def test_a_file_with_one_ranks_shard_is_never_loaded(ranks, tmp_path):
 
 @on_two
 def test_what_cannot_be_saved_whole_is_an_error_on_all_ranks(ranks, tmp_path):
-    class Uploading(DiskSaver):
-        def __call__(self, *arguments):
-            super().__call__(*arguments)
+    class Archiving(DiskSaver):
+        def remove(self, filename):
+            super().remove(filename)
 
     def job():
         model = nested(network())
@@ -375,7 +401,7 @@ def test_what_cannot_be_saved_whole_is_an_error_on_all_ranks(ranks, tmp_path):
         return [
             error_of(partial(save, group=local()), {"model": model}, tmp_path),
             error_of(save, {"model": model}, lambda checkpoint, filename: None),
-            error_of(save, {"model": model}, Uploading(tmp_path)),
+            error_of(save, {"model": model}, Archiving(tmp_path)),
             error_of(save, {"model": model if world().rank else network()}, tmp_path),
             error_of(save, {"held": Holder(x=uneven)}, tmp_path),
         ]
@@ -383,7 +409,7 @@ def test_what_cannot_be_saved_whole_is_an_error_on_all_ranks(ranks, tmp_path):
     for in_group, to_function, to_subclass, unlike, incomplete in ranks.run(job):
         assert "holds a part of it, and is not in the Checkpoint's group" in in_group
         assert "cannot go through function" in to_function and "sharded=False" in to_function
-        assert "cannot go through Uploading" in to_subclass
+        assert "cannot go through Archiving" in to_subclass
         assert "must have the same DTensors" in unlike and "no DTensor" in unlike
         assert "its shape is [4], but the ranks' shards have 3 elements" in incomplete
     assert names_in(tmp_path) == []

@@ -5,13 +5,16 @@ import json
 import os
 import pickle
 import shutil
+import threading
 import warnings
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 from unittest import mock
 
 import fsspec
+import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
@@ -23,6 +26,7 @@ from instep.handlers.checkpoint.stores.sharded import index
 
 from checkpoints import counting_job, names_in
 from helpers import error_of
+from meshes import nested, network
 from s3 import serving
 from sharded_jobs import run, state_on_resuming, training, unsharded
 
@@ -116,6 +120,56 @@ def test_nan_in_one_ranks_shard_is_never_saved(ranks, tmp_path, background):
     ranks.run(job)
     assert "checkpoint_4.pt: there is NaN in ['model']['0.bias']" in str(ranks.warnings[0])
     assert names_in(tmp_path) == ["checkpoint_2.pt"]
+
+
+@on_two
+def test_the_writer_does_not_wait_for_a_part_that_has_nan(ranks, tmp_path):
+    def job():
+        (model := nested(network()))[0].bias.data.to_local()[: world().rank] = torch.nan
+        Checkpoint({"model": model}, tmp_path, background=True)(counting_job()[0])
+        threads = [each for each in threading.enumerate() if each.name == "instep-checkpoint"]
+        return [each.join(20) or each.is_alive() for each in threads]
+
+    assert not any(map(any, ranks.run(job)))
+    assert names_in(tmp_path) == []
+
+
+def test_a_torn_index_does_not_block_the_resume(tmp_path):
+    def resume(folder, epochs):
+        return count_to(DiskSaver(folder, atomic=False, require_empty=False), epochs)
+
+    def copy_at_the_commit(folder, name="", *_):
+        if (folder.place.name, name) == ("checkpoint_4.pt", "instep.pt"):
+            shutil.copytree(tmp_path / "run", killed)
+
+    resume(tmp_path / "run", 1)
+    killed = tmp_path / "killed"
+    with before_each_change(copy_at_the_commit):
+        resume(tmp_path / "run", 2)
+    (killed / "checkpoint_4.pt/instep.pt").write_bytes(b"PK")
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert resume(killed, 2) == (2, 4)
+
+
+def test_what_a_link_leads_to_is_never_changed(tmp_path):
+    for name in ("checkpoint_2.pt", "last.pt"):
+        pattern = None if name != "last.pt" else name
+        count_to(old := tmp_path / f"old {name}", 1, filename_pattern=pattern)
+        (new := tmp_path / f"new {name}").mkdir()
+        (new / name).symlink_to(old / name)
+        before, error = tree_of(old), error_of(partial(count_to, new, 2, filename_pattern=pattern))
+        assert "is a link" in error if pattern else (error, names_in(new)) == (None, ["checkpoint_4.pt"])
+        assert tree_of(old) == before
+
+
+def test_a_state_that_would_not_load_does_not_stop_the_next_run(tmp_path):
+    for score in (2, 1):
+        trainer, model = counting_job()
+        model.state_dict = lambda: {"rate": np.float64(1)}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            Checkpoint({"model": model}, tmp_path, score_function=lambda _, s=score: s, sharded=True)(trainer)
+    assert names_in(tmp_path) == ["model_2.pt"]
 
 
 def flip_a_bit(path):

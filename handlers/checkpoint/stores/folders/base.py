@@ -79,6 +79,9 @@ class Folder(ABC):
     def rename(self, name: str, new_name: str) -> None:
         """Of a file or a subfolder, durably. Only if `can_rename`."""
 
+    def is_link(self, name: str) -> bool:
+        return False
+
     def claim(self, name: str) -> AbstractContextManager[bool]:
         """Marks a series or a file as in use, and gives whether another job is known to be using it."""
         return nullcontext(False)

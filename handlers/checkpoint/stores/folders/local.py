@@ -44,6 +44,9 @@ class LocalFolder(Folder):
     def is_folder(self, name: str) -> bool:
         return (self._absolute / name).is_dir()
 
+    def is_link(self, name: str) -> bool:
+        return (self._absolute / name).is_symlink()
+
     def modified(self, name: str) -> float:
         return (self._absolute / name).stat().st_mtime_ns
 

@@ -26,6 +26,11 @@ from . import index
 from .parts import Shard, write_part
 
 _LONGEST_PAUSE_SECONDS = 1.0
+_NAN = "NaN"
+
+
+class NanInPartError(ValueError):
+    """There is nothing to commit, and nothing has failed."""
 
 
 class Draft:
@@ -52,16 +57,25 @@ class Draft:
     def write_part(self, contents: Contents) -> None:
         """Every rank calls it. Its report comes last, and tells the writer that the part is safe."""
         shards = (leaf for _, leaf in leaves((contents.payload, contents.record)) if isinstance(leaf, Shard))
-        with self._folder.writing(index.part_name(self._token, self._rank), self._series) as file:
-            report = write_part(file, shards)
-        with self._folder.writing(self._report(self._rank), self._series) as file:
-            file.write(json.dumps(report).encode())
+        try:
+            with self._folder.writing(index.part_name(self._token, self._rank), self._series) as file:
+                report = write_part(file, shards)
+            self._write_report(report)
+        except Exception:
+            self.report_failure(has_nan=False)
+            raise
+
+    def report_failure(self, has_nan: bool) -> None:
+        """In place of this rank's part, so that the writer does not wait for it."""
+        with suppress(OSError):
+            self._write_report({"failure": _NAN if has_nan else "an error"})
 
     def commit(self, contents: Contents, label: Label, first: Callable[[], None]) -> None:
         """On the writer. It waits for every rank's part, and calls ``first``, which may still refuse."""
         with self._claim:
             reports = self._wait_for_reports()
             try:
+                _check_all_written(reports)
                 first()
                 index.write(self._folder, self._token, reports, contents, label)
                 _settle(self._folder, self._token)
@@ -94,6 +108,10 @@ class Draft:
     def _report(self, rank: int) -> str:
         return f"{self._token}-{rank}.json"
 
+    def _write_report(self, report: dict[str, Any]) -> None:
+        with self._folder.writing(self._report(self._rank), self._series) as file:
+            file.write(json.dumps(report).encode())
+
     def _begin(self) -> tuple[str, str, str]:
         parent, self._token = self._parent, secrets.token_hex(index.TOKEN_BYTES)
         place = redacted(parent.locate(self._filename))
@@ -101,6 +119,11 @@ class Draft:
             raise FileExistsError(
                 f"{place} is an ordinary checkpoint, and a sharded one cannot replace it in one step. Put "
                 "{global_step} in filename_pattern, use another filename_prefix, or pass sharded=False."
+            )
+        if parent.is_link(self._filename):
+            raise FileExistsError(
+                f"{place} is a link, and a new checkpoint of that name would replace the one that it leads "
+                "to. Copy that folder here instead, or put {global_step} in filename_pattern."
             )
         # One folder cannot replace another in one step, but a file can.
         name = (
@@ -152,7 +175,10 @@ def not_shared_error(ranks: list[int], writers_place: str) -> ValueError:
 
 
 def remove(folder: Folder, filename: str, series: str) -> None:
-    """What the user has put into the checkpoint's folder stays."""
+    """What the user has put into the checkpoint's folder stays, and so does what a link leads to."""
+    if folder.is_link(filename):
+        folder.remove(filename)
+        return
     note = _note_name(series, secrets.token_hex(index.TOKEN_BYTES))
     # A full disk must not prevent a removal.
     with suppress(OSError):
@@ -168,6 +194,12 @@ def clear_leftovers(folder: Folder, series: str) -> None:
         with suppress(OSError), folder.claim(note) as is_in_use:
             if not is_in_use:
                 _clear(folder, note, series)
+
+
+def _check_all_written(reports: list[Any]) -> None:
+    if failures := {rank: report["failure"] for rank, report in enumerate(reports) if "failure" in report}:
+        kind = NanInPartError if set(failures.values()) == {_NAN} else OSError
+        raise kind(f"The part of {name_ranks(failures)} was not written")
 
 
 def _clear(parent: Folder, note: str, series: str) -> None:

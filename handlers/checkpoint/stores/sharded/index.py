@@ -4,6 +4,7 @@ All other files begin with a token that is new for each save, and the index name
 else the folder holds, it gives the tensors of one save.
 """
 
+import io
 import math
 import re
 import zlib
@@ -57,13 +58,15 @@ def write(
         lambda leaf: _mark(token, leaf) if isinstance(leaf, Shard) else leaf,
         (contents.payload, contents.record),
     )
+    # Apart, so that the folder can be checked even if the states do not load.
+    torch.save(states, buffer := io.BytesIO())
     index = {
         "version": VERSION,
         "token": token,
         "parts": [(report["length"], report["checksum"]) for report in reports],
         "metadata": (len(metadata), zlib.crc32(metadata)),
         "tensors": tensors,
-        "states": states,
+        "states": torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8),
     }
     with folder.writing(INDEX) as file:
         zip_format.write(file, index, label, record, {})
@@ -76,27 +79,27 @@ def read_label(folder: Folder) -> Label | None:
 
 def read(folder: Folder) -> tuple[str, Contents]:
     """The token, and the contents with a `StoredTensor` for each tensor."""
-    index, record = _read_index(folder)
+    contents = zip_format.read(folder, INDEX)
+    index = _checked(folder, contents.payload)
     stored = {
         mark: StoredTensor(folder, _entry(index["token"], fields), fields["was_dtensor"])
         for mark, fields in index["tensors"].items()
     }
-    trees = (index["states"], record)
+    trees = zip_format.load(io.BytesIO(index["states"].numpy().data), str(folder)), contents.record
     states, record = map_leaves(lambda leaf: stored.get(leaf, leaf) if type(leaf) is str else leaf, trees)
     return index["token"], Contents(states, record)
 
 
 def token_of(folder: Folder) -> str | None:
     """None where no save has been committed."""
-    return _read_index(folder)[0]["token"] if INDEX in folder.entries() else None
+    return _intact_index(folder)["token"] if INDEX in folder.entries() else None
 
 
 def verify(folder: Folder, share: int = 0, shares: int = 1) -> None:
     """Raises `DamagedFileError` unless the index is as it was written, and that share of the other files."""
     if not _has_index(folder):
         raise FileNotFoundError(f"{redacted(folder.locate(INDEX))} does not exist")
-    zip_format.verify(folder, INDEX)
-    index, present = _read_index(folder)[0], folder.entries()
+    index, present = _intact_index(folder), folder.entries()
     waiting = waiting_metadata(index["token"])
     files = {part_name(index["token"], rank): part for rank, part in enumerate(index["parts"])}
     files[waiting if waiting in present else STOCK_METADATA] = index["metadata"]
@@ -113,16 +116,20 @@ def _has_index(folder: Folder) -> bool:
     return INDEX in names
 
 
-def _read_index(folder: Folder) -> tuple[Any, Any]:
-    contents, place = zip_format.read(folder, INDEX), redacted(folder.locate(INDEX))
-    index = contents.payload
+def _intact_index(folder: Folder) -> Any:
+    zip_format.verify(folder, INDEX)
+    return _checked(folder, zip_format.read_payload(folder, INDEX))
+
+
+def _checked(folder: Folder, index: Any) -> Any:
+    place = redacted(folder.locate(INDEX))
     if not (isinstance(index, dict) and "version" in index):
         raise ValueError(f"{place} is not the index of a sharded checkpoint")
     if index["version"] != VERSION:
         raise ValueError(f"{place} has format version {index['version']}. Upgrade instep to use it.")
     if not OF_A_SAVE.fullmatch(waiting_metadata(index["token"])):
         raise _damaged(folder, INDEX, "it names files that are not its own")
-    return index, contents.record
+    return index
 
 
 def _fields_of(shard: Shard, reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
