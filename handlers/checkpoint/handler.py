@@ -29,8 +29,9 @@ from .naming import Naming, default_pattern
 from .resume.observer import Observer
 from .resume.resumer import ResumeEvents, Resumer
 from .retention import Item, Retention, items_from, state_of
-from .saving import Save, Saving
+from .saving import Saving
 from .series import Kept, Series, load_newest
+from .snapshot import Save
 from .stores import store_for
 from .stores.base import Contents
 

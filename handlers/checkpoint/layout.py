@@ -10,9 +10,9 @@ import torch
 from torch.optim import Optimizer
 
 from ...common.nested import is_plain_row, leaves, map_leaves, map_tensors, spell
-from ...distributed.backends.torch.dtensors import is_dtensor, local_part
+from ...distributed.backends.torch.dtensors import is_dtensor, local_part, reduced
 from ...distributed.backends.torch.meshes import ranks_of_mesh
-from ...distributed.backends.torch.sharding import is_first_replica, offsets_of, reduced
+from ...distributed.backends.torch.sharding import is_first_replica, offsets_of
 from ...distributed.errors import table_by_rank
 from ...distributed.exchange.channel import Channel
 from ...distributed.models.drift import sample_of

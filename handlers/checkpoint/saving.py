@@ -1,48 +1,29 @@
-"""One checkpoint, from the objects' states to the removal of the files that it replaces."""
+"""One checkpoint, from its snapshot to the removal of the files that it replaces."""
 
-import copy
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
-import torch
-
-from ...common.nested import is_plain_row, map_leaves, map_tensors
 from ...distributed.errors import describe_error
 from ...distributed.exchange.long_work import long_work
-from ..engine.run import Run
 from ..engine.stopping import logger
 from . import payload
-from .host_copy import Buffers, Copier, once_each
-from .layout import Layout
-from .resume.record import capture_record, find_nan_in_record, find_unloadable_in_record
+from .host_copy import Buffers
+from .resume.record import find_nan_in_record
 from .retention import state_of
 from .series import Series
+from .snapshot import Save, Snapshot, take_snapshot
 from .stores.base import Contents
-from .stores.sharded import Draft, NanInPartError, Shard
+from .stores.sharded import Draft, NanInPartError
 
 # A network file system may list a folder as it was a minute ago.
 _SECONDS_UNTIL_SEEN = 120.0
 # For the other ranks' parts, after an exception.
 _SECONDS_OF_GRACE = 10.0
 _THREAD_NAME = "instep-checkpoint"
-
-
-@dataclass(frozen=True)
-class Save:
-    """What is to be saved. ``step``, ``score`` and ``sharded`` are the same on all ranks."""
-
-    objects: Mapping[str, Any]
-    trainer: Run | None
-    step: float | None
-    score: float | None
-    include_self: bool
-    job: str
-    sharded: bool | None
 
 
 class Saving:
@@ -67,13 +48,12 @@ class Saving:
         self._commit: Future[list[str]] = Future()
         self._draft: Draft | None = None
         self._thread: threading.Thread | None = None
-        self._states: Any = None
         channel = series.channel
         with channel.guard(series.tag):
-            is_sharded, self._states, self._record = self._capture(buffers)
+            self._snapshot = take_snapshot(series, self._save, buffers)
             # No file may change until every rank is known to have got this far.
             channel.gather(series.tag)
-            if is_sharded:
+            if self._snapshot.is_sharded:
                 self._draft = series.store_for_shards().draft(self._label, channel, series.writer, series.tag)
             if buffers is not None:
                 self._start_thread()
@@ -119,29 +99,6 @@ class Saving:
             self._give_up_in(_SECONDS_OF_GRACE)
             self._thread.join()
 
-    def _capture(self, buffers: Buffers | None) -> tuple[bool, Any, Any]:
-        series, save, record = self.series, self._save, None
-        ranks = series.channel, series.writer, series.tag
-        states = payload.collect(save.objects, series.writer, series.channel.rank)
-        layout = Layout(save.objects, states, *ranks)
-        is_sharded = layout.has_dtensors if save.sharded is None else save.sharded
-        if is_sharded:
-            series.store_for_shards()
-        if save.trainer is not None and series.store.can_resume:
-            record = capture_record(save.trainer, save.objects, states, *ranks)
-        if is_sharded:
-            states = layout.cut(states, "to_save", with_ordinary=True)
-            record = layout.cut(record, "run", with_ordinary=False)
-        elif layout.has_dtensors:
-            states, record = layout.gather((states, record))
-        if not (is_sharded or series.is_writer):
-            return False, None, None
-        if buffers is None:
-            return is_sharded, *map_tensors(once_each(lambda tensor: tensor.cpu()), (states, record))
-        # The user's own code may keep what it is given.
-        with (buffers if series.store.is_plain_folder else Buffers()).copier() as copier:
-            return is_sharded, *map_leaves(partial(_copy, copier), (states, record), is_leaf=is_plain_row)
-
     def _start_thread(self) -> None:
         def work() -> None:
             _run(self._check_and_write_part, self._part)
@@ -170,15 +127,15 @@ class Saving:
 
     def _check_and_write_part(self) -> str | None:
         """Returns where there is NaN, if anywhere."""
-        if self._states is None:
+        if self._snapshot.states is None:
             return None
-        place = payload.find_nan(self._save.objects, _values(self._states))
+        place = payload.find_nan(self._save.objects, self._snapshot.own_values())
         if self.series.is_writer:
-            place = place or find_nan_in_record(self._record)
+            place = place or find_nan_in_record(self._snapshot.record)
         if self._draft is not None and place:
             self._draft.report_failure(has_nan=True)
         elif self._draft is not None:
-            self._draft.write_part(Contents(self._states, self._record))
+            self._draft.write_part(Contents(self._snapshot.states, self._snapshot.record))
         return place
 
     def _finish_parts(self) -> str | None:
@@ -204,15 +161,13 @@ class Saving:
         """On the writer. Nothing is removed until the new checkpoint is safe. Returns what to warn of."""
         series, store = self.series, self.series.store
         texts = series.signs_of_other_jobs(self._save.job)
-        if store.can_resume and (
-            place := payload.find_unloadable(_values(self._states)) or find_unloadable_in_record(self._record)
-        ):
+        if store.can_resume and (place := self._snapshot.find_unloadable()):
             texts.append(
                 f"The files {series.naming.series} will not resume, or open with weights_only=True, because "
                 f"of {place}. Make it plain data, or allow it with torch.serialization.add_safe_globals."
             )
         own_state = state_of(self._staying) if self._save.include_self else None
-        contents = Contents(payload.lay_out(self._states, own_state), self._record)
+        contents = Contents(payload.lay_out(self._snapshot.states, own_state), self._snapshot.record)
         if self._draft is None:
             self._wait_for_earlier()
             store.save(contents, self._label, series.metadata(self._item))
@@ -244,7 +199,7 @@ class Saving:
             self._thread.join()
         if self._draft is not None:
             self._draft.release()
-        self._states, self._record, self._earlier = None, None, ()
+        self._snapshot, self._earlier = Snapshot(), ()
 
 
 def _wait_for_all_writes() -> None:
@@ -265,15 +220,3 @@ def _run(work: Callable[[], Any], outcome: "Future[Any]") -> None:
         outcome.set_exception(error)
         if not isinstance(error, Exception):
             raise
-
-
-def _copy(copier: Copier, leaf: Any) -> Any:
-    if isinstance(leaf, Shard):
-        return leaf if leaf.values is None else replace(leaf, values=copier(leaf.values))
-    if isinstance(leaf, torch.Tensor):
-        return copier(leaf)
-    return copy.copy(leaf) if is_plain_row(leaf) else copy.deepcopy(leaf)
-
-
-def _values(states: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.values if isinstance(leaf, Shard) else leaf, states)

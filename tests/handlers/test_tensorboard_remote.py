@@ -20,21 +20,9 @@ from instep.handlers import TensorBoard, Validation
 from instep.handlers.tensorboard import event_pieces, run_log
 
 from event_files import event_files, scalars, steps, steps_in_the_default_loader, steps_on_the_server
-from s3 import serving
+from s3_fixtures import s3_server, working_s3  # noqa: F401
 
 STEP = Events.ITERATION_COMPLETED
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serving() as s3:
-        yield s3
-
-
-@pytest.fixture
-def s3(server):
-    yield server
-    server.recover()
 
 
 @pytest.fixture

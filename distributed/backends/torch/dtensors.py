@@ -53,6 +53,13 @@ def is_sharded_by_rows(dtensor: Any, axis: int) -> bool:
     return type(placement) is sys.modules[_MODULE].Shard and placement.dim == 0
 
 
+def reduced(dtensor: Any) -> Any:
+    """With any pending sum carried out. Every rank of its mesh calls it."""
+    whole = sys.modules[_MODULE].Replicate()
+    placements = tuple(whole if each.is_partial() else each for each in dtensor.placements)
+    return dtensor if placements == dtensor.placements else dtensor.redistribute(placements=placements)
+
+
 def gathered(dtensor: Any, by_rows: Sequence[int] = ()) -> Tensor:
     """Its values, in full but for the dimensions of the mesh in ``by_rows``, along which rows are shared out.
 
@@ -67,11 +74,10 @@ def gathered(dtensor: Any, by_rows: Sequence[int] = ()) -> Tensor:
 def summaries_of_shards(dtensor: Any, summarize: Callable[[Tensor], Tensor]) -> Tensor:
     """Joins the vector that the function makes of each shard. All ranks of the mesh must call it."""
     module, mesh = sys.modules[_MODULE], dtensor.device_mesh
-    summed = [module.Replicate() if each.is_partial() else each for each in dtensor.placements]
-    stacked = [each if each.is_replicate() else module.Shard(0) for each in summed]
     with torch.no_grad():
-        summary = summarize(local_part(dtensor.redistribute(mesh, summed)))
-        return gathered(module.DTensor.from_local(summary, mesh, stacked))
+        dtensor = reduced(dtensor)
+        stacked = [each if each.is_replicate() else module.Shard(0) for each in dtensor.placements]
+        return gathered(module.DTensor.from_local(summarize(local_part(dtensor)), mesh, stacked))
 
 
 def without_communication(dtensor: Any) -> Tensor | None:

@@ -21,14 +21,6 @@ def is_first_replica(dtensor: Any) -> bool:
     return not any(placement.is_replicate() and index for placement, index in places)
 
 
-def reduced(dtensor: Any) -> Any:
-    """With any pending sum carried out. Every rank of its mesh calls it."""
-    from torch.distributed.tensor import Replicate
-
-    placements = tuple(Replicate() if each.is_partial() else each for each in dtensor.placements)
-    return dtensor if placements == dtensor.placements else dtensor.redistribute(placements=placements)
-
-
 def empty_beside(dtensor: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
     """A new DTensor that is sharded like that one, along the dimensions that are as long."""
     from torch.distributed.tensor import Replicate, empty

@@ -23,24 +23,12 @@ from instep.handlers.checkpoint.stores.folders import folder_at, temporary_name
 
 from checkpoints import counting_job, names_in, steps_in
 from helpers import error_of
-from s3 import serving
+from s3_fixtures import s3_server, working_s3  # noqa: F401
 
 STEP = Events.ITERATION_COMPLETED
 # The other backends' environments have no s3fs.
 with_s3fs = pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
 TWO_PARTS = 4_500_000
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serving() as s3:
-        yield s3
-
-
-@pytest.fixture
-def s3(server):
-    yield server
-    server.recover()
 
 
 @pytest.fixture(params=["s3", "memory"])

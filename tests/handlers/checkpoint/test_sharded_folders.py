@@ -27,7 +27,7 @@ from instep.handlers.checkpoint.stores.sharded import index
 from checkpoints import counting_job, names_in
 from helpers import error_of
 from meshes import nested, network
-from s3 import serving
+from s3_fixtures import s3_server, working_s3  # noqa: F401
 from sharded_jobs import run, state_on_resuming, training, unsharded
 
 on_two = pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
@@ -297,12 +297,6 @@ def test_on_s3_a_failed_part_leaves_the_last_checkpoint(ranks, s3, background, p
     assert ranks.run(job, state_on_resuming) == saved
     stored = [name.split("/", 2)[2] for name in fsspec.filesystem("s3", use_listings_cache=False).find(url)]
     assert [name.partition("/")[0] for name in stored] == [pattern or "checkpoint_6.pt"] * 4
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with serving() as server:
-        yield server
 
 
 @on_two
