@@ -47,7 +47,8 @@ class Buffers:
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             tensor = tensor.detach()
-            if type(tensor) is not torch.Tensor or not is_dense(tensor):
+            # empty_like of an XLA tensor has no memory that could be saved.
+            if type(tensor) is not torch.Tensor or not is_dense(tensor) or tensor.device.type == "xla":
                 return tensor.to("cpu", copy=True)
             kind = tensor.dtype, tensor.shape, tensor.stride()
             # One that was made in inference mode could not be used again outside it.
