@@ -152,13 +152,16 @@ def test_a_late_rank_is_named_in_a_warning_and_then_waited_for(ranks, monkeypatc
 @pytest.mark.filterwarnings("ignore::instep.distributed.LateRankWarning")
 def test_at_the_deadline_the_wait_ends_and_the_group_refuses_more(ranks, monkeypatch, tmp_path):
     def job():
-        if world().rank == 0:
-            for rank in range(1, world().size):
-                wait_for(tmp_path / str(rank))
-            return error_of(world().broadcast, "x" * 9000)
-        errors = error_of(world().broadcast), error_of(world().barrier)
-        (tmp_path / str(world().rank)).touch()
-        return errors
+        errors = None
+        if world().rank:
+            # The others have given up by the time of its deadline.
+            time.sleep(0.9 * (world().rank == 1))
+            errors = error_of(world().broadcast), error_of(world().barrier)
+            (tmp_path / str(world().rank)).touch()
+        # A rank that had ended would be named too.
+        for rank in range(1, world().size):
+            wait_for(tmp_path / str(rank))
+        return errors or error_of(world().broadcast, "x" * 9000)
 
     ranks.run(lambda: None)
     monkeypatch.setenv("INSTEP_TIMEOUT", "1.5")

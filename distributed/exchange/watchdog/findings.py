@@ -169,7 +169,9 @@ class Waits:
             return None
         number = min(number for number, _ in inside.values())
         tags = {rank: tag for rank, (own, tag) in inside.items() if own == number}
-        missing = self._everyone - tags.keys()
+        outside = self._everyone - tags.keys()
+        # A rank that came, and has given up at its own deadline, is not the one that is late.
+        missing = outside & (self._left_out_by(self._notes[min(tags)]) | self._silent) or outside
         return number, _listed(missing) if missing else "", table_by_rank(tags)[:_LONGEST_TABLE]
 
 
