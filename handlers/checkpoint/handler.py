@@ -18,6 +18,7 @@ from ignite.handlers.checkpoint import CheckpointEvents
 from ...common.arguments import check_callable, check_choice, check_int
 from ...distributed.discovery import GroupLike, channel_of, running_backend
 from ..engine import internals
+from ..engine.listeners import BestFile
 from ..engine.lockstep import gather_at_event
 from ..engine.phases import Phase, add_in_phase, keep_in_order
 from ..engine.run import ChecksBeforeTraining, Run
@@ -226,19 +227,36 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             return
         # The two series share one count, so that the newest file of either can be told.
         serial = max(self._kept.serial or 0, self._kept_endings.serial or 0) + 1
-        saved = partial(self._saved, engine, self._moment())
+        moment = self._moment()
         background = self._background if self._background and self._background.has_time(engine) else None
         earlier = []
         if self._resumer is not None and self._trainer is not None:
             earlier = flights_before(series, self._trainer, in_background=background is not None)
         saving = Saving(series, save, serial, background and background.buffers, [e.saving for e in earlier])
+        saved = partial(self._saved, engine, moment, self._announcer(engine, save, saving))
         if background is not None:
             background.start(Flight(saving, saved, earlier), engine)
         elif saving.finish():
             saved()
 
-    def _saved(self, engine: Engine, moment: Any) -> None:
+    def _announcer(self, engine: Engine, save: Save, saving: Saving) -> Callable[[], None]:
+        """What tells of a new best file. A background save ends when the trainer is at another step."""
+        run, score = Run.of(engine), save.score
+        if score is None or not saving.will_be_last:
+            return lambda: None
+        audience, trainer = run.audience, run if run.is_trainer else run.parent
+        position = trainer and (trainer.engine.state.epoch, trainer.engine.state.iteration)
+
+        def announce() -> None:
+            if audience and (path := self.last_checkpoint) is not None:
+                for listener in audience:
+                    listener.saved_best(BestFile(path, self.score_name, score, position))
+
+        return announce
+
+    def _saved(self, engine: Engine, moment: Any, announce: Callable[[], None]) -> None:
         self._saved_at = moment
+        announce()
         _register_events(engine)
         # The handlers that follow may ask which event this is.
         event = engine.last_event_name

@@ -8,6 +8,7 @@ from ignite.engine import Engine
 
 from ...common.arguments import check_choice
 from ...distributed.exchange.long_work import long_work
+from ..engine.results import value_of
 from . import payload
 from .fitting import fitted_to
 from .stores import sharded, zip_format
@@ -37,7 +38,7 @@ def load_objects(
 def get_default_score_fn(metric_name: str, score_sign: float = 1.0) -> Callable[[Engine], Any]:
     """A ``score_function`` that gives that metric, times 1 or -1."""
     check_choice("score_sign", score_sign, (1, -1))
-    return lambda engine: score_sign * engine.state.metrics[metric_name]
+    return lambda engine: score_sign * value_of(engine.state.metrics[metric_name])
 
 
 def _read(folder: Folder, name: str) -> Any:

@@ -35,6 +35,13 @@ def handlers_of(engine: Engine) -> Iterator[Handler]:
         yield from (handler for handler, _, _ in engine._event_handlers[event])
 
 
+def calls_of(engine: Engine) -> Iterator[Any]:
+    """Its handlers, and the arguments that they were added with."""
+    for entries in engine._event_handlers.values():
+        for handler, args, kwargs in entries:
+            yield from (handler, *args, *kwargs.values())
+
+
 def sort_handlers(engine: Engine, key: Callable[[Handler], int]) -> None:
     # New lists, since the engine may be walking one of the old ones.
     for event, entries in engine._event_handlers.items():

@@ -11,6 +11,7 @@ from ignite.engine import Engine
 
 from ...common.nested import map_leaves
 from ...distributed.backends.torch.dtensors import is_dtensor, without_communication
+from .results import each_once
 
 
 def is_number(value: Any) -> bool:
@@ -69,13 +70,7 @@ class MetricChoice:
         if self._names is not None:
             self._unseen -= metrics.keys()
             return {name: metrics[name] for name in self._names if name in metrics}
-        # A result that is a dict is stored twice: under its name, and entry by entry.
-        tables = [value for value in metrics.values() if isinstance(value, Mapping)]
-        return {
-            name: value
-            for name, value in metrics.items()
-            if not any(name in table and table[name] is value for table in tables)
-        }
+        return each_once(metrics)
 
     def warn_of_unseen(self, engine: Engine) -> None:
         """For the end of an epoch or a run, since many metrics have no value before."""

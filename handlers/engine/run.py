@@ -2,9 +2,10 @@
 
 import logging
 import secrets
+import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, replace
 from enum import Enum
@@ -15,10 +16,12 @@ from ignite.engine import Engine, Events
 from ...common.protocols import RUN_ATTRIBUTE
 from . import internals
 from .data import DataTracker
+from .listeners import Evaluation, Listener, Resumption
 from .outputs import numbers_in
 from .phases import Condition, Phase, add_in_phase, owner_of
 from .progress import Progress, ProgressTracker
 from .stopping import StopReason, logger, outweighs
+from .text import above_progress_bars
 
 
 class Role(Enum):
@@ -62,6 +65,8 @@ class Run:
         pollers: Its `StopPoller`s, which share their exchanges.
         timers: What each `Every` knows of this engine.
         job: A random name, by which its checkpoints are told from another job's.
+        resumed: Where a Checkpoint has put this run back to, if one has.
+        listeners: Those that report on it and on its evaluators, by the place that they write to.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -70,6 +75,9 @@ class Run:
         self.pollers: list[Any] = []
         self.timers: dict[Any, Any] = {}
         self.job = secrets.token_hex(8)
+        self.resumed: Resumption | None = None
+        self.listeners: dict[Hashable, Listener] = {}
+        self._metrics_at_start: dict[str, Any] = {}
         self._has_checked_handlers = False
         self._engine = weakref.ref(engine)
         self._is_stated_trainer = self._is_saved = self._is_evaluating = False
@@ -220,6 +228,24 @@ class Run:
         engines = (handler.evaluator for handler in self.handlers if isinstance(handler, RunsEvaluator))
         return [Run.of(engine) for engine in dict.fromkeys(engines)]
 
+    @property
+    def audience(self) -> list[Listener]:
+        """Its listeners and its parent's. Of two that write to one place, the parent's."""
+        parent = self.parent
+        return list((self.listeners | (parent.listeners if parent else {})).values())
+
+    def evaluation(self) -> Evaluation:
+        """For the end of a run. One that was cut short may still have the metrics of the run before."""
+        state, was_terminated = self.engine.state, bool(self.engine.should_terminate)
+        old = self._metrics_at_start if was_terminated else {}
+        metrics = {name: value for name, value in state.metrics.items() if old.get(name) is not value}
+        return Evaluation(metrics, state.times[Events.COMPLETED.name] or 0.0, was_terminated)
+
+    def _tell_parent(self, engine: Engine) -> None:
+        if (parent := self.parent) is not None:
+            for listener in parent.listeners.values():
+                listener.validated(self.evaluation())
+
     def check_handlers_before_training(self) -> None:
         """At each run's first epoch. One that is resumed after its end has none, and needs no check."""
         if not self.engine.has_event_handler(self._check_handlers, Events.EPOCH_STARTED):
@@ -273,16 +299,20 @@ class Run:
             _set_stop_reason(engine, reason)
         if rank == 0:
             message = "%s stops the run at epoch %d, iteration %d: %s"
-            log.log(level, message, reason.handler, state.epoch, state.iteration, reason.message)
+            with above_progress_bars(sys.stderr):
+                log.log(level, message, reason.handler, state.epoch, state.iteration, reason.message)
         engine.terminate()
 
     def _started(self, engine: Engine) -> None:
         self.starts += 1
         self._has_checked_handlers = False
-        self.is_resuming = False
+        self.is_resuming, self.resumed = False, None
+        self._metrics_at_start = dict(engine.state.metrics)
         _set_stop_reason(engine, None)
         if (parent := self.parent) is not None:
             self._has_had_parent = parent._has_been_parent = True
+            if parent.listeners and not engine.has_event_handler(self._tell_parent, Events.COMPLETED):
+                add_in_phase(engine, Events.COMPLETED, self._tell_parent, Phase.MEASURE)
 
 
 def _set_stop_reason(engine: Engine, reason: StopReason | None) -> None:

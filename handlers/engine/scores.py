@@ -14,6 +14,7 @@ from ...distributed.backends.torch.dtensors import gathered, is_dtensor
 from ...distributed.errors import table_by_rank
 from ...distributed.exchange.channel import Channel
 from .lockstep import gather_at_event
+from .results import value_of
 
 ScoreSource = str | Callable[[Engine], Any]
 """A metric's name, or a function of the engine."""
@@ -54,7 +55,7 @@ class Scorer:
 
 
 def _read(source: ScoreSource, engine: Engine) -> float:
-    score = metric_named(source, engine) if isinstance(source, str) else source(engine)
+    score = value_of(metric_named(source, engine) if isinstance(source, str) else source(engine))
     if isinstance(score, torch.Tensor) and score.numel() == 1:
         score = (gathered(score) if is_dtensor(score) else score).item()
     if not isinstance(score, Real):

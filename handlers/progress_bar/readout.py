@@ -8,7 +8,12 @@ from ignite.engine import Engine
 
 from ...common.arguments import check_callable
 from ...common.nested import leaves, map_leaves
+from ...common.results import Slices
 from ..engine.outputs import MetricChoice, check_names, known_to_this_rank, named, numbers_in
+from ..engine.results import value_of
+from ..engine.text import printable
+
+_MOST_SLICES = 10
 
 
 class Readout:
@@ -30,14 +35,17 @@ class Readout:
 
 
 def _numbers_and_words(values: dict[str, Any]) -> dict[str, Any]:
-    """Matrices and curves have no place on one line."""
+    """Matrices, curves, bounds and a long list of slices have no place on one line."""
 
-    def is_curve(value: Any) -> bool:
-        return hasattr(value, "thresholds")
+    def is_too_big(value: Any) -> bool:
+        return hasattr(value, "thresholds") or (isinstance(value, Slices) and len(value) > _MOST_SLICES)
 
     def as_plain(value: Any) -> Any:
+        value = value_of(value)
         is_small = isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim <= 1
         return value.tolist() if is_small else value
 
-    flat = leaves(map_leaves(as_plain, values, is_leaf=is_curve, plain=True), is_curve)
-    return {"_".join(map(str, keys)): value for keys, value in flat if isinstance(value, int | float | str)}
+    flat = leaves(map_leaves(as_plain, values, is_leaf=is_too_big, plain=True), is_too_big)
+    return {
+        "_".join(map(printable, keys)): value for keys, value in flat if isinstance(value, int | float | str)
+    }

@@ -23,7 +23,7 @@ class TensorBoard:
 
     Of a trainer it logs the output, the learning rates and the metrics. Of an evaluator it logs the
     metrics of each run, at its trainer's iteration. A vector gives a chart for each class. A square
-    matrix, a ROC curve and a precision-recall curve give pictures.
+    matrix, a ROC curve, a precision-recall curve and a result by slice give pictures.
 
     Args:
         log_dir: A folder, which is made at the first event, or an fsspec URL. To a URL the events go up

@@ -120,7 +120,9 @@ class EngineReport:
         if self._hparams and self._owes_hparams:
             self._owes_hparams = False
             self._log.write(step, hyperparameters(self._hparams))
-        return self._log.write(step, list(self._summariser.values(tag, results)))
+        # metric_names may list a result beside one of its parts.
+        by_tag = {value.tag: value for value in self._summariser.values(tag, results)}
+        return self._log.write(step, list(by_tag.values()))
 
     def _trainer_step(self, trainer: Engine) -> int:
         if self._options.global_step_transform is None:
@@ -157,4 +159,6 @@ class EngineReport:
         """An epoch's result stays in the state all through the next epoch, to which it does not belong."""
         old, self._old_metrics = self._old_metrics, dict(engine.state.metrics)
         chosen = self._options.metrics.read(engine)
-        return {name: value for name, value in chosen.items() if old.get(name) is not value}
+        return {
+            name: value for name, value in chosen.items() if old.get(name) is not engine.state.metrics[name]
+        }

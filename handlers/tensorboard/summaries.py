@@ -11,9 +11,13 @@ import torch
 from tensorboardX import summary
 
 from ...common.nested import leaves
+from ...common.results import Interval, Slices
 from ...distributed.backends.torch.dtensors import is_distributed_tensor, is_dtensor, without_communication
 from ..engine.outputs import is_number
+from ..engine.results import value_of
+from ..engine.slice_table import SliceTable, is_nan
 from . import pictures
+from .slice_picture import slice_picture
 
 _Value: Any = vars(summary)["Summary"].Value
 _MOST_CHARTS = 100
@@ -27,6 +31,7 @@ class Summariser:
     def __init__(self, class_names: Sequence[str] | None) -> None:
         self._class_names = class_names
         self._warned_of: set[str] = set()
+        self._sliced_tag: str | None = None
 
     def values(self, tag: str, result: Any) -> Iterator[Any]:
         if is_dtensor(result) and (known := without_communication(result)) is not None:
@@ -41,6 +46,11 @@ class Summariser:
             yield _Value(tag=tag, simple_value=float(number))
         elif isinstance(result, str):
             yield from summary.text(tag, _verbatim(result)).value
+        elif isinstance(result, Interval):
+            yield from self.values(tag, result.value)
+            yield from self.values(tag, {"low": result.low, "high": result.high})
+        elif isinstance(result, Slices):
+            yield from self._of_slices(tag, result)
         elif isinstance(result, Mapping):
             for key, part in result.items():
                 yield from self.values(f"{tag}/{key}", part)
@@ -59,9 +69,30 @@ class Summariser:
             self.leave_out(tag, f"it cannot show a {type(result).__name__}")
 
     def leave_out(self, tag: str, reason: str) -> None:
+        # What one slice cannot show, none can.
+        tag = self._sliced_tag or tag
         if tag not in self._warned_of:
             self._warned_of.add(tag)
             warnings.warn(f"TensorBoard leaves out {tag}: {reason}", stacklevel=1)
+
+    def _of_slices(self, tag: str, slices: Slices) -> list[Any]:
+        """Slices within slices are rows of the outermost one's pictures."""
+        # A tag that is a picture at some steps must not be a chart at others.
+        has_charts = all(is_number(value_of(each)) for each in slices.values())
+        parts = {key: each for key, each in slices.items() if has_charts or not is_nan(each)}
+        outer, self._sliced_tag = self._sliced_tag, self._sliced_tag or tag
+        try:
+            values = list(self.values(tag, parts))
+        finally:
+            self._sliced_tag = outer
+        return values if outer else [*values, *self._pictures_of(tag, slices)]
+
+    def _pictures_of(self, tag: str, slices: Slices) -> Iterator[Any]:
+        table = SliceTable(slices, _MOST_CHARTS, self._labels)
+        for column, results in table.columns.items():
+            if all(is_number(value_of(each)) for each in results.values()):
+                name = "/".join(map(str, (tag, *column)))
+                yield _image(f"{name} by slice", slice_picture(table, column))
 
     def _of_array(self, tag: str, array: np.ndarray) -> Iterator[Any]:
         if array.dtype.kind not in "biuf":
@@ -111,7 +142,7 @@ def _array(values: Any) -> np.ndarray:
     return (values.double() if values.is_floating_point() else values).numpy()
 
 
-def _image(tag: str, picture: pictures.Picture) -> Any:
+def _image(tag: str, picture: pictures.Canvas) -> Any:
     width, height = picture.image.size
     image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": picture.png()}
     return _Value(tag=tag, image=image)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ....common.nested import leaves
+from ....common.results import Slices
 from ....distributed.backends.torch.dtensors import is_distributed_tensor
 from ....distributed.exchange.channel import Channel
 from ...engine.run import Run
@@ -94,9 +95,14 @@ def _small_entries(values: Mapping[Any, Any]) -> dict[Any, Any]:
     return {name: value for name, value in values.items() if _is_small({name: value})}
 
 
+def _is_whole(part: Any) -> bool:
+    """``torch.load`` would refuse a file with Slices in it."""
+    return isinstance(part, Slices) or not isinstance(part, Mapping | list | tuple)
+
+
 def _is_small(value: Any) -> bool:
     elements = 0
-    for keys, leaf in leaves(value, is_leaf=lambda part: not isinstance(part, Mapping | list | tuple)):
+    for keys, leaf in leaves(value, is_leaf=_is_whole):
         if is_distributed_tensor(leaf):
             return False
         is_tensor = isinstance(leaf, torch.Tensor)

@@ -20,6 +20,7 @@ from ....distributed.discovery import GroupLike, channel_of
 from ....distributed.exchange.channel import Channel
 from ....distributed.exchange.long_work import long_work
 from ...engine import internals
+from ...engine.listeners import Resumption
 from ...engine.phases import Phase, add_in_phase
 from ...engine.progress import Progress
 from ...engine.run import Run
@@ -137,6 +138,7 @@ class Resumer:
             self.resumed_at = rewind_engine(trainer, saved, progress)
             self._saved.objects.load(is_last=False)
             self._run.is_resuming = True
+            self._run.resumed = Resumption(path, self.resumed_at.epoch, self.resumed_at.iteration)
         channel.gather(_TAG)
         if channel.rank == 0:
             message = "Checkpoint resumes from %s, at epoch %d, iteration %d"

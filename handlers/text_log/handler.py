@@ -1,0 +1,71 @@
+"""The TextLog handler, and the events at which it writes."""
+
+import os
+from typing import TextIO
+
+from ignite.engine import Engine, Events
+
+from ...distributed.discovery import GroupLike
+from ..engine import internals
+from ..engine.phases import Phase, add_in_phase
+from ..engine.reporting import add_on_rank_zero
+from ..engine.run import Run
+from ..evaluation.models import reachable
+from .destination import Destination
+from .report import EngineReport
+
+# A run can get to these without EPOCH_COMPLETED.
+_AFTER_AN_EPOCH = Events.EPOCH_STARTED | Events.TERMINATE | Events.COMPLETED
+
+
+class TextLog:
+    """Writes what happens in a run as plain lines, from rank 0 and without communication.
+
+    On a trainer it tells where the run resumed, each epoch's loss, learning rate and time, the results of
+    its evaluators, each new best file of a `Checkpoint`, and why the run ended. On an evaluator it tells
+    that one's results.
+
+    Args:
+        file: A text stream, or the path of a file to append to. By default, standard output.
+
+    Example:
+        >>> trainer = Engine(lambda engine, loss: loss)
+        >>> TextLog().attach(trainer)
+        >>> state = trainer.run([0.5, 0.25], max_epochs=2)
+        Epoch 1/2: loss 0.3750, 2 steps in ...
+        Epoch 2/2: loss 0.3750, 2 steps in ...
+        Finished at epoch 2, iteration 4, after ...
+    """
+
+    def __init__(
+        self, file: TextIO | str | os.PathLike[str] | None = None, *, group: GroupLike = None
+    ) -> None:
+        self._destination, self._group = Destination(file), group
+
+    def attach(self, engine: Engine) -> None:
+        """A trainer's evaluators need none of their own. If they have one, no line is written twice."""
+        run = Run.of(engine)
+        if self._destination.key in run.listeners:
+            return
+        run.listeners[self._destination.key] = report = EngineReport(run, self._destination, self._group)
+        add_in_phase(engine, Events.STARTED, _meet_evaluators, Phase.CLEAR)
+        for event, work, phase in (
+            (Events.STARTED, report.before_start, Phase.CLEAR),
+            (Events.STARTED, report.after_start, Phase.REPORT),
+            (_AFTER_AN_EPOCH, report.end_unfinished_epoch, Phase.CLEAR),
+            (Events.EPOCH_STARTED, report.epoch_started, Phase.LAST),
+            (Events.ITERATION_COMPLETED, report.step_completed, Phase.REPORT),
+            (Events.EPOCH_COMPLETED, report.before_epoch_end, Phase.CLEAR),
+            (Events.EPOCH_COMPLETED, report.after_epoch_end, Phase.LAST),
+            (Events.TERMINATE, report.terminated, Phase.LAST),
+            (Events.COMPLETED, report.results_are_in, Phase.MEASURE),
+            (Events.COMPLETED, report.completed, Phase.LAST),
+        ):
+            add_on_rank_zero(engine, event, work, self._group, phase)
+        internals.around_each_run(engine, report.running)
+
+
+def _meet_evaluators(engine: Engine) -> None:
+    """An engine that a handler runs with ``run`` may have no `Run` yet, to tell its parent of results."""
+    for _, each in reachable([("the handlers", call) for call in internals.calls_of(engine)], Engine):
+        Run.of(each)
