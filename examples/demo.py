@@ -20,12 +20,15 @@ WORLD_SIZES = (1, 2, 3)
 
 
 def train_all(folder):
-    runs = {}
+    """Returns each task's file with the best weights, or None if the job was told to stop."""
+    weights = {}
     for name in TASKS:
-        runs[name] = _, stopped_by, _ = train(name, folder / name)
+        if world().rank == 0:
+            print(f"\nTraining on {name}", flush=True)
+        _, stopped_by, weights[name] = train(name, folder / name)
         if stopped_by == "Preemption":
             return None
-    return runs
+    return weights
 
 
 def trained_task(name, weights):
@@ -74,13 +77,11 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path("runs/demo"), help="for checkpoints and logs")
     options = parser.parse_args()
 
-    runs = launch(train_all, options.folder, backend=options.backend, nprocs=2)[0]
-    if runs is None:
+    weights = launch(train_all, options.folder, backend=options.backend, nprocs=2)[0]
+    if weights is None:
         sys.exit(f"Stopped, and saved in {options.folder}. Run it again to go on.")
-    for name, (epoch, stopped_by, best) in runs.items():
-        print(f"{name}: {stopped_by or 'the epoch limit'} ended the run after epoch {epoch}; best is {best}")
+    print("\nScoring", " and ".join(weights.values()))
 
-    weights = {name: best for name, (_, _, best) in runs.items()}
     by_size = [launch(score_all, weights, backend=options.backend, nprocs=size) for size in WORLD_SIZES]
     heads = [f"{size} rank{'s' * (size > 1)}" for size in WORLD_SIZES]
     print(f"\n{'':25}" + "".join(f"{head:>23}" for head in [*heads, "reference"]))

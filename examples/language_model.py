@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 from instep.distributed import launch, parallelize, train_loader, world
-from instep.handlers import Checkpoint, Every, Preemption, ProgressBar
+from instep.handlers import Checkpoint, Every, Preemption, ProgressBar, TextLog
 
 BATCH_SIZE, ACCUMULATION, EPOCHS = 8, 4, 3
 
@@ -79,7 +79,8 @@ def train(text, folder, name, fsdp):
     latest = Checkpoint(state, folder, resume=True)
     latest.attach(trainer, event=Events.ITERATION_COMPLETED(Every(minutes=30)))
     Preemption(latest, exit_code=75).attach(trainer)
-    ProgressBar(persist=True).attach(trainer)
+    TextLog().attach(trainer)
+    ProgressBar().attach(trainer)
     trainer.run(loader, max_epochs=EPOCHS)
 
 

@@ -1,4 +1,4 @@
-"""A whole training job: validation, early stopping, checkpoints, resume, TensorBoard and a progress bar.
+"""A whole training job: validation, early stopping, checkpoints, resume, TensorBoard, a log and a bar.
 
     instep run --backend gloo -n 2 examples/train.py digits runs/digits
 
@@ -21,6 +21,7 @@ from instep.handlers import (
     ProgressBar,
     TensorBoard,
     TerminateOnNan,
+    TextLog,
     Validation,
 )
 
@@ -46,6 +47,7 @@ def build(name, folder):
         Preemption(latest, signals=(signal.SIGTERM, signal.SIGINT)),
         TerminateOnNan(),
         TensorBoard(folder, tag="training"),
+        TextLog(),
         ProgressBar(desc=name),
     ):
         handler.attach(trainer)

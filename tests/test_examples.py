@@ -66,10 +66,15 @@ def test_the_same_predictions_score_the_same_bits_on_every_backend(ranks):
 
 
 def test_the_demo_ends_the_same_after_an_interruption(tmp_path):
-    def table(folder):
+    def log_and_table(folder):
         output = run_python(EXAMPLES / "demo.py", "--folder", folder)
         assert "Every rank got the same bits" in output
-        return output.replace(str(folder), "")
+        log, table = output.replace(str(folder), "").split("Scoring")
+        assert log.count("Stopped by EarlyStopping") + log.count("Finished") == 2
+        return log, table
+
+    def results_in(log):
+        return re.findall(r"(?m)^(?:Validation|New best) at .*", log)
 
     stopped = tmp_path / "stopped"
     with subprocess.Popen(
@@ -80,9 +85,13 @@ def test_the_demo_ends_the_same_after_an_interruption(tmp_path):
         demo.send_signal(signal.SIGINT)
         assert "Run it again to go on" in demo.communicate(timeout=120)[1]
 
-    resumed = table(stopped)
-    assert resumed == table(tmp_path / "undisturbed")
-    assert resumed == table(stopped), "a finished demo, run again"
+    log, resumed = log_and_table(stopped)
+    whole_log, undisturbed = log_and_table(tmp_path / "undisturbed")
+    assert resumed == undisturbed
+    assert (log.count("Resumed at"), whole_log.count("Resumed at")) == (1, 0)
+    assert results_in(log) == results_in(whole_log)[-len(results_in(log)) :]
+    log, again = log_and_table(stopped)
+    assert (again, results_in(log)) == (resumed, []), "a finished demo, run again"
     rows = [
         list(map(float, row.split()))
         for row in re.findall(r"^\D+?((?: +-?\d\.\S+){4})$", resumed, re.MULTILINE)

@@ -53,13 +53,14 @@ def start(script, folder, *options, ranks=2, **environ):
     command = [sys.executable, "-m", "instep.cli", "run", "--backend", "gloo", "-n", str(ranks), script]
     command += [folder.with_name("lines.txt"), folder, folder.with_name("model"), *options]
     environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"} | environ
-    return subprocess.Popen(command, stderr=subprocess.PIPE, env=environ)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environ)
 
 
 def assert_ends(job, status, shown=b""):
-    shown += job.communicate(timeout=300)[1]
+    shown += job.communicate(timeout=300)[0]
     assert job.returncode == status, shown.decode()
     assert b"UserWarning" not in shown, shown.decode()
+    assert shown.count(b"Stopped by Preemption at" if status else b"Finished at epoch 3") == 1
 
 
 def assert_same_trained_weights(resumed, undisturbed, untrained):
@@ -74,10 +75,10 @@ def test_preempted_and_run_again_it_ends_with_the_same_bits(tmp_path):
 
     def run(folder, is_preempted=False):
         with start(EXAMPLE, tmp_path / folder) as job:
-            # Without a terminal, the progress bar prints a line at the end of each epoch.
+            # TextLog prints a line at the end of each epoch.
             shown = b""
             while is_preempted and b"Epoch" not in shown and job.poll() is None:
-                shown += os.read(job.stderr.fileno(), 4096)
+                shown += os.read(job.stdout.fileno(), 4096)
             if is_preempted:
                 job.send_signal(signal.SIGTERM)
             assert_ends(job, 75 if is_preempted else 0, shown)

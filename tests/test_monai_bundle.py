@@ -1,13 +1,15 @@
 """MONAI itself runs the bundle in examples/."""
 
+import io
 import re
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 import torch
 from ignite.engine import Engine
 
-from instep.handlers import TensorBoard, Validation
+from instep.handlers import TensorBoard, TextLog, Validation
 from instep.metrics import Accuracy
 
 from event_files import event_files, images, scalars, steps
@@ -31,6 +33,12 @@ def run_bundle(folder, epochs):
         y.flatten().tolist(),
         y_pred.flatten().tolist(),
     )
+
+
+def log_of_bundle(folder, epochs):
+    with redirect_stdout(io.StringIO()) as log:
+        run_bundle(folder, epochs)
+    return log.getvalue()
 
 
 def test_the_config_knows_nothing_of_ranks():
@@ -59,7 +67,11 @@ def test_the_bundle_trains_logs_once_and_resumes(ranks, tmp_path):
     best_score = max(score for _, score in before["validation/mean_iou"])
     assert float(best.stem.removeprefix("model_mean_iou=")) == pytest.approx(best_score, abs=1e-4)
 
-    ranks.run(run_bundle, tmp_path, 3)
+    log, of_rank_1 = ranks.run(log_of_bundle, tmp_path, 3)
+    assert re.search(r"(?m)^Resumed at epoch 2, .*\n(.*\n)*Epoch 3/3: loss .* lr 0.01, 8 steps", log)
+    assert re.search(r"(?m)^Validation at epoch 3, iteration 24: mean_iou \d", log)
+    assert "Finished" in log
+    assert "Finished" not in of_rank_1
     by_step, by_epoch = list(range(1, 25)), [8, 16, 24]
     assert steps(tmp_path / "logs") == {
         **{f"train/{name}": by_step for name in ("loss", "lr")},
@@ -72,7 +84,7 @@ def test_the_bundle_trains_logs_once_and_resumes(ranks, tmp_path):
 
 
 @pytest.mark.slow
-def test_beside_monais_own_validation_handler(tmp_path):
+def test_beside_monais_own_validation_handler(tmp_path, capsys):
     monai = pytest.importorskip("monai")
     network = torch.nn.Linear(2, 2, bias=False)
     torch.nn.init.eye_(network.weight)
@@ -82,11 +94,12 @@ def test_beside_monais_own_validation_handler(tmp_path):
         "cpu", batches, network, key_val_metric={"accuracy": accuracy}, val_handlers=[TensorBoard(tmp_path)]
     )
     optimizer, loss = torch.optim.SGD(network.parameters(), lr=0.0), torch.nn.CrossEntropyLoss()
-    handlers = [monai.handlers.ValidationHandler(1, evaluator)]
+    handlers = [monai.handlers.ValidationHandler(1, evaluator), TextLog()]
     monai.engines.SupervisedTrainer(
         "cpu", 2, batches, network, optimizer, loss, train_handlers=handlers
     ).run()
     assert scalars(tmp_path) == {"validation/accuracy": [(3, 0.75), (6, 0.75)]}
+    assert "Validation at epoch 2, iteration 6: accuracy 0.7500\n" in capsys.readouterr().out
 
 
 @pytest.mark.slow

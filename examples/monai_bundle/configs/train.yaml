@@ -107,8 +107,8 @@ train:
       output_transform: $monai.handlers.from_engine(['loss'], first=True)
     - _target_: instep.handlers.TensorBoard
       log_dir: $@output_dir + '/logs'
+    - _target_: instep.handlers.TextLog
     - _target_: instep.handlers.ProgressBar
-      persist: true
   trainer:
     _target_: SupervisedTrainer
     device: "@device"
