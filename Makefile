@@ -49,6 +49,7 @@ test-gpu:
 
 bench:
 	$(DEV)/python benchmarks/speed $(ARGS)
+	$(DEV)/python benchmarks/analysis.py
 	$(DEV)/python benchmarks/growth.py
 	$(DEV)/python benchmarks/scale.py
 	$(DEV)/python benchmarks/stopping.py

@@ -36,10 +36,11 @@ def read_column(name: str, column: Column, output: Any) -> Any:
             f"{name} is the key {column!r}, but the output is a {type(output).__name__} and not a dict. "
             "Give an index into it, or a function of it."
         )
-    if not isinstance(output, tuple | list):
+    if not isinstance(output, tuple | list) or is_list_of_samples(output):
+        kind = "list of dicts" if isinstance(output, list) else type(output).__name__
         raise TypeError(
-            f"{name} is the index {column}, but the output is a {type(output).__name__} and not a tuple. "
-            "Give a function of it."
+            f"{name} is the index {column}, but the output is a {kind} and not a tuple. "
+            "Give a key or a function of it."
         )
     if not -len(output) <= column < len(output):
         raise ValueError(f"{name} is the index {column}, but the output has {len(output)} entries")

@@ -52,11 +52,13 @@ from .engine.stopping import StopReason
 from .evaluation import Validation, evaluate
 from .every import Every
 from .gpu_stats import GpuStats
+from .predictions import Predictions
 from .preemption import Preemption
 from .progress_bar import ProgressBar
 from .rank_zero import RankZero
 from .tensorboard import TensorBoard
 from .terminate_on_nan import TerminateOnNan
+from .text_log import TextLog
 from .time_limit import TimeLimit
 
 __all__ = [
@@ -92,6 +94,7 @@ __all__ = [
     "PiecewiseLinear",
     "PiecewiseLinearStateScheduler",
     "PolyaxonLogger",
+    "Predictions",
     "Preemption",
     "ProgressBar",
     "RankZero",
@@ -102,6 +105,7 @@ __all__ = [
     "TensorBoard",
     "TensorboardLogger",
     "TerminateOnNan",
+    "TextLog",
     "TimeLimit",
     "Timer",
     "Validation",

@@ -10,9 +10,14 @@ from ignite.metrics.metric import (
     SingleEpochRunningBatchWise,
 )
 
+from ..common.results import Interval
 from . import exact as exact
 from . import inputs as inputs
 from . import nlp, rec_sys, regression, statistics
+from .analysis import per_sample as _per_sample  # noqa: F401
+from .analysis.bootstrap import Bootstrap
+from .analysis.by_slice import BySlice
+from .analysis.weighted import Weighted
 from .classification.accuracy import Accuracy, TopKCategoricalAccuracy
 from .classification.agreement import CohenKappa, MatthewsCorrCoef
 from .classification.confusion import ConfusionMatrix, MultiLabelConfusionMatrix
@@ -61,6 +66,8 @@ __all__ = [
     "BatchFiltered",
     "BatchWise",
     "Bleu",
+    "Bootstrap",
+    "BySlice",
     "CharacterErrorRate",
     "ClassificationReport",
     "CohenKappa",
@@ -75,6 +82,7 @@ __all__ = [
     "Frequency",
     "GeometricAverage",
     "HitRate",
+    "Interval",
     "IoU",
     "JSDivergence",
     "JaccardIndex",
@@ -105,6 +113,7 @@ __all__ = [
     "SingleEpochRunningBatchWise",
     "TopKCategoricalAccuracy",
     "VariableAccumulation",
+    "Weighted",
     "cmAccuracy",
     "cmPrecision",
     "cmRecall",

@@ -10,12 +10,15 @@ import numpy as np
 import torch
 
 from ..common.nested import map_tensors
+from ..common.results import Interval, Slices
 from ..distributed import launch, world
+from ..metrics.analysis.verification import check_rows
 
 if TYPE_CHECKING:
     from .ranks import Ranks
 
 _THREAD_WORLDS = (2, 3, 5)
+_MOST_ROWS_VERIFIED = 64
 _Factory = Callable[[], Any]
 _Batches = list[Any]
 
@@ -26,16 +29,18 @@ def check_metric(
     """Asserts that a metric gives the same bits however its samples arrive, and returns that result.
 
     It tries batch sizes, shuffled samples, uneven and empty ranks, repeated ``compute``, ``reset``,
-    reused input buffers, and a saved state that is loaded at another world size.
+    reused input buffers, and a saved state that is loaded at another world size. If the class declares
+    ``terms_are_per_sample``, it verifies that too.
 
     Args:
         make_metric: Builds a new metric.
         output: All samples as one argument of ``update``: a tuple such as ``(y_pred, y)`` of tensors
-            or lists with an entry for each sample, or one such tensor.
+            or lists with an entry for each sample, a dict of them, or one such tensor.
         expected: The right result, if it is known. It is compared with ``==``, so ``pytest.approx`` works.
         ranks: The fixture, to run on its backend. Without it the ranks are threads.
     """
-    samples = len(output[0] if isinstance(output, tuple) else output)
+    columns = list(output.values()) if isinstance(output, Mapping) else output
+    samples = len(columns[0] if isinstance(output, tuple | Mapping) else columns)
     if samples < 2:
         raise ValueError(f"check_metric needs at least 2 samples to split, got {samples}")
     rows = list(range(samples))
@@ -67,6 +72,9 @@ def check_metric(
     check_alone("shuffled samples", _compute, [batches(shuffled, 3)])
     check_alone("a reset before the samples", _compute_after_reset, batches(rows[:1], 1), batches(rows, 7))
     check_alone("inputs that are overwritten after update", _compute_with_reused_buffers, batches(rows, 7))
+    with _trying("terms_are_per_sample = True"):
+        some = shuffled[:_MOST_ROWS_VERIFIED]
+        alone(lambda make: check_rows(make(), _take(output, some), batches(some, 1), _same))
 
     def check_world(size: int, run: Callable[..., list[Any]]) -> None:
         def dealt(indices: Sequence[int], shares: Sequence[int]) -> list[_Batches]:
@@ -110,6 +118,8 @@ def _trying(scenario: str) -> Iterator[None]:
 
 
 def _take(output: Any, indices: Sequence[int]) -> Any:
+    if isinstance(output, Mapping):
+        return {key: _take(column, indices) for key, column in output.items()}
     if isinstance(output, tuple):
         return tuple(_take(column, indices) for column in output)
     return [output[index] for index in indices] if isinstance(output, list) else output[list(indices)]
@@ -161,6 +171,10 @@ def _same(a: Any, b: Any) -> bool:
     """Equal types and values, where NaN is the same as NaN."""
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         return a.dtype == b.dtype and a.shape == b.shape and _same(a.tolist(), b.tolist())
+    if isinstance(a, Interval) and isinstance(b, Interval):
+        return _same(vars(a), vars(b))
+    if isinstance(a, Slices) and isinstance(b, Slices) and a.num_samples != b.num_samples:
+        return False
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and type(a) is type(b):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from sklearn.datasets import load_diabetes
+from sklearn.linear_model import LinearRegression
 from sklearn.metrics import accuracy_score
 
 from instep.distributed import eval_loader
@@ -100,3 +102,18 @@ def test_the_demo_ends_the_same_after_an_interruption(tmp_path):
     for *by_size, reference in rows:
         # The losses come from torch in float32.
         assert by_size == [pytest.approx(reference, rel=1e-6)] * 3
+
+
+def test_the_comparison_of_two_models_is_the_same_on_any_number_of_ranks(tmp_path):
+    def printed_on(size):
+        command = "-m", "instep.cli", "run", "--backend", "gloo", "-n", size, EXAMPLES / "compare_models.py"
+        return run_python(*command, tmp_path / f"{size}.csv"), (tmp_path / f"{size}.csv").read_bytes()
+
+    (text, file), *others = map(printed_on, (1, 2, 3))
+    assert others == [(text, file)] * 2
+
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    errors = abs(LinearRegression().fit(x[::2], y[::2]).predict(x[1::2]) - y[1::2])
+    assert re.search(rf"sex 1 +119 +{errors[x[1::2, 1] == 1].mean():.2f} \[", text)
+    assert re.search(r"tree's error - line's +\S+ \[", text)
+    assert list(map(int, re.findall(r"patient +(\d+)", text))) == (-errors).argsort()[:10].tolist()

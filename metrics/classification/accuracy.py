@@ -21,6 +21,7 @@ class OfLabels(Metric):
     """What `Accuracy`, `Precision` and `Recall` have in common."""
 
     get_sequence_transform = staticmethod(get_sequence_transform)
+    terms_are_per_sample = True
 
 
 class Accuracy(OfLabels):
@@ -97,6 +98,8 @@ class TopKCategoricalAccuracy(Metric):
     Args:
         ignore_index: Targets with this value are left out.
     """
+
+    terms_are_per_sample = True
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -19,6 +19,8 @@ from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN, Setting, one_of
 from ..statistics import Count, Histogram, Invalid, NaNs, Samples, Statistic, Sum
+from ..statistics.limbs import as_fractions, sum_by_group
+from ..statistics.weights import weights_of
 from .scores import best_of, comparable
 
 _ROOT_PLACES = 256
@@ -92,11 +94,18 @@ class _Ratings(Inputs):
 def _tallies(total: Totals) -> tuple[Counter[int], Counter[int]]:
     """How often each label was predicted, and how often it was the target."""
     if hasattr(total, "labels"):
-        found = (np.unique(labels.numpy(), return_counts=True) for labels in total.labels)
-        predicted, actual = (zip(labels.tolist(), counts.tolist(), strict=True) for labels, counts in found)
+        predicted, actual = (_occurrences(side.numpy(), weights_of(total.labels)) for side in total.labels)
     else:
         predicted, actual = enumerate(total.predicted.tolist()), enumerate(total.actual.tolist())
     return Counter(dict(predicted)), Counter(dict(actual))
+
+
+def _occurrences(labels: np.ndarray, weights: np.ndarray | None) -> Iterable[tuple[int, Any]]:
+    distinct, counts = np.unique(labels, return_counts=True)
+    if weights is None:
+        return zip(distinct.tolist(), counts.tolist(), strict=True)
+    limbs = sum_by_group(weights, None, np.searchsorted(distinct, labels), len(distinct))
+    return zip(distinct.tolist(), as_fractions(limbs, len(distinct)), strict=True)
 
 
 def _columns(tensor: torch.Tensor) -> int:
@@ -130,6 +139,7 @@ class CohenKappa(Metric):
     """
 
     weights = Setting(one_of(None, "linear", "quadratic"), needs_reset=True)
+    terms_are_per_sample = True
 
     def __init__(
         self,
@@ -175,6 +185,7 @@ class MatthewsCorrCoef(Metric):
     """
 
     inputs = _Ratings(takes_scores=True)
+    terms_are_per_sample = True
     compute_fn = COMPUTE_FN
 
     def __init__(
@@ -197,7 +208,9 @@ class MatthewsCorrCoef(Metric):
         variances = _unequal_pairs(predicted, predicted, n) * _unequal_pairs(actual, actual, n)
         if variances <= 0:
             return 0.0
-        return Fraction(covariance << _ROOT_PLACES, math.isqrt(variances << 2 * _ROOT_PLACES))
+        # Weighted counts are fractions, whose denominators are powers of two.
+        scale = variances.denominator << _ROOT_PLACES
+        return Fraction(covariance * scale, math.isqrt(int(variances * scale * scale)))
 
 
 # Each of these adds up the disagreement of all n² pairs of a prediction and a target, without a square table.

@@ -48,6 +48,7 @@ class ConfusionMatrix(Metric):
     """
 
     inputs = Labels(takes_extras=True)
+    terms_are_per_sample = True
     num_classes = Setting(_check_classes, needs_reset=True)
     average = Setting(one_of(None, "samples", "recall", "precision"))
     confusion_matrix = own_total(
@@ -122,6 +123,7 @@ class MultiLabelConfusionMatrix(Metric):
     """
 
     num_classes = Setting(_check_labels, needs_reset=True)
+    terms_are_per_sample = True
     confusion_matrix = own_total(
         lambda self, own: (
             _by_label(own["outcomes"], own["counted"])
@@ -150,7 +152,11 @@ class MultiLabelConfusionMatrix(Metric):
 
     def formula(self, total: Totals) -> Any:
         matrices = _by_label(total.outcomes, total.counted)
-        return matrices.double() / total.counted.clamp(min=1).view(-1, 1, 1) if self.normalized else matrices
+        return (
+            matrices.double() / total.counted.where(total.counted != 0, 1).view(-1, 1, 1)
+            if self.normalized
+            else matrices
+        )
 
     @property
     def _leaves_out_nan(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -165,4 +171,12 @@ class MultiLabelConfusionMatrix(Metric):
 
 def _by_label(outcomes: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
     hits, misses, alarms = outcomes
-    return torch.stack([counted - hits - misses - alarms, alarms, misses, hits], dim=1).view(-1, 2, 2)
+    if outcomes.is_floating_point() or counted.is_floating_point():
+        # Weighted counts are rounded only after the subtraction, which may leave nothing.
+        exact = zip(counted.tolist(), outcomes.sum(0).tolist(), strict=True)
+        rest = torch.tensor(
+            [float(each - others) for each, others in exact], dtype=torch.float64, device="cpu"
+        )
+    else:
+        rest = counted - hits - misses - alarms
+    return torch.stack([rest, alarms, misses, hits], dim=1).view(-1, 2, 2)

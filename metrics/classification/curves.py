@@ -1,7 +1,6 @@
 """The ROC and precision-recall curves, and the areas under them. Scores are only ever compared."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from ...common.arguments import identity
 from ...distributed.discovery import GroupLike
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.partial_results import warn_of_result
 from ..core.settings import COMPUTE_FN
 from .curve_inputs import ScoreBatch, Scores
 from .ratios import Ratios
@@ -31,6 +31,7 @@ class PrecisionRecallPoints(NamedTuple):
 
 class _OverThresholds(Metric):
     compute_fn = COMPUTE_FN
+    terms_are_per_sample = True
     _needs_negatives = False
 
     def __init__(
@@ -64,7 +65,7 @@ class _OverThresholds(Metric):
         for kind, classes in lacking.items():
             if classes:
                 which = f" for {len(classes)} of its classes, such as {classes[0]}" * (len(sweeps) > 1)
-                warnings.warn(f"{name} has no {kind} targets{which}", RuntimeWarning, stacklevel=4)
+                warn_of_result(f"{name} has no {kind} targets{which}", stacklevel=4)
         return sweeps
 
 
@@ -132,6 +133,7 @@ class RocCurve(_OverThresholds):
     """
 
     inputs = Scores(takes_columns=False)
+    _unfit_for = ("Bootstrap",)
     _needs_negatives = True
 
     def formula(self, total: Totals) -> Any:
@@ -139,7 +141,9 @@ class RocCurve(_OverThresholds):
         kept = np.ones(len(sweep.thresholds), bool)
         if isinstance(self._store, EveryScore):
             kept[1:-1] = (np.diff(sweep.negatives, 2) != 0) | (np.diff(sweep.positives, 2) != 0)
-        alarms, hits = _joined([0], sweep.negatives[kept]), _joined([0], sweep.positives[kept])
+        alarms, hits = (
+            _joined([0], sweep.rounded(each[kept])) for each in (sweep.negatives, sweep.positives)
+        )
         return RocPoints(alarms / alarms[-1], hits / hits[-1], _joined([math.inf], sweep.thresholds[kept]))
 
 
@@ -157,10 +161,13 @@ class PrecisionRecallCurve(_OverThresholds):
     """
 
     inputs = Scores(takes_columns=False)
+    _unfit_for = ("Bootstrap",)
 
     def formula(self, total: Totals) -> Any:
         (sweep,) = self._sweeps(total)
-        hits, alarms = _joined(sweep.positives[::-1], [0]), _joined(sweep.negatives[::-1], [0])
+        hits, alarms = (
+            _joined(sweep.rounded(each[::-1]), [0]) for each in (sweep.positives, sweep.negatives)
+        )
         precision, recall = (hits / (hits + alarms)).nan_to_num(1.0), (hits / hits[0]).nan_to_num(1.0)
         recall[-1] = 0.0
         return PrecisionRecallPoints(precision, recall, _joined(sweep.thresholds[::-1]))

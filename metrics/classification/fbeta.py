@@ -99,6 +99,7 @@ class ClassificationReport(FromCounts):
         group: GroupLike = None,
     ) -> None:
         self._beta, self._f_name, self._output_dict = _check_beta(beta), f"f{beta}-score", output_dict
+        self._unfit_for = () if output_dict else ("Bootstrap",)
         self._labels = [] if labels is None else list(labels)
         if len({*self._labels, _MEAN}) <= len(self._labels):
             raise ValueError(f"labels must differ from each other and from {_MEAN!r}, got {labels!r}")

@@ -65,7 +65,7 @@ class LabelBatch(Batch):
             return Count(self.outcome_masks.view(len(self.target), 3, -1))
         # A right prediction is a hit. A wrong one is a miss for its target, and a false alarm for itself.
         cells = [self.target.add(self.wrong, alpha=self.classes), self.predicted + 2 * self.classes]
-        return Histogram(torch.cat(cells), (3, self.classes), torch.cat([self.counts, self.wrong]))
+        return Histogram._of_parts(cells, (3, self.classes), [self.counts, self.wrong])
 
     @cached_property
     def outcome_masks(self) -> torch.Tensor:
@@ -185,6 +185,8 @@ class _TokensAsSamples:
 
     ignored: tuple[int, ...]
     output_transform: Callable[..., Any]
+    _regroups_rows = True
+    """Tells a wrapper so, since by chance there may be as many tokens as sequences."""
 
     def __call__(self, output: Any) -> tuple[torch.Tensor, torch.Tensor]:
         y_pred, y = unpack_pair(self.output_transform(output))

@@ -9,6 +9,7 @@ import torch
 from ..core import results
 from ..core.metric import Metric, Totals
 from ..core.metrics_lambda import MetricsLambda
+from ..statistics.weights import in_whole_numbers
 from .ratios import Ratios
 
 
@@ -28,11 +29,13 @@ class Outcomes:
             # A miss for class 1 is a false alarm for class 0.
             hits = [total.count - hits[0] - misses[0] - alarms[0], *hits]
             misses, alarms = alarms + misses, misses + alarms
-        return Outcomes(hits, _added(hits, alarms), _added(hits, misses))
+        is_whole = isinstance(total.count, int) and not total.outcomes.is_floating_point()
+        return _in_any_unit([hits, _added(hits, alarms), _added(hits, misses)], is_whole)
 
     @staticmethod
     def of_confusion(matrix: torch.Tensor) -> "Outcomes":
-        return Outcomes(matrix.diagonal().tolist(), matrix.sum(0).tolist(), matrix.sum(1).tolist())
+        counts = [each.tolist() for each in (matrix.diagonal(), matrix.sum(0), matrix.sum(1))]
+        return _in_any_unit(counts, not matrix.is_floating_point())
 
     def without(self, index: int | None) -> "Outcomes":
         if index is None:
@@ -63,6 +66,11 @@ class Outcomes:
         if average == "micro":
             return scores.pooled()
         return scores.mean(self.actual if average == "weighted" else None)
+
+
+def _in_any_unit(counts: list[list[Any]], is_whole: bool) -> Outcomes:
+    """Only their ratios matter, so weighted counts are scaled until they are whole."""
+    return Outcomes(*(counts if is_whole else in_whole_numbers(counts)[0].tolist()))
 
 
 def _added(first: list[int], second: list[int]) -> list[int]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from numbers import Integral
 from typing import Any
@@ -14,6 +15,7 @@ from ...common.arguments import check_number
 from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Terms, Totals
 from ..statistics import Histogram, Samples, Suspect
+from ..statistics.weights import in_whole_numbers, weights_of
 from .curve_inputs import ScoreBatch
 
 # Its value, its two counts, and what compute makes of them.
@@ -22,11 +24,18 @@ _BYTES_PER_THRESHOLD = 64
 
 @dataclass(frozen=True)
 class Sweep:
-    """How many positives and negatives score at least each threshold. The last lets all through."""
+    """How many positives and negatives score at least each threshold. The last lets all through.
+
+    Weighted counts are Python's integers, which are ``scale`` times too large.
+    """
 
     thresholds: np.ndarray
     positives: np.ndarray
     negatives: np.ndarray
+    scale: int = 1
+
+    def rounded(self, counts: np.ndarray) -> np.ndarray:
+        return (counts / self.scale).astype(np.float64) if counts.dtype == object else counts
 
 
 class EveryScore:
@@ -37,7 +46,10 @@ class EveryScore:
 
     def sweeps(self, total: Totals) -> Iterable[Sweep]:
         scores, is_positive = total.samples
-        return map(self._sweep, scores.numpy().T, is_positive.numpy().T)
+        sweep = self._sweep
+        if (weights := weights_of(total.samples)) is not None:
+            sweep = partial(self._weighted_sweep, *in_whole_numbers(weights))
+        return map(sweep, scores.numpy().T, is_positive.numpy().T)
 
     @staticmethod
     def _sweep(scores: np.ndarray, is_positive: np.ndarray) -> Sweep:
@@ -49,6 +61,16 @@ class EveryScore:
         at_each = np.bincount(np.searchsorted(thresholds, positives), minlength=len(thresholds))
         passed = at_each[::-1].cumsum()
         return Sweep(thresholds[::-1], passed, len(scores) - below[::-1] - passed)
+
+    @staticmethod
+    def _weighted_sweep(
+        weights: np.ndarray, scale: int, scores: np.ndarray, is_positive: np.ndarray
+    ) -> Sweep:
+        order = np.argsort(scores)[::-1]
+        scores, weights = scores[order], weights[order]
+        last = np.flatnonzero(np.append(scores[1:] != scores[:-1], True))
+        passed = np.where(is_positive[order], weights, 0).cumsum()[last]
+        return Sweep(scores[last] + 0.0, passed, weights.cumsum()[last] - passed, scale)
 
 
 class Bins:
@@ -75,11 +97,13 @@ class Bins:
 
     def sweeps(self, total: Totals) -> Iterable[Sweep]:
         thresholds = np.append(self.edges[::-1], -math.inf)
-        for bins in total.bins.numpy():
+        is_weighted = total.bins.is_floating_point()
+        by_class, scale = in_whole_numbers(total.bins.tolist()) if is_weighted else (total.bins.numpy(), 1)
+        for bins in by_class:
             # Scores below the lowest threshold need one more, or the curve would stop short.
             length = len(thresholds) if bins[:, 0].any() else len(self.edges)
             negatives, positives = bins[:, ::-1].cumsum(1)[:, :length]
-            yield Sweep(thresholds[:length], positives, negatives)
+            yield Sweep(thresholds[:length], positives, negatives, scale)
 
 
 def _check_count(name: str, count: Any, minimum: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeGuard
 
+from ignite.engine import Engine
 from ignite.metrics import Metric as IgniteMetric
 
 from ...common.nested import Keys, spell
@@ -12,6 +13,7 @@ from ...distributed.discovery import is_local
 from . import saving
 from .metric import Metric
 from .saved_attributes import Change, ignites_state_at, metrics_in
+from .spelling import write_result
 from .stateful import merge_over_ranks, prepare_merges
 
 # The attributes that hold the parts, here and in ignite.
@@ -39,6 +41,16 @@ class Composite(Metric):
 
     def _our_leaves(self) -> list[Metric]:
         return [leaf for leaf in self._leaves() if isinstance(leaf, Metric)]
+
+    @property
+    def _reads_columns(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return any(map(reads_columns, self._parts()))
+
+    def _write_result(self, engine: Engine, name: str) -> None:
+        if self._reads_columns:
+            write_result(engine.state.metrics, name, self.compute(), self._metrics_result_mode)
+        else:
+            super()._write_result(engine, name)
 
     def reset(self) -> None:
         for part in self._parts():
@@ -156,6 +168,10 @@ def common_group(parts: Sequence[IgniteMetric]) -> Any:
     """The group to give a composite of these parts, so that one on `local()` is not counted as built."""
     groups = [part._group for part in parts if isinstance(part, Metric)]
     return groups[0] if groups and all(map(is_local, groups)) else None
+
+
+def reads_columns(metric: IgniteMetric) -> TypeGuard[Metric]:
+    return isinstance(metric, Metric) and metric._reads_columns
 
 
 def takes_a_feed(metric: IgniteMetric) -> TypeGuard[Metric]:

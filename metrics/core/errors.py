@@ -1,11 +1,19 @@
-"""An error of two types: the one that instep raises for such a mistake, and the one that ignite does."""
+"""Errors that only metrics raise."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+class NoRowsError(TypeError):
+    """A metric's terms cannot be told apart by sample."""
+
+
+class TooLargeError(ValueError):
+    """A limit is passed. Unlike a formula's errors, this does not mean that a slice has no result."""
+
+
 class ArgumentError(TypeError, ValueError):
-    """An argument has the wrong type."""
+    """An argument has the wrong type. ignite raises ValueError for it."""
 
 
 @contextmanager

@@ -98,6 +98,12 @@ class Identity:
         twin.note_origin(metric, twin._line)
         return twin
 
+    def for_stand_in(self) -> "Identity":
+        """As a part of something, it makes no exchange of its own."""
+        twin = copy.copy(self)
+        twin.arguments, twin.part_of = dict(self.arguments), "a wrapper"
+        return twin
+
     def check_like(self, kind: str, configuration: Mapping[str, str], whose: str, verb: str) -> None:
         """Raises unless that class and configuration are this metric's."""
         if kind != self.kind:

@@ -49,6 +49,8 @@ class EngineMetric(IgniteMetric):
     """It is made of other metrics, which hold its samples."""
     _exchanges_in_update = False
     """So it does that in its own name, also inside a composite."""
+    _reads_columns = False
+    """It is a wrapper or holds one, and so needs the whole of an engine's output."""
     _function_of_metrics: ClassVar[Any]
     """`MetricsLambda`, which arithmetic builds. It is a subclass of this one, so it enters itself."""
 
@@ -91,9 +93,12 @@ class EngineMetric(IgniteMetric):
     def completed(self, engine: Engine, name: str) -> None:
         self._metric_identity.attached_as = name
         try:
-            super().completed(engine, name)
+            self._write_result(engine, name)
         finally:
             self._metric_identity.attached_as = None
+
+    def _write_result(self, engine: Engine, name: str) -> None:
+        super().completed(engine, name)
 
     @abstractmethod
     def _has_terms(self) -> bool: ...

@@ -57,6 +57,10 @@ class Inputs:
         """Inputs that differ from these at most by a looser `check`, and so can share their batches."""
         return self
 
+    def _unpack_rows(self, output: Any) -> tuple[torch.Tensor, ...]:
+        """For a wrapper, which needs a row for each sample in every tensor."""
+        return self.unpack(output)
+
     def _has_rows(self, tensor: torch.Tensor) -> bool:
         """Whether ranks may each take some rows of it. A user's `unpack` may have the samples anywhere."""
         return not overrides(type(self), "unpack")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from ignite.exceptions import NotComputableError
@@ -50,17 +50,27 @@ class Metric(StatefulMetric):
         inputs: What the metric accepts, and what `terms` gets.
         ignored_arguments: A subclass lists here the arguments of its constructor that make no difference
             to its state, such as "verbose". Ranks and saved states must agree on all the others.
+        terms_are_per_sample: A subclass sets it to declare that each of its terms has the same number of
+            rows for each sample, in their order. `Weighted` and `Bootstrap` need that, and `check_metric`
+            verifies it. It is not inherited by a class that writes `terms` anew.
         num_samples: How many samples, on all ranks, the last result covered. None before the first.
     """
 
     inputs: Inputs = Pairs()
     ignored_arguments: tuple[str, ...] = ()
+    terms_are_per_sample: bool = False
     num_samples: int | None = None
     _feed: Feed | None = None
     _takes_common_terms = True
     """If not, `terms` gives the count and the flags itself."""
     _leaves_out_nan = False
     """The result is a table of counts, from which samples with NaN are missing."""
+    _may_lack_rows = False
+    """Whether its terms are per sample shows only at an update."""
+    _unfit_for: tuple[str, ...] = ()
+    """The wrappers for which it has no meaning."""
+    _results_by_sample: ClassVar[Callable[["Metric", Any], Any]]
+    """It is built on the wrappers, which are subclasses of this one, so it enters itself."""
 
     def __init__(
         self,
@@ -99,6 +109,18 @@ class Metric(StatefulMetric):
         if self._rank_state.saw_nan and not self._leaves_out_nan:
             result = results.spoil(result)
         return results.finish(result, self._device)
+
+    def per_sample(self, output: Any) -> Any:
+        """Each sample's own result, as a float64 tensor with a row for each, or a dict of such tensors.
+
+        It takes an engine's output, and so applies ``output_transform``. It does not communicate, and
+        changes nothing. A sample without a result, such as one that is ignored, has NaN.
+
+        >>> from instep.metrics import MeanAbsoluteError
+        >>> MeanAbsoluteError().per_sample(([0.0, 0.0], [1.0, -7.0])).tolist()
+        [1.0, 7.0]
+        """
+        return Metric._results_by_sample(self, output)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

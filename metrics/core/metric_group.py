@@ -10,10 +10,12 @@ from ignite.metrics import Metric as IgniteMetric
 
 from ...common.arguments import identity
 from ...distributed.discovery import is_local
-from .composite import Composite, common_group, takes_a_feed
+from .composite import Composite, common_group, reads_columns, takes_a_feed
 from .feed import Feed, add_to_all
 from .metric import Metric
 from .metrics_lambda import MetricsLambda
+from .overrides import overrides
+from .partial_results import or_missing
 from .tensors import as_tensor
 
 
@@ -41,10 +43,12 @@ class MetricGroup(Composite):
         self._planned_for: tuple[IgniteMetric, ...] = ()
         self._shared: list[tuple[Callable[..., Any], Feed]] = []
         self._unshared: list[IgniteMetric] = []
+        self._wrappers: list[Any] = []
         super().__init__(output_transform, skip_unrolling=skip_unrolling, group=common_group(self._parts()))
 
     def started(self, engine: Engine) -> None:
-        for leaf in self._leaves():
+        self._plan_if_changed()
+        for leaf in (*self._leaves(), *self._wrappers):
             if engine.has_event_handler(leaf.iteration_completed):
                 raise ValueError(
                     f"{type(leaf).__name__} would count each batch twice: it is in a MetricGroup, and it "
@@ -53,33 +57,50 @@ class MetricGroup(Composite):
         super().started(engine)
 
     def update(self, output: Any) -> None:
-        if tuple(self.metrics.values()) != self._planned_for:
-            self._plan()
-        outputs = [(feed, _transformed(transform, output)) for transform, feed in self._shared]
-        add_to_all(outputs, lambda: self._update_unshared(output))
+        self._plan_if_changed()
+        self._update_with(output, self._unshared + self._wrappers)
 
-    def _update_unshared(self, output: Any) -> None:
-        for member in self._unshared:
-            with torch.no_grad():
-                member.update(member._output_transform(output))
+    def _take(self, output: Any) -> None:
+        """Wrappers get the whole output, and the other members what they would get without them."""
+        self._plan_if_changed()
+        if not self._wrappers or overrides(type(self), "update"):
+            super()._take(output)
+            return
+        output = _transformed(self._output_transform, output)
+        for wrapper in self._wrappers:
+            wrapper._take(output)
+        for part in self._parts_of(output):
+            self._update_with(part, self._unshared)
+
+    def _update_with(self, output: Any, unshared: Sequence[IgniteMetric]) -> None:
+        def update_unshared() -> None:
+            for member in unshared:
+                with torch.no_grad():
+                    member.update(member._output_transform(output))
+
+        add_to_all(
+            [(feed, _transformed(transform, output)) for transform, feed in self._shared], update_unshared
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy makes feeds for its own members.
-        return {**super().__getstate__(), "_planned_for": (), "_shared": [], "_unshared": []}
+        return {**super().__getstate__(), "_planned_for": (), "_shared": [], "_unshared": [], "_wrappers": []}
 
-    def _plan(self) -> None:
+    def _plan_if_changed(self) -> None:
         """Members with the same transform, equal inputs and the same ranks get one feed."""
+        if tuple(self.metrics.values()) == self._planned_for:
+            return
         self._planned_for = tuple(self.metrics.values())
         nested = (m._operands() if isinstance(m, MetricsLambda) else [m] for m in self._planned_for)
         readers: dict[Any, list[Any]] = {}
-        self._unshared = []
+        self._unshared, self._wrappers = [], []
         for member in dict.fromkeys(member for members in nested for member in members):
             if takes_a_feed(member):
                 ranks = "local" if is_local(member._group) else member._group
                 key = id(member._output_transform), member.inputs.widened(), ranks
                 readers.setdefault(key, []).append(member)
             else:
-                self._unshared.append(member)
+                (self._wrappers if reads_columns(member) else self._unshared).append(member)
         self._shared = []
         for members in readers.values():
             # Equal inputs may differ in whether they take extras, and the strictest decides.
@@ -104,7 +125,7 @@ class MetricGroup(Composite):
         return list(self.metrics.values())
 
     def _combine(self) -> dict[str, Any]:
-        return {name: metric.compute() for name, metric in self.metrics.items()}
+        return {name: or_missing(metric.compute) for name, metric in self.metrics.items()}
 
     def _describe(self) -> str:
         return f"{super()._describe()} for {', '.join(map(str, self.metrics))}"

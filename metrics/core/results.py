@@ -27,7 +27,7 @@ def report_flags(metric: str, merged: Snapshot) -> bool:
         if issubclass(kind_of(key), Invalid):
             raise ValueError(f"{message}. It has no result until it is reset.")
         warnings.warn(message, RuntimeWarning, stacklevel=4)
-    return any(issubclass(kind_of(key), NaNs) for key in merged.reports)
+    return merged.saw_nan or any(issubclass(kind_of(key), NaNs) for key in merged.reports)
 
 
 def finish(result: Any, device: torch.device) -> Any:

@@ -26,6 +26,8 @@ class Snapshot:
     gathered: dict[str, Any] = field(default_factory=dict)
     reports: dict[str, dict[int, Report]] = field(default_factory=dict)
     """For each flag that was raised, what each rank saw."""
+    saw_nan: bool = False
+    """Without a report, as in a slice of samples that were reported together."""
 
     def add(self, name: str, kind: type[Statistic], part: Any) -> None:
         """A statistic and its subclass have one key, so the key may be there already."""

@@ -198,9 +198,16 @@ def prepare_merges(pairs: Iterable[tuple[Any, Any]], owner: str) -> list[Change]
     return changes
 
 
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
+def stand_in_for(metric: AnyMetric) -> AnyMetric:
+    """A copy without samples, which ranks neither count nor match. Its leaves are handed merged states."""
+    return _copy(metric, {}, is_stand_in=True)
+
+
+def _copy(value: Any, copies: dict[int, Any], is_stand_in: bool = False) -> Any:
     if isinstance(value, MethodType) and id(value.__self__) in copies:
         return MethodType(value.__func__, copies[id(value.__self__)])
+    if is_stand_in and isinstance(value, State | Identity):
+        return State() if isinstance(value, State) else value.for_stand_in()
     if isinstance(value, State | np.ndarray | set):
         return copy.deepcopy(value)
     if isinstance(value, torch.Tensor):
@@ -210,5 +217,6 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     # An operand that is used twice stays one metric.
     if id(value) not in copies:
         copies[id(value)] = twin = object.__new__(type(value))
-        twin.__setstate__(map_leaves(partial(_copy, copies=copies), value.__getstate__()))
+        state = map_leaves(partial(_copy, copies=copies, is_stand_in=is_stand_in), value.__getstate__())
+        (vars(twin).update if is_stand_in else twin.__setstate__)(state)
     return copies[id(value)]

@@ -19,6 +19,7 @@ class Entropy(Metric):
     """
 
     inputs = Logits()
+    terms_are_per_sample = True
     required_output_keys = ("y_pred",)
 
     def terms(self, batch: LogitBatch) -> Terms:
@@ -59,6 +60,7 @@ class KLDivergence(Metric):
     """
 
     inputs = LogitPairs(takes_extras=True)
+    terms_are_per_sample = True
 
     def terms(self, batch: LogitBatch) -> Terms:
         predicted, target = batch.distributions

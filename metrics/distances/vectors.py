@@ -28,6 +28,7 @@ class MeanPairwiseDistance(Metric):
     """
 
     inputs = Vectors(takes_extras=True)
+    terms_are_per_sample = True
 
     def __init__(
         self,
@@ -59,6 +60,7 @@ class CosineSimilarity(Metric):
     """
 
     inputs = Vectors(takes_extras=True)
+    terms_are_per_sample = True
     eps = Setting(partial(check_number, minimum=0))
 
     def __init__(

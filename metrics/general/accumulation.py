@@ -41,6 +41,7 @@ class _Values(Inputs):
 
 class _MeanOfValues(Metric):
     inputs = _Values()
+    terms_are_per_sample = True
     required_output_keys = None
     num_examples = own_total(lambda _, own: own.get("count", 0))
 

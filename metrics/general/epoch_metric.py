@@ -73,6 +73,7 @@ class EpochMetric(Metric):
     """
 
     inputs = _AnyPairs()
+    _unfit_for = ("Weighted",)
 
     def __init__(
         self,
@@ -89,6 +90,7 @@ class EpochMetric(Metric):
         check_choice("order", order, (None, "value", "dataset"))
         self.compute_fn, self._check_compute_fn = compute_fn, check_compute_fn
         self._keeps_order = order == "dataset"
+        self.terms_are_per_sample = not self._keeps_order
         self._doubts_order = check_compute_fn and order is None
         # Left out, it gives the state that "value" gives. A subclass may have an "order" of its own.
         if self._metric_identity.arguments.get("order", "None") == "None":

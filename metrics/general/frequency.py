@@ -38,6 +38,7 @@ class Frequency(Metric):
     """
 
     inputs = _TimedCounts()
+    _unfit_for = ("BySlice",)
     required_output_keys = None
 
     def update(self, output: Any) -> None:

@@ -6,9 +6,11 @@ from numbers import Number
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from ...common.arguments import check_callable, identity
 from ...distributed.discovery import GroupLike
+from ..core.errors import NoRowsError
 from ..core.inputs import Batch, Inputs
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.tensors import as_tensor, describe, unpack_pair
@@ -29,19 +31,40 @@ class _Losses(Inputs):
         return id(self.loss_fn)
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
+        loss, y = self._loss_and_targets(output)
+        if loss is None:
+            return (y,)
+        if loss.ndim == 0:
+            return as_weight(self.batch_size(y), loss.device), loss[None]
+        count = loss.numel() if self.batch_size is len else self.batch_size(y)
+        return as_weight(count, loss.device), loss[..., None].flatten(1)
+
+    def _unpack_rows(self, output: Any) -> tuple[torch.Tensor, ...]:
+        """With a weight for each row of losses."""
+        loss, y = self._loss_and_targets(output)
+        if loss is None:
+            return (y,)
+        if loss.ndim == 0:
+            raise NoRowsError('its loss_fn gives the mean of a batch. Give that reduction="none"')
+        losses = loss[..., None].flatten(1)
+        if self.batch_size is len:
+            return losses.new_full((len(losses),), losses.shape[1], dtype=torch.int64), losses
+        if isinstance(y, torch.Tensor) and len(y) == len(losses):
+            return torch.cat([as_weight(self.batch_size(row), loss.device) for row in y.split(1)]), losses
+        if not isinstance(y, torch.Tensor):
+            raise NoRowsError("its batch_size can be asked about one sample only if y is a tensor")
+        # These rows are no samples. The wrapper sees that too, and asks again for each sample.
+        return pad(as_weight(self.batch_size(y), loss.device), (0, len(losses) - 1)), losses
+
+    def _loss_and_targets(self, output: Any) -> tuple[torch.Tensor | None, Any]:
         y_pred, y, kwargs = _arguments(output)
         if self.stacks_lists and _are_samples(y_pred) and _are_samples(y):
             y_pred, y = unpack_pair((y_pred, y))
         # Not every loss function takes an empty batch.
         if isinstance(y, torch.Tensor) and y.shape[:1] == (0,):
-            return (y,)
-
+            return None, y
         with torch.no_grad():
-            loss = as_tensor(self.loss_fn(y_pred, y, **kwargs), "The result of loss_fn")
-        if loss.ndim == 0:
-            return as_weight(self.batch_size(y), loss.device), loss[None]
-        count = loss.numel() if self.batch_size is len else self.batch_size(y)
-        return as_weight(count, loss.device), loss[..., None].flatten(1)
+            return as_tensor(self.loss_fn(y_pred, y, **kwargs), "The result of loss_fn"), y
 
     def _has_rows(self, tensor: torch.Tensor) -> bool:
         """A mean of some rows is no part of the batch's mean, and ``kwargs`` may be about all of them."""
@@ -93,6 +116,8 @@ class Loss(Metric):
     """
 
     required_output_keys = ("y_pred", "y", "criterion_kwargs")
+    terms_are_per_sample = True
+    _may_lack_rows = True
 
     def __init__(
         self,

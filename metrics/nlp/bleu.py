@@ -75,6 +75,7 @@ class Bleu(Metric):
     """
 
     average = Setting(one_of("macro", "micro"), needs_reset=True)
+    terms_are_per_sample = True
     weights = Setting(lambda name, values: [check_number(name, value, 0) for value in values])
     ngrams_order = ReadOnly(lambda self: self._orders)
     smoother = ReadOnly(lambda self: _Smoother(self._smooth))
@@ -111,6 +112,11 @@ class Bleu(Metric):
         if self.average == "micro":
             return self._score(total.counts.tolist())
         return quotients(total.scores, total.count)
+
+    @property
+    def _unfit_for(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        # Smoothing adds to the counts, so the scale of the weights would matter.
+        return ("Weighted",) if self.average == "micro" else ()
 
     def _score(self, counts: list[list[int]]) -> float:
         (reference_length, length), *by_order = counts

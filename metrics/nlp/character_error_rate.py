@@ -40,6 +40,7 @@ class CharacterErrorRate(Metric):
     """
 
     inputs = _Strings(takes_extras=True)
+    terms_are_per_sample = True
 
     def terms(self, batch: Batch) -> Terms:
         edits, lengths = batch.tensors[0].unbind(1)

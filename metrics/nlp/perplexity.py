@@ -46,6 +46,7 @@ class Perplexity(Metric):
     """
 
     inputs = _Logits()
+    terms_are_per_sample = True
 
     def __init__(
         self,

@@ -57,6 +57,8 @@ class Rouge(Metric):
         alpha: From 0, where F is R, to 1, where F is P.
     """
 
+    terms_are_per_sample = True
+
     def __init__(
         self,
         variants: Sequence[str | int] | None = None,

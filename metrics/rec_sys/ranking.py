@@ -48,6 +48,7 @@ def _sorted_cutoffs(name: str, top_k: Sequence[int] | int) -> list[int]:
 
 class _AtCutoffs(Metric):
     inputs = _Rankings()
+    terms_are_per_sample = True
     top_k: Setting[list[int]] = Setting(_sorted_cutoffs, needs_reset=True)
     ignore_zero_hits = Setting(lambda _, value: bool(value))
 

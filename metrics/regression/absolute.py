@@ -19,6 +19,7 @@ class MeanError(Metric):
     """
 
     inputs = Scalars()
+    terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"errors": Sum(batch.error)}
@@ -37,6 +38,7 @@ class ManhattanDistance(Metric):
     """
 
     inputs = Scalars()
+    terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"errors": Sum(batch.error.abs())}
@@ -55,6 +57,8 @@ class MaximumAbsoluteError(Metric):
     """
 
     inputs = Scalars()
+    _unfit_for = ("Weighted",)
+    terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"largest": Max(batch.error.abs())}
@@ -73,6 +77,7 @@ class GeometricMeanAbsoluteError(Metric):
     """
 
     inputs = Scalars()
+    terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"logs": Sum(batch.error.abs().log())}

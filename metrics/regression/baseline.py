@@ -3,27 +3,39 @@
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..core.inputs import PairBatch
 from ..core.metric import Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN
-from ..exact import exponential
+from ..exact import Exact, divide, exponential
 from ..statistics import Samples, Sum
+from ..statistics.limbs import only_number, sum_by_group
+from ..statistics.weights import weights_of
 from .inputs import Elements, Scalars
 from .medians import median
 from .relative import relative
 
 
+def _mean(values: torch.Tensor, total: Totals) -> Exact:
+    """Of a value for each of the samples."""
+    if (weights := weights_of(total.samples)) is None:
+        return Sum(values).total() / total.count
+    limbs = sum_by_group(values.numpy(), weights, np.zeros(len(values), np.int64), 1)
+    return divide(only_number(limbs), total.count)
+
+
 class _AgainstTheMean(Metric):
     inputs = Scalars()
+    terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"samples": Samples(batch.y, batch.error)}
 
     def _ratios(self, total: Totals) -> torch.Tensor:
         y, error = total.samples
-        mean = Sum(y).total() / total.count
+        mean = _mean(y, total)
         deviation = y - float(mean)
         if isinstance(mean, Fraction):
             # What rounding took from the mean matters to targets that are close to it.
@@ -41,6 +53,7 @@ class MedianRelativeAbsoluteError(_AgainstTheMean):
     """
 
     inputs = Elements()
+    _unfit_for = ("Weighted",)
     compute_fn = COMPUTE_FN
 
     def formula(self, total: Totals) -> Any:
@@ -57,4 +70,4 @@ class GeometricMeanRelativeAbsoluteError(_AgainstTheMean):
     """
 
     def formula(self, total: Totals) -> Any:
-        return exponential(Sum(self._ratios(total).log()).total() / total.count)
+        return exponential(_mean(self._ratios(total).log(), total))

@@ -15,6 +15,7 @@ from ..statistics import Count, NaNs, Sum
 
 class _MeanOfErrors(Metric):
     inputs = Pairs(takes_extras=True)
+    terms_are_per_sample = True
     # A NaN shows in its sample's error, which saves a pass over large inputs.
     _takes_common_terms = False
 

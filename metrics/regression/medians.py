@@ -9,12 +9,20 @@ from ..core.inputs import PairBatch
 from ..core.metric import Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN
 from ..statistics import Samples
+from ..statistics.weights import in_whole_numbers, weights_of
 from .inputs import Elements
 from .relative import relative
 
 
-def median(values: torch.Tensor) -> float:
-    """Of an even number of values it is the mean of the middle two, where torch's is the lower one."""
+def median(values: torch.Tensor, weights: np.ndarray | None = None) -> float:
+    """Of an even number of values it is the mean of the middle two, where torch's is the lower one.
+
+    With weights, the values must be sorted.
+    """
+    if weights is not None:
+        up_to = in_whole_numbers(weights)[0].cumsum()
+        middle = int(np.searchsorted(2 * up_to, up_to[-1]))
+        values = values[middle : middle + 1 + (2 * up_to[middle] == up_to[-1])]
     with np.errstate(over="ignore"):
         return float(np.median(values.numpy()))
 
@@ -29,13 +37,14 @@ class MedianAbsoluteError(Metric):
     """
 
     inputs = Elements()
+    terms_are_per_sample = True
     compute_fn = COMPUTE_FN
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"errors": Samples(batch.error.abs())}
 
     def formula(self, total: Totals) -> Any:
-        return median(*total.errors)
+        return median(total.errors[0], weights_of(total.errors))
 
 
 class MedianAbsolutePercentageError(Metric):
@@ -48,6 +57,8 @@ class MedianAbsolutePercentageError(Metric):
     """
 
     inputs = Elements()
+    _unfit_for = ("Weighted",)
+    terms_are_per_sample = True
     compute_fn = COMPUTE_FN
 
     def terms(self, batch: PairBatch) -> Terms:

@@ -1,7 +1,6 @@
 """Metrics of variances and covariances. Their raw moments are exact, so a large mean does no harm."""
 
 import math
-import warnings
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -12,6 +11,7 @@ from ...common.arguments import check_number, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.partial_results import warn_of_result
 from ..core.settings import Setting
 from ..exact import Exact, divide, square_root
 from ..statistics import Sum, Suspect
@@ -46,10 +46,9 @@ def _warn_if_out_of_range(metric: str, count: int, values: Exact, squares: Exact
         return
     is_large = isinstance(squares, float)
     if is_large or ((values or squares) and squares < count * _SMALLEST_EXACT_SQUARE):
-        warnings.warn(
+        warn_of_result(
             f"{metric} was given values too {'large' if is_large else 'small'} for float64 to hold their "
             "squares, so its result is not to be trusted. Scale y_pred and y by one factor.",
-            RuntimeWarning,
             stacklevel=4,
         )
 
@@ -72,6 +71,7 @@ class R2Score(Metric):
     """
 
     inputs = Scalars()
+    terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
         return {"errors": batch.sum_of_squared_errors, **batch.moments_of_y, **_rounded_integers(batch)}
@@ -96,6 +96,7 @@ class PearsonCorrelation(Metric):
     """
 
     inputs = Scalars()
+    terms_are_per_sample = True
     eps = Setting(_check_eps)
 
     def __init__(
@@ -127,9 +128,8 @@ class PearsonCorrelation(Metric):
         if isinstance(of_y, float) or isinstance(of_y_pred, float):
             return math.nan
         if covariance and self.eps == _DEFAULT_EPS and 0 < of_y * of_y_pred < Fraction(self.eps) ** 2:
-            warnings.warn(
+            warn_of_result(
                 f"The values vary so little that eps={self.eps} shrinks PearsonCorrelation. Pass eps=0.",
-                RuntimeWarning,
                 stacklevel=3,
             )
         return correlation(covariance, max(of_y * of_y_pred, Fraction(self.eps) ** 2))

@@ -19,6 +19,8 @@ from .moments import correlation
 
 class _RankCorrelation(Metric):
     inputs = Scalars()
+    _unfit_for = ("Weighted",)
+    terms_are_per_sample = True
     compute_fn = COMPUTE_FN
 
     def __init__(

@@ -25,6 +25,7 @@ def _zero_targets(batch: PairBatch) -> Invalid:
 
 class _MeanOfRatios(Metric):
     inputs = Scalars()
+    terms_are_per_sample = True
 
     def formula(self, total: Totals) -> Any:
         return total.ratios / total.count
@@ -32,6 +33,7 @@ class _MeanOfRatios(Metric):
 
 class _SumOfRatios(Metric):
     inputs = Scalars()
+    terms_are_per_sample = True
 
     def formula(self, total: Totals) -> Any:
         return total.ratios

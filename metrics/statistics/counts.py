@@ -1,5 +1,7 @@
 """Counts: int64 tables that are added to in place."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -15,6 +17,7 @@ class Count(Additive):
     def __init__(self, terms: torch.Tensor | int) -> None:
         if isinstance(terms, torch.Tensor) and terms.is_floating_point():
             raise TypeError(f"Count takes booleans or integers, got {terms.dtype}. Use Sum for floats.")
+        self._terms = terms
         # Summed here, so that the metrics which share this object share the work too.
         self._total = terms if isinstance(terms, int) else terms.sum(0)
 
@@ -43,6 +46,7 @@ class Histogram(Additive):
         self, cells: torch.Tensor, shape: int | tuple[int, ...], where: torch.Tensor | None = None
     ) -> None:
         self._shape = (shape,) if isinstance(shape, int) else shape
+        self._parts: Sequence[torch.Tensor] = (cells,)
         self._cells = cells.flatten().long()
         if where is None:
             self._ones = torch.ones_like(self._cells)
@@ -50,6 +54,15 @@ class Histogram(Additive):
             # Leaving entries out by a mask would wait for the device, so they add 0 to cell 0 instead.
             self._ones = where.flatten().long()
             self._cells = self._cells * self._ones
+
+    @staticmethod
+    def _of_parts(
+        cells: Sequence[torch.Tensor], shape: tuple[int, ...], where: Sequence[torch.Tensor]
+    ) -> "Histogram":
+        """For several tensors of one shape, each with a row for each sample. Stacking them is slower."""
+        histogram = Histogram(torch.cat(list(cells)), shape, torch.cat(list(where)))
+        histogram._parts = cells
+        return histogram
 
     def add_to(self, state: torch.Tensor | None) -> torch.Tensor:
         if state is None:

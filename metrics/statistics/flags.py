@@ -25,7 +25,7 @@ class Flag(Gathered):
     """
 
     def __init__(self, mask: torch.Tensor, what: str, values: torch.Tensor | None = None) -> None:
-        self._what, self._count, self._example = what, torch.count_nonzero(mask), None
+        self._mask, self._what, self._count, self._example = mask, what, torch.count_nonzero(mask), None
         if values is not None and values.numel():
             self._example = torch.where(mask, values.double(), -torch.inf).amax()
 

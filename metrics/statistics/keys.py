@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from .base import Statistic
 from .counts import Count, Histogram
@@ -11,10 +11,20 @@ from .flags import Invalid, NaNs, Suspect
 from .samples import Samples
 from .sums import Sum
 
-_OURS = {kind.__name__: kind for kind in (Count, Histogram, Invalid, Max, Min, NaNs, Samples, Sum, Suspect)}
+Kind = TypeVar("Kind", bound=type[Statistic])
+
+_OURS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Count, Histogram, Invalid, Max, Min, NaNs, Samples, Sum, Suspect)
+}
 _READ_A_STATE = ("merge", "value")
 # Of two classes with one name, the one last in use has replaced the other, as in a notebook.
 _in_use: dict[str, type[Statistic]] = dict(_OURS)
+
+
+def stored_by_name(kind: Kind) -> Kind:
+    """For a statistic of ours that is defined elsewhere, so that its file is no part of the format."""
+    _OURS[kind.__name__] = _in_use[kind.__name__] = kind
+    return kind
 
 
 def key_of(name: str, kind: type[Statistic]) -> str:

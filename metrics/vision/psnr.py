@@ -28,6 +28,7 @@ class PSNR(Metric):
     """
 
     inputs = Images()
+    terms_are_per_sample = True
     data_range = Setting(check_scale)
 
     def __init__(

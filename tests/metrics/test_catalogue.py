@@ -1,8 +1,6 @@
 """Every exported metric goes through check_metric on every row of the matrix, and meets its reference."""
 
-import importlib
 import inspect
-import pkgutil
 
 import ignite.metrics
 import pytest
@@ -16,11 +14,7 @@ from instep.testing import check_metric
 import catalogue
 from catalogue import assert_close
 
-ROWS = [
-    row
-    for family in pkgutil.iter_modules(catalogue.__path__)
-    for row in importlib.import_module(f"catalogue.{family.name}").ROWS
-]
+ROWS = catalogue.all_rows()
 
 
 def rows_where(condition):
@@ -116,7 +110,9 @@ def test_every_exported_metric_has_a_row():
         if callable(value := getattr(package, name))
         and not (inspect.isclass(value) and issubclass(value, ignite.metrics.MetricUsage))
     }
-    assert exported - {"Metric"} == {row.name for row in ROWS if row.splits} | set(catalogue.TESTED_APART)
+    assert exported - {"Metric", "Interval"} == {row.name for row in ROWS if row.splits} | set(
+        catalogue.TESTED_APART
+    )
 
 
 def is_all_tensors(row):

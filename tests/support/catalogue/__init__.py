@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,8 +12,12 @@ import torch
 
 import instep.metrics
 
-# Metrics whose result depends on time or on the order of steps, with the file that has them in the matrix.
+# Wrappers, and metrics whose result depends on time or on the order of steps, with the file that has them in
+# the matrix.
 TESTED_APART = {
+    "Bootstrap": "tests/metrics/analysis/test_table.py",
+    "BySlice": "tests/metrics/analysis/test_table.py",
+    "Weighted": "tests/metrics/analysis/test_table.py",
     "Frequency": "tests/metrics/test_frequency.py",
     "RunningAverage": "tests/metrics/test_running_average.py",
 }
@@ -44,6 +49,11 @@ class Row:
 
     def __str__(self):
         return f"{self.name}-{self.options}".rstrip("-")
+
+
+def all_rows():
+    families = pkgutil.iter_modules(__path__)
+    return [row for family in families for row in importlib.import_module(f"catalogue.{family.name}").ROWS]
 
 
 def _as_reference_input(column):

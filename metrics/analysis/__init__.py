@@ -1,0 +1,1 @@
+"""Wrappers that weigh, slice and resample the samples of another metric."""

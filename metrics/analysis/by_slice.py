@@ -1,0 +1,66 @@
+"""A metric for each slice of the samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ignite.exceptions import NotComputableError
+from ignite.metrics import Metric as IgniteMetric
+
+from ...common.columns import Column, check_column
+from ...common.results import Key, Slices
+from ..core.partial_results import computing_parts, in_one_form, or_missing, warn_of_result
+from .collecting.collector import View
+from .collecting.columns import Role, Use
+from .ledger.ledger import Ledger
+from .wrapper import Evaluator, Wrapper
+
+_MOST_KEYS_LISTED = 5
+
+
+class BySlice(Wrapper):
+    """The metric for each key that any rank has seen, as a dict by sorted key.
+
+    A slice without a result, such as one whose targets are all ignored, has NaN and a warning. Attached,
+    it writes the dict under its name, and each result under ``name/key``.
+
+    >>> from instep.metrics import Accuracy
+    >>> metric = BySlice(Accuracy(), by="site")
+    >>> metric.update({"y_pred": [1, 0, 1], "y": [1, 1, 1], "site": ["b", "b", "a"]})
+    >>> result = metric.compute()
+    >>> result, result.num_samples
+    ({'a': 1.0, 'b': 0.5}, {'a': 1, 'b': 2})
+
+    Args:
+        metric: Any that has terms. It keeps no samples for this one, so it can serve elsewhere too.
+        by: A key of the output, an index into it, or a function of it, with strings, ints or bools. They
+            make at most 10,000 slices.
+    """
+
+    def __init__(self, metric: IgniteMetric, by: Column) -> None:
+        super().__init__(metric, Use(Role.SLICE, "BySlice's by", check_column("by", by)))
+
+    def _result_of(self, views: Sequence[View], evaluate: Evaluator) -> Slices:
+        if not (slices := split(views)):
+            raise NotComputableError("BySlice has no samples on any rank")
+        results, keys_by_warning = [], {}
+        with computing_parts() as noted:
+            for key, own in slices.items():
+                results.append(or_missing(evaluate, own))
+                while noted:
+                    keys_by_warning.setdefault(noted.pop(0), {})[key] = None
+        for warning, keys in keys_by_warning.items():
+            warn_of_result(f"In {_in_words(list(keys))}, {warning}")
+        counts = {key: max(view.num_samples for view in own) for key, own in slices.items()}
+        return Slices(zip(slices, in_one_form(results), strict=True), counts)
+
+
+def split(views: Sequence[View]) -> dict[Key, list[View]]:
+    """By sorted key, a view for each collector."""
+    parts = [view.split() for view in views]
+    keys: Any = {key for part in parts for key in part}
+    return {key: [part.get(key, Ledger()) for part in parts] for key in sorted(keys)}
+
+
+def _in_words(keys: Sequence[Key]) -> str:
+    more = f" and {len(keys) - _MOST_KEYS_LISTED} more" if len(keys) > _MOST_KEYS_LISTED else ""
+    return f"the slice{'s' * (len(keys) > 1)} {', '.join(map(repr, keys[:_MOST_KEYS_LISTED]))}{more}"

@@ -1,0 +1,1 @@
+"""How a wrapper's samples get from an engine's output into its state."""
