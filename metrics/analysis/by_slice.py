@@ -46,8 +46,10 @@ class BySlice(Wrapper):
         with computing_parts() as noted:
             for key, own in slices.items():
                 results.append(or_missing(evaluate, own))
-                while noted:
-                    keys_by_warning.setdefault(noted.pop(0), {})[key] = None
+                for note in noted:
+                    text = note if isinstance(note, str) else f"there is no result, so it is NaN: {note!r}"
+                    keys_by_warning.setdefault(text, {})[key] = None
+                noted.clear()
         for warning, keys in keys_by_warning.items():
             warn_of_result(f"In {_in_words(list(keys))}, {warning}")
         counts = {key: max(view.num_samples for view in own) for key, own in slices.items()}

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from ignite.exceptions import NotComputableError
 
 from ...distributed.discovery import local
 from ..core.errors import NoRowsError
 from ..core.metric import Metric
-from ..core.partial_results import MISSING, computing_parts, in_one_form, or_missing
+from ..core.partial_results import MISSING, computing_parts, in_one_form, or_missing, warn_of_result
 from .by_slice import split
 from .collecting.by_copies import CopyCollector
 from .collecting.by_rows import RowCollector
@@ -33,9 +34,11 @@ def results_by_sample(metric: Metric, output: Any) -> Any:
         count, collectors = _collected(routes, output, trusts_rows=False)
 
     evaluate, by_sample = Evaluator(metric), split([collector.view() for collector in collectors])
-    # Most metrics would warn of every sample that it is only one.
-    with computing_parts():
+    with computing_parts() as noted:
         results = [or_missing(evaluate, by_sample[i]) if i in by_sample else MISSING for i in range(count)]
+    # One sample may well be ignored, or lack a class. Any other error may be a fault in the formula.
+    if errors := [note for note in noted if not isinstance(note, str | NotComputableError)]:
+        warn_of_result(f"{type(metric).__name__}.per_sample gives NaN for {errors[0]!r}", stacklevel=3)
     return _stacked(in_one_form(results), metric)
 
 

@@ -39,6 +39,8 @@ class Reader(Protocol):
 
     def _check_layout(self, layout: str) -> None: ...
 
+    def _name_in_reports(self) -> str: ...
+
 
 class Feed:
     """The way of updates into one metric, or into the members of a group with equal inputs and ranks."""
@@ -89,7 +91,7 @@ class Feed:
             except BaseException as error:
                 for reader in self._readers:
                     reader._rank_state.loss = (
-                        f"{type(reader).__name__} lost samples to {describe_error(error)}"
+                        f"{reader._name_in_reports()} lost samples to {describe_error(error)}"
                     )
                 raise
 

@@ -20,12 +20,15 @@ MISSING = float("nan")
 
 # What a formula may raise for some of the samples, though it has a result for all of them.
 _NO_RESULT = (NotComputableError, ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError)
-_noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
+_noted: ContextVar[list[str | Exception] | None] = ContextVar("noted", default=None)
 
 
 @contextmanager
-def computing_parts() -> Iterator[list[str]]:
-    """Takes the texts of `warn_of_result`. Unlike ``catch_warnings``, it is safe where ranks are threads."""
+def computing_parts() -> Iterator[list[str | Exception]]:
+    """Takes the texts of `warn_of_result`, and the errors that `or_missing` has caught.
+
+    Unlike ``catch_warnings``, it is safe where ranks are threads.
+    """
     token = _noted.set(noted := [])
     try:
         yield noted
@@ -42,13 +45,13 @@ def warn_of_result(message: str, stacklevel: int = 1) -> None:
 
 
 def or_missing(compute: Callable[..., Any], *args: Any) -> Any:
-    """Inside `computing_parts`, a part without a result gives `MISSING` and a warning."""
+    """Inside `computing_parts`, a part without a result gives `MISSING`."""
     try:
         return compute(*args)
     except _NO_RESULT as error:
-        if _noted.get() is None or isinstance(error, TooLargeError):
+        if (noted := _noted.get()) is None or isinstance(error, TooLargeError):
             raise
-        warn_of_result(f"there is no result, so it is NaN: {error!r}")
+        noted.append(error)
         return MISSING
 
 

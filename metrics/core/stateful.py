@@ -112,6 +112,9 @@ class StatefulMetric(EngineMetric):
     def _describe(self) -> str:
         return str(self._metric_identity)
 
+    def _name_in_reports(self) -> str:
+        return type(self).__name__
+
     def _tag(self, doing: str) -> str:
         return self._metric_identity.tag(f"{doing} of {self._describe()}")
 
@@ -178,9 +181,11 @@ class StatefulMetric(EngineMetric):
 
 def merge_over_ranks(metrics: Sequence[StatefulMetric], tag: str) -> list[Snapshot]:
     """One exchange, for metrics that have one group."""
-    states, names = [each._own_state() for each in metrics], [type(each).__name__ for each in metrics]
+    channel, names = channel_of(metrics[0]._group), [each._name_in_reports() for each in metrics]
+    with channel.guard(tag):
+        states = [each._own_state() for each in metrics]
     try:
-        return merge_states(states, names, tag, channel_of(metrics[0]._group))
+        return merge_states(states, names, tag, channel)
     except MismatchError as error:
         name_the_cure(error)
         raise

@@ -256,3 +256,14 @@ def test_a_mesh_that_is_no_group_is_an_error(square):
         None,
         "ValueError: Rank 2 is not in the mesh that it was given",
     ]
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
+def test_a_wrappers_columns_follow_the_rows(placement, ranks):
+    def job():
+        metric = metrics.BySlice(metrics.Weighted(Accuracy(), "weight"), "site")
+        columns = {"weight": torch.tensor([1, 2, 3, 4, 5]), "site": list("ababa")}
+        metric.update({"y_pred": placed(SCORES, line_mesh(), placement), "y": LABELS, **columns})
+        return (result := metric.compute()), result.num_samples
+
+    assert ranks.run(job) == [({"a": 1 / 9, "b": 1}, {"a": 3, "b": 2})] * 2

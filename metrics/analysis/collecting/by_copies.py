@@ -20,7 +20,8 @@ from ...statistics.keys import key_of, kind_of, stored_by_name
 from ..ledger.grouping import grouped
 from .collector import Collector, Columns, in_words
 from .columns import Role
-from .routes import Delivery, rows_in, take
+from .cutting import Cutter
+from .routes import Delivery
 
 _Keys = tuple[Key, ...]
 _SLICES = "slices"
@@ -92,9 +93,9 @@ class CopyCollector(Collector):
         self, delivery: Delivery, columns: Columns, count: int | None
     ) -> tuple[int, Callable[[], None]]:
         given = delivery.after(self._route)
-        rows = rows_in(given)
-        if count is None:
-            count = rows or 0
+        rows = Cutter(count, self._metric._skip_unrolling).rows_in(given)
+        count = (rows or 0) if count is None else count
+        cutter = Cutter(count, self._metric._skip_unrolling)
         if rows is None or (rows != count and not self._may_regroup(count)):
             raise self._wrong_length(rows, count)
         by_keys = self._rows_by_keys(columns, count)
@@ -106,13 +107,13 @@ class CopyCollector(Collector):
         if rows == count and not (
             self._is_regrouped or hasattr(self._metric._output_transform, "_regroups_rows")
         ):
-            parts = {keys: take(given, own, count) for keys, own in by_keys.items()}
+            parts = {keys: cutter.take(given, own) for keys, own in by_keys.items()}
         else:
             parts = {
-                keys: Delivery(take(delivery.output, own, count)).after(self._route)
+                keys: Delivery(cutter.take(delivery.output, own)).after(self._route)
                 for keys, own in by_keys.items()
             }
-            if sum(rows_in(part) or 0 for part in parts.values()) != rows:
+            if sum(Cutter(None, cutter.has_heads).rows_in(part) or 0 for part in parts.values()) != rows:
                 raise self._wrong_length(rows, count)
             self._is_regrouped = True
         return count, lambda: self._add(parts, given, in_words(columns.kinds))
@@ -195,9 +196,7 @@ class CopyCollector(Collector):
         if self._uses[0].role is Role.SLICE:
             self._check_slices(len(by_keys))
         if len(layouts := {each.layout for each in by_keys.values()} - {None}) > 1:
-            raise ValueError(
-                f"{type(self._metric).__name__} has had {' and '.join(sorted(map(str, layouts)))}"
-            )
+            raise ValueError(f"{self._name_in_reports()} has had {' and '.join(sorted(map(str, layouts)))}")
         return Snapshots(by_keys, self._copies)
 
     def _start_from(self, state: State) -> None:

@@ -21,7 +21,8 @@ from ..ledger.ledger import SEEN, UNWEIGHTED, Keyed, Ledger
 from ..ledger.tables import Table
 from .collector import Collector, Columns, in_words
 from .columns import Role, Use
-from .routes import Delivery, take
+from .cutting import Cutter
+from .routes import Delivery
 
 MOST_BYTES = 1 << 30
 _LEDGER = "ledger"
@@ -63,7 +64,7 @@ class RowCollector(Collector):
         if count and (
             self.inputs != (inputs := _WithColumns(self._metric.inputs, len(self._uses), columns.kinds))
         ):
-            self._rank_state.release_feeds()
+            self._let_go_of_metric()
             self.inputs, self._feed = inputs, None
         values = [
             columns.values[use] if use in columns.values else self._numbers(count) for use in self._uses
@@ -112,10 +113,11 @@ class RowCollector(Collector):
             return rows, [(each, None if len(parts) == 1 else [i]) for i, each in enumerate(parts)]
         if not self._may_regroup(count):
             raise self._wrong_length(rows, count)
+        cutter = Cutter(count, self._metric._skip_unrolling)
         by_sample = [
             (tensors, [sample] * len(tensors[0]))
             for sample in range(count)
-            for tensors in self._unpacked(Delivery(take(delivery.output, [sample], count)))
+            for tensors in self._unpacked(Delivery(cutter.take(delivery.output, [sample])))
         ]
         if sum(len(samples) for _, samples in by_sample) != rows:
             raise self._wrong_length(rows, count)
@@ -158,7 +160,7 @@ class RowCollector(Collector):
         for name, statistic in terms.items():
             if is_weighted and isinstance(statistic, Samples) and overrides(type(self._metric), "formula"):
                 raise TypeError(
-                    f"Weighted cannot take {type(self._metric).__name__}: its formula gets {name!r} as "
+                    f"Weighted cannot take {self._name_in_reports()}: its formula gets {name!r} as "
                     "Samples, which have no weights"
                 )
             if not (isinstance(statistic, Flag) and statistic._count == 0):
@@ -170,6 +172,7 @@ class RowCollector(Collector):
 
     def _own_state(self) -> State:
         """What the keys stand for is added only now, since it is much the same for every batch."""
+        self._let_go_of_metric()
         if self._samples:
             kinds = self.inputs.kinds if isinstance(self.inputs, _WithColumns) else {}
             labels = [
@@ -183,6 +186,12 @@ class RowCollector(Collector):
                 {_LEDGER: Keyed(Ledger({}, labels, numbered, self._samples), self._check_limits)}
             )
         return self._rank_state
+
+    def _let_go_of_metric(self) -> None:
+        """It may outlive many wrappers, and `per_sample` makes a collector for each batch."""
+        if self._feed is not None:
+            self._feed.fold_held()
+            self._metric._rank_state.feeds.pop(self._feed, None)
 
     def _view_in(self, statistics: dict[str, Any]) -> Ledger:
         self._check_limits(ledger := statistics.get(_LEDGER, Ledger()))
@@ -198,7 +207,7 @@ class RowCollector(Collector):
         if len(slices) < len(self._levels) and ledger.nbytes > MOST_BYTES:
             raise ValueError(
                 f"Bootstrap keeps at most {MOST_BYTES / 2**30:g} GiB of the terms of "
-                f"{type(self._metric).__name__}, which these samples pass. Give it fewer, or cluster= to "
+                f"{self._name_in_reports()}, which these samples pass. Give it fewer, or cluster= to "
                 "draw them in groups, whose terms are added up."
             )
 
@@ -213,7 +222,7 @@ class RowCollector(Collector):
         self._samples = 0
 
     def _without_rows(self, error: NoRowsError) -> NoRowsError:
-        return NoRowsError(f"{type(self._metric).__name__} has no terms for each sample: {error}.")
+        return NoRowsError(f"{self._name_in_reports()} has no terms for each sample: {error}.")
 
 
 def _product_of(factors: list[torch.Tensor]) -> tuple[np.ndarray, Invalid]:

@@ -100,13 +100,16 @@ class Collector(Metric):
         if view is None:
             merged = self._over_all_ranks("compute")
             self._rank_state.awaits_compute = False
-            results.report_flags(type(self._metric).__name__, merged)
+            results.report_flags(self._name_in_reports(), merged)
             view = self._view_in(merged.values())
         self.num_samples, self._rank_state.saw_nan = view.num_samples, view.saw_nan
         return view
 
     def _view_in(self, statistics: dict[str, Any]) -> View:
         raise NotImplementedError
+
+    def _name_in_reports(self) -> str:
+        return type(self._metric).__name__
 
     def _has_terms(self) -> bool:
         return True
@@ -116,7 +119,7 @@ class Collector(Metric):
         self._codes = Codes()
 
     def _check_layout(self, layout: str) -> None:
-        self._rank_state.check_layout(layout, type(self._metric).__name__)
+        self._rank_state.check_layout(layout, self._name_in_reports())
 
     def _check_slices(self, count: int) -> None:
         if count > MOST_SLICES:
@@ -134,7 +137,7 @@ class Collector(Metric):
 
     def _wrong_length(self, rows: int | None, count: int) -> ValueError:
         return ValueError(
-            f"{type(self._metric).__name__} is given {rows or 'no'} rows for {count} samples. It needs a row "
+            f"{self._name_in_reports()} is given {rows or 'no'} rows for {count} samples. It needs a row "
             "for each, and so does every column. A mean of single numbers takes them as (N, 1)."
         )
 

@@ -1,9 +1,8 @@
 """The way of an engine's output through wrappers and groups, to a metric that has terms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from ....common.arguments import identity
@@ -79,46 +78,3 @@ def _without_columns(output: Any, metric: Metric, route: Route) -> Any:
     while length - 1 in read and length > min(max(len(keys), 1), 2):
         length -= 1
     return output if length == len(output) else output[0] if length == 1 else output[:length]
-
-
-def rows_in(output: Any) -> int | None:
-    """How many samples its first entry has that has any."""
-    if isinstance(output, torch.Tensor | np.ndarray):
-        return len(output) if output.ndim else None
-    if isinstance(output, list) and is_list_of_samples(output):
-        return len(output)
-    if not isinstance(output, tuple | list | Mapping):
-        return None
-    for entry in output.values() if isinstance(output, Mapping) else output:
-        if (rows := len(entry) if _lists_samples(entry) else rows_in(entry)) is not None:
-            return rows
-    return None
-
-
-def take(output: Any, rows: Sequence[int] | np.ndarray, count: int) -> Any:
-    """The output with only those rows, in each entry that has ``count`` of them."""
-
-    def of_entry(entry: Any) -> Any:
-        if isinstance(entry, torch.Tensor | np.ndarray):
-            return entry[index] if entry.ndim and len(entry) == count else entry
-        if _lists_samples(entry) and len(entry) == count:
-            return [entry[row] for row in rows]
-        return of_entries(entry)
-
-    def of_entries(entries: Any) -> Any:
-        if isinstance(entries, Mapping):
-            return {key: of_entry(entry) for key, entry in entries.items()}
-        if isinstance(entries, tuple | list):
-            return getattr(entries, "_make", list if isinstance(entries, list) else tuple)(
-                map(of_entry, entries)
-            )
-        return entries
-
-    index = np.asarray(rows, np.int64)
-    is_entry = not isinstance(output, tuple | list) or is_list_of_samples(output)
-    return of_entry(output) if is_entry else of_entries(output)
-
-
-def _lists_samples(entry: Any) -> bool:
-    """A tuple of tensors is a model's several outputs."""
-    return isinstance(entry, list) or (isinstance(entry, tuple) and not any(map(torch.is_tensor, entry)))

@@ -273,3 +273,27 @@ def test_attached_it_writes_each_slice_and_forgets_those_of_the_last_run():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert engine.run([([[0, 1]], [1], ["b"])]).metrics == {"a": {"b": 0.5}, "a/b": 0.5}
+
+
+@pytest.mark.parametrize("samples", [2, 3], ids=["as many as heads", "more"])
+@pytest.mark.parametrize("container", [list, tuple])
+def test_a_models_several_outputs_are_each_cut(samples, container):
+    def both_heads(heads, y):
+        return sum((head - y).mean() for head in heads)
+
+    values = torch.arange(1.0, samples + 1)
+    output = container([values, 10 * values]), torch.zeros(samples), list(range(samples))
+    result = computed(BySlice(m.Loss(both_heads, skip_unrolling=True), 2), output)
+    assert list(result.values()) == [11, 22, 33][:samples]
+
+
+@pytest.mark.ranks(min_size=2)
+def test_the_others_hear_of_a_slice_whose_terms_fail(ranks):
+    class Fails(PositiveErrors):
+        def terms(self, batch):
+            if batch.y.sum() > 0:
+                raise ArithmeticError("too large")
+            return super().terms(batch)
+
+    errors = ranks.run(lambda: error_of(computed, BySlice(Fails(), 2), ([0], mine([[1]], [0]), ["a"])))
+    assert all("too large" in error for error in errors)

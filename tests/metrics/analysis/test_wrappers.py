@@ -1,8 +1,10 @@
 """Wrappers are metrics: they attach, nest, join groups, save their state and serve users' own metrics."""
 
 import copy
+import gc
 import math
 import pickle
+import weakref
 from operator import itemgetter
 from pathlib import Path
 
@@ -341,3 +343,20 @@ def test_per_sample_of_other_metrics():
         BySlice(m.Accuracy(), 2).per_sample(output)
     with pytest.raises(ValueError, match="targets other than 0 and 1"):
         m.Accuracy().per_sample(([1], [7]))
+
+
+def test_per_sample_says_if_a_formula_fails():
+    with pytest.warns(RuntimeWarning, match="per_sample gives NaN for ZeroDivisionError"):
+        result = (1 / m.MeanAbsoluteError()).per_sample(([0.0, 0.0], [0.0, 2.0])).tolist()
+    assert (math.isnan(result[0]), result[1]) == (True, 0.5)
+
+
+def test_a_metric_does_not_keep_its_wrappers_alive():
+    metric = mae()
+    wrapper = Weighted(metric, "weight")
+    computed(wrapper, OUTPUT)
+    metric.per_sample(OUTPUT)
+    collector = weakref.ref(wrapper._collectors[0])
+    del wrapper
+    gc.collect()
+    assert (collector(), metric._rank_state.feeds) == (None, {})
