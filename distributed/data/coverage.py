@@ -23,15 +23,16 @@ _CURE = "Use instep.distributed.eval_loader, which gives each sample exactly onc
 _warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def warn_if_padded(loader: Any) -> None:
+def warn_if_padded(loader: Any, repeats_count: bool = True) -> None:
     """For an engine that may yet be a trainer, where a dropped batch or a weighted sampler is meant."""
     sampler = _sampler_of(loader)
-    _warn_once(sampler, _padding(sampler))
-    _warn_once(loader, _accelerates_padding(loader))
+    _warn_once(sampler, _padding(sampler, repeats_count))
+    _warn_once(loader, _accelerates_padding(loader, repeats_count))
 
 
-def warn_if_miscounting(loader: Any) -> None:
-    warn_if_padded(loader)
+def warn_if_miscounting(loader: Any, repeats_count: bool) -> None:
+    """Without ``repeats_count``, only a loader that loses samples is warned of."""
+    warn_if_padded(loader, repeats_count)
     if isinstance(loader, TrainLoader):
         _warn_once(loader, loader._miscounting())
     elif isinstance(loader, DataLoader):
@@ -71,11 +72,11 @@ def _sampler_of(loader: Any) -> Any:
     return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
 
 
-def _padding(sampler: Any) -> str | None:
+def _padding(sampler: Any, repeats_count: bool) -> str | None:
     if not isinstance(sampler, DistributedSampler):
         return None
     samples = len(sampler.dataset)  # pyright: ignore[reportArgumentType]
-    if not (surplus := sampler.total_size - samples):
+    if not (surplus := sampler.total_size - samples) or (surplus > 0 and not repeats_count):
         return None
     return (
         f"{type(sampler).__name__} {'repeats' if surplus > 0 else 'drops'} {abs(surplus)} of the "
@@ -83,12 +84,12 @@ def _padding(sampler: Any) -> str | None:
     )
 
 
-def _accelerates_padding(loader: Any) -> str | None:
+def _accelerates_padding(loader: Any, repeats_count: bool) -> str | None:
     parts = (getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset"))
     shard: Any = next((each for each in parts if type(each).__module__ == "accelerate.data_loader"), None)
     if getattr(shard, "num_processes", 1) == 1:
         return None
-    if not (shard.drop_last or getattr(shard, "even_batches", True)):
+    if not (shard.drop_last or (repeats_count and getattr(shard, "even_batches", True))):
         return None
     verb = "drops" if shard.drop_last else "repeats"
     if not (shard.batch_size and isinstance(whole := getattr(shard, "dataset", loader.dataset), Sized)):

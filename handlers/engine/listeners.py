@@ -11,7 +11,7 @@ class Resumption(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """One run of an evaluator. ``metrics`` are as in its state."""
+    """One run of an evaluator. ``metrics`` has each of its results once."""
 
     metrics: dict[str, Any]
     seconds: float

@@ -70,7 +70,7 @@ class MetricChoice:
         if self._names is not None:
             self._unseen -= metrics.keys()
             return {name: metrics[name] for name in self._names if name in metrics}
-        return each_once(metrics)
+        return each_once(metrics, engine)
 
     def warn_of_unseen(self, engine: Engine) -> None:
         """For the end of an epoch or a run, since many metrics have no value before."""

@@ -20,8 +20,11 @@ from .listeners import Evaluation, Listener, Resumption
 from .outputs import numbers_in
 from .phases import Condition, Phase, add_in_phase, owner_of
 from .progress import Progress, ProgressTracker
+from .results import each_once
 from .stopping import StopReason, logger, outweighs
 from .text import above_progress_bars
+
+_OUR_HANDLERS = "instep.handlers."
 
 
 class Role(Enum):
@@ -34,6 +37,10 @@ class RunsEvaluator:
     """The base of `Validation`, by which a trainer's `Run` finds its evaluators."""
 
     evaluator: Engine
+
+
+class DropsRepeats:
+    """The base of a handler whose result is the same if a sample comes twice."""
 
 
 class ChecksBeforeTraining:
@@ -223,6 +230,13 @@ class Run:
         return [owner_of(handler) for handler in internals.handlers_of(self.engine)]
 
     @property
+    def repeats_count(self) -> bool:
+        """Whether a repeated sample may skew a result, as in any metric or any handler of the user's."""
+        handlers = self.handlers
+        are_ours = all(str(getattr(each, "__module__", "")).startswith(_OUR_HANDLERS) for each in handlers)
+        return not (are_ours and any(isinstance(each, DropsRepeats) for each in handlers))
+
+    @property
     def evaluators(self) -> list["Run"]:
         """Those of the `Validation`s among its handlers."""
         engines = (handler.evaluator for handler in self.handlers if isinstance(handler, RunsEvaluator))
@@ -239,7 +253,8 @@ class Run:
         state, was_terminated = self.engine.state, bool(self.engine.should_terminate)
         old = self._metrics_at_start if was_terminated else {}
         metrics = {name: value for name, value in state.metrics.items() if old.get(name) is not value}
-        return Evaluation(metrics, state.times[Events.COMPLETED.name] or 0.0, was_terminated)
+        seconds = state.times[Events.COMPLETED.name] or 0.0
+        return Evaluation(each_once(metrics, self.engine), seconds, was_terminated)
 
     def _tell_parent(self, engine: Engine) -> None:
         if (parent := self.parent) is not None:

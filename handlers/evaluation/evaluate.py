@@ -52,7 +52,8 @@ def evaluate_for(
     channel = channel_of(group)
     with channel.guard("evaluate"):
         run, given = Run.of(evaluator, "evaluator"), named_models(model)
-        warn_if_miscounting(loader)
+        repeats_count = run.repeats_count
+        warn_if_miscounting(loader, repeats_count)
         _forget_last_run(evaluator)
 
         found, hidden = models_behind(evaluator), {}
@@ -83,7 +84,8 @@ def evaluate_for(
             _run(evaluator, chain(loader) if internals.length_of(evaluator, loader) == 0 else loader)
         gather = channel.gather if trainer is None else partial(gather_at_event, trainer.engine, channel)
         by_rank = gather("the end of evaluate", (digests[0] if digests else None, hidden))
-    warn_if_all_equal(loader, [digest for digest, _ in by_rank])
+    if repeats_count:
+        warn_if_all_equal(loader, [digest for digest, _ in by_rank])
     warn_of_hidden_drift([outlines for _, outlines in by_rank])
     return dict(evaluator.state.metrics)
 

@@ -1,7 +1,5 @@
 """CSV, JSON Lines and Parquet. The text of a row depends on that row alone."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -32,48 +30,55 @@ def writer_for(file_name: str) -> Writer:
     return writer
 
 
-def _write_csv(file: IO[bytes], schema: Schema, blocks: Iterable[Rows]) -> None:
-    def write(lines: Iterable[Iterable[Any]]) -> None:
-        text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(lines)
-        file.write(text.getvalue().encode())
-
-    write([map(_harmless, _csv_header(schema))])
+def _write_lines(
+    file: IO[bytes], template: str, cells_of: Callable[[np.ndarray], np.ndarray], blocks: Iterable[Rows]
+) -> None:
+    """``template`` has a %s for each cell of a row. Filling in a block is faster than csv or json."""
     for rows in in_blocks(blocks, _TEXT_BLOCK_BYTES):
-        write(np.hstack([_csv_cells(values) for values in rows.columns.values()]).tolist())
+        cells = np.hstack([cells_of(values).reshape(len(rows), -1) for values in rows.columns.values()])
+        file.write((template * len(rows) % tuple(cells.ravel().tolist())).encode())
 
 
-def _csv_header(schema: Schema) -> list[str]:
+def _write_csv(file: IO[bytes], schema: Schema, blocks: Iterable[Rows]) -> None:
     places = ((name, place) for name, kind in schema.items() for place in np.ndindex(kind.shape))
-    return ["/".join([name, *map(str, place)]) for name, place in places]
+    header = [_csv_string("/".join([name, *map(str, place)])) for name, place in places]
+    file.write(f"{','.join(header)}\n".encode())
+    _write_lines(file, f"{','.join(['%s'] * len(header))}\n", _csv_cells, blocks)
 
 
 def _csv_cells(values: np.ndarray) -> np.ndarray:
-    cells = np.array([*map(_harmless, values)], object) if is_text(values) else values.astype(object)
-    return cells.reshape(len(cells), cells.size // len(cells))
+    return np.array([*map(_csv_string, values)], object) if is_text(values) else values.astype(object)
 
 
-def _harmless(text: str) -> str:
-    return f"'{text}" if _NEEDS_APOSTROPHE.match(text) else text
+def _csv_string(text: str) -> str:
+    harmless = f"'{text}" if _NEEDS_APOSTROPHE.match(text) else text
+    return '"' + harmless.replace('"', '""') + '"'
 
 
 def _write_json_lines(file: IO[bytes], schema: Schema, blocks: Iterable[Rows]) -> None:
-    # In ASCII, since some readers also end a line at Unicode's separators.
-    encode = json.JSONEncoder(allow_nan=False).encode
-    for rows in in_blocks(blocks, _TEXT_BLOCK_BYTES):
-        samples = zip(*map(_json_values, rows.columns.values()), strict=True)
-        file.write("".join(f"{encode(dict(zip(schema, each, strict=True)))}\n" for each in samples).encode())
+    entries = (
+        f"{json.dumps(name).replace('%', '%%')}: {_json_template(kind.shape)}"
+        for name, kind in schema.items()
+    )
+    _write_lines(file, f"{{{', '.join(entries)}}}\n", _json_cells, blocks)
 
 
-def _json_values(values: np.ndarray) -> list[Any]:
-    """JSON has no numbers that are not finite. ``float`` and JavaScript's ``Number`` read these strings."""
-    if values.dtype.kind != "f" or np.isfinite(values).all():
-        return values.tolist()
-    spelled = values.astype(object)
-    spelled[np.isnan(values)] = "NaN"
-    spelled[np.isposinf(values)] = "Infinity"
-    spelled[np.isneginf(values)] = "-Infinity"
-    return spelled.tolist()
+def _json_template(shape: tuple[int, ...]) -> str:
+    return f"[{', '.join([_json_template(shape[1:])] * shape[0])}]" if shape else "%s"
+
+
+def _json_cells(values: np.ndarray) -> np.ndarray:
+    if is_text(values):
+        # In ASCII, since some readers also end a line at Unicode's separators.
+        return np.array([*map(json.dumps, values)], object)
+    if values.dtype == bool:
+        return np.where(values, "true", "false").astype(object)
+    # JSON has no numbers that are not finite. float() and JavaScript's Number() read these strings.
+    cells = values.astype(object)
+    cells[np.isnan(values)] = '"NaN"'
+    cells[np.isposinf(values)] = '"Infinity"'
+    cells[np.isneginf(values)] = '"-Infinity"'
+    return cells
 
 
 def _write_parquet(file: IO[bytes], schema: Schema, blocks: Iterable[Rows]) -> None:

@@ -15,10 +15,11 @@ from ...distributed.data.repeats import current_repeats
 from ...distributed.discovery import GroupLike, channel_of, is_local, running_backend
 from ...distributed.exchange.channel import Channel
 from ...distributed.exchange.long_work import long_work
-from ..engine.run import ChecksBeforeTraining, Run
+from ..engine.run import ChecksBeforeTraining, DropsRepeats, Run
 from .destination import Destination
 from .merging import merged_over_ranks
 from .numbering import Numbering
+from .passes import PassWatch
 from .repeats import RepeatFilter
 from .rows import INDEX, Rows, is_text
 from .schema import ColumnType, Schema, common_schema, conformed, no_rows, without_rows
@@ -29,7 +30,7 @@ from .values import as_array, label, read_columns, with_one_length
 Table = dict[str, Any]
 
 
-class Predictions(ChecksBeforeTraining):
+class Predictions(ChecksBeforeTraining, DropsRepeats):
     """A table with a row for each sample, once, in the data set's order, from all ranks.
 
     Its column ``index`` is each sample's position, which `eval_loader` tells. With another loader on several
@@ -72,10 +73,11 @@ class Predictions(ChecksBeforeTraining):
         """Each epoch of the engine, and so each evaluation, makes a new table."""
         if Run.of(engine).engine.has_event_handler(self._step_completed):
             raise ValueError("This Predictions is attached to that engine already")
+        watch = PassWatch(engine)
         engine.add_event_handler(Events.EPOCH_STARTED, self._epoch_started)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self._step_completed)
-        engine.add_event_handler(Events.EPOCH_COMPLETED, self._epoch_completed)
-        engine.add_event_handler(Events.TERMINATE, self._terminated)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._step_completed, watch)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._epoch_completed, watch)
+        engine.add_event_handler(Events.TERMINATE, self._terminated, watch)
         self._wants_check = self._destination is not None
 
     @property
@@ -95,7 +97,7 @@ class Predictions(ChecksBeforeTraining):
         self._spool, self._numbering = Spool(on_disk=self._destination is not None), Numbering()
         self._table: Table | None = None
         self._outer_batch: range | None = None
-        self._steps, self._is_prepared = 0, False
+        self._is_prepared = False
 
     def update(self, output: Any) -> None:
         """Adds the rows of a batch, without waiting for other ranks. If it raises, nothing has changed."""
@@ -181,23 +183,21 @@ class Predictions(ChecksBeforeTraining):
         with channel_of(self._group).guard(self._tag):
             self._prepare()
 
-    def _step_completed(self, engine: Engine) -> None:
+    def _step_completed(self, engine: Engine, watch: PassWatch) -> None:
         with channel_of(self._group).guard(self._tag):
             self._add(engine.state.output, is_whole_batch=True)
-        self._steps += 1
+        watch.count_step()
 
-    def _epoch_completed(self, engine: Engine) -> None:
-        steps, self._steps = self._steps, 0
+    def _epoch_completed(self, engine: Engine, watch: PassWatch) -> None:
+        doubt = self._numbering.doubt(engine.state.dataloader, watch.steps)
+        with channel_of(self._group).guard(self._tag):
+            fault = watch.end_epoch(engine, is_counting_rows=self._numbering.counted > 0)
         self.compute()
-        _warn(self._numbering.doubt(engine.state.dataloader, steps))
-        if steps != engine.state.epoch_length and not engine.should_terminate_single_epoch:
-            _warn(
-                f"Predictions lacks rows, since it saw only {steps} of this epoch's steps. Was the run "
-                "resumed, or an exception handled? Run the whole epoch again."
-            )
+        _warn(doubt)
+        _warn(fault)
 
-    def _terminated(self, engine: Engine) -> None:
-        if self._steps:
+    def _terminated(self, engine: Engine, watch: PassWatch) -> None:
+        if watch.steps:
             _warn(
                 "The run was terminated before its epoch ended, so Predictions has made no table or file of "
                 "it. To keep the rows so far, call terminate_epoch() instead, or now compute() on all ranks."

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -32,6 +32,7 @@ class Summariser:
         self._class_names = class_names
         self._warned_of: set[str] = set()
         self._sliced_tag: str | None = None
+        self._pictures_in_slices = 0
 
     def values(self, tag: str, result: Any) -> Iterator[Any]:
         if is_dtensor(result) and (known := without_communication(result)) is not None:
@@ -56,7 +57,7 @@ class Summariser:
                 yield from self.values(f"{tag}/{key}", part)
         elif isinstance(result, tuple) and (fields := getattr(result, "_fields", None)):
             if draw := _CURVES.get(fields):
-                yield _image(tag, draw(_array(result[0]), _array(result[1])))
+                yield from self._picture(tag, draw, _array(result[0]), _array(result[1]))
             else:
                 yield from self.values(tag, dict(zip(fields, result, strict=True)))
         elif isinstance(result, torch.Tensor | np.ndarray):
@@ -80,12 +81,25 @@ class Summariser:
         # A tag that is a picture at some steps must not be a chart at others.
         has_charts = all(is_number(value_of(each)) for each in slices.values())
         parts = {key: each for key, each in slices.items() if has_charts or not is_nan(each)}
-        outer, self._sliced_tag = self._sliced_tag, self._sliced_tag or tag
+        if (outer := self._sliced_tag) is None:
+            self._sliced_tag, self._pictures_in_slices = tag, 0
         try:
             values = list(self.values(tag, parts))
         finally:
             self._sliced_tag = outer
         return values if outer else [*values, *self._pictures_of(tag, slices)]
+
+    def _picture(self, tag: str, draw: Callable[..., pictures.Canvas], *arguments: Any) -> Iterator[Any]:
+        """Drawing is slow, all ranks wait for it, and there may be thousands of slices."""
+        self._pictures_in_slices += 1
+        if self._sliced_tag is None or self._pictures_in_slices <= _MOST_CHARTS:
+            yield _image(tag, draw(*arguments))
+        else:
+            self.leave_out(
+                tag,
+                f"its slices have more than {_MOST_CHARTS} pictures, and only the first are drawn. To "
+                "choose, give metric_names such as name/key.",
+            )
 
     def _pictures_of(self, tag: str, slices: Slices) -> Iterator[Any]:
         table = SliceTable(slices, _MOST_CHARTS, self._labels)
@@ -104,10 +118,10 @@ class Summariser:
         elif array.ndim == 1 and np.isfinite(array).any():
             yield from summary.histogram(tag, array[np.isfinite(array)], bins=30).value
         elif array.ndim == 2 and array.shape[0] == array.shape[1] > 0:
-            yield _image(tag, pictures.confusion_matrix(array, self._labels(len(array))))
+            yield from self._picture(tag, pictures.confusion_matrix, array, self._labels(len(array)))
         elif array.shape[1:] == (2, 2) and len(array) <= _MOST_CHARTS:
             for label, table in zip(self._labels(len(array)), array, strict=True):
-                yield _image(f"{tag}/{label}", pictures.confusion_matrix(table, ["no", "yes"]))
+                yield from self._picture(f"{tag}/{label}", pictures.confusion_matrix, table, ["no", "yes"])
         else:
             self.leave_out(tag, f"it cannot show these values of shape {array.shape}")
 

@@ -7,11 +7,11 @@ from ignite.engine import Engine, Events
 
 from ...distributed.discovery import GroupLike
 from ..engine import internals
-from ..engine.phases import Phase, add_in_phase
+from ..engine.phases import Phase
 from ..engine.reporting import add_on_rank_zero
 from ..engine.run import Run
-from ..evaluation.models import reachable
 from .destination import Destination
+from .evaluators import EvaluatorSearch
 from .report import EngineReport
 
 # A run can get to these without EPOCH_COMPLETED.
@@ -48,7 +48,7 @@ class TextLog:
         if self._destination.key in run.listeners:
             return
         run.listeners[self._destination.key] = report = EngineReport(run, self._destination, self._group)
-        add_in_phase(engine, Events.STARTED, _meet_evaluators, Phase.CLEAR)
+        EvaluatorSearch().attach(engine)
         for event, work, phase in (
             (Events.STARTED, report.before_start, Phase.CLEAR),
             (Events.STARTED, report.after_start, Phase.REPORT),
@@ -63,9 +63,3 @@ class TextLog:
         ):
             add_on_rank_zero(engine, event, work, self._group, phase)
         internals.around_each_run(engine, report.running)
-
-
-def _meet_evaluators(engine: Engine) -> None:
-    """An engine that a handler runs with ``run`` may have no `Run` yet, to tell its parent of results."""
-    for _, each in reachable([("the handlers", call) for call in internals.calls_of(engine)], Engine):
-        Run.of(each)

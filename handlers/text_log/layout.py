@@ -33,7 +33,7 @@ def lay_out(
             tables += _slice_lines(keys, result)
         elif is_number(result) and len(numbers) < _MOST_ON_THE_LINE:
             numbers.append(f"{_name(keys)} {rounded(result)}")
-        elif isinstance(result, Interval) and (entries := entries_of(result, _MOST_ENTRIES)):
+        elif _has_intervals(result) and (entries := entries_of(result, _MOST_ENTRIES)):
             others += [[_name((*keys, index)), _spelled(each)] for index, each in enumerate(entries)]
         elif result is not None:
             others.append([_name(keys), _spelled(result)])
@@ -52,6 +52,10 @@ def duration(seconds: float) -> str:
 
 def _is_one_result(value: Any) -> bool:
     return isinstance(value, Slices) or not isinstance(value, Mapping)
+
+
+def _has_intervals(result: Any) -> bool:
+    return any(isinstance(each, Interval) for each in (result if isinstance(result, list) else [result]))
 
 
 def _slice_lines(keys: Keys, slices: Slices) -> list[str]:

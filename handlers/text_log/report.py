@@ -148,7 +148,7 @@ class EngineReport:
         epoch, self._epoch, state = self._epoch, None, engine.state
         if epoch is None or not self._is_trainer():
             return []
-        results = known_to_this_rank(each_once(metrics))
+        results = known_to_this_rank(each_once(metrics, engine))
         whose = " (rank 0)" if channel_of(self._group).size > 1 else ""
         # A metric of that name, such as a RunningAverage, covers all ranks.
         means = [
@@ -169,7 +169,7 @@ class EngineReport:
         return list(dict.fromkeys(float(group["lr"]) for group in groups if group.get("lr") is not None))
 
     def _say_results(self, title: str, evaluation: Evaluation) -> None:
-        results = known_to_this_rank(each_once(evaluation.metrics))
+        results = known_to_this_rank(evaluation.metrics)
         title += ", unfinished" * evaluation.was_terminated
         self._say(*lay_out(title, results, after=[] if results else ["no results"]))
 

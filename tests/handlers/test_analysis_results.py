@@ -12,7 +12,7 @@ from ignite.engine import Engine, Events
 from instep.common.results import Interval, Slices
 from instep.distributed import eval_loader, world
 from instep.handlers import Checkpoint, EarlyStopping, ProgressBar, TensorBoard, TextLog, Validation, evaluate
-from instep.metrics import Accuracy, Bootstrap, BySlice, MetricGroup, Weighted
+from instep.metrics import Accuracy, Bootstrap, BySlice, MetricGroup, MetricsLambda, Weighted
 
 from event_files import images, scalars
 
@@ -104,6 +104,37 @@ def test_the_wrappers_results_are_printed_and_logged_once(ranks, tmp_path):
     }
     assert set(scalars(tmp_path)) == with_bounds | {"t/all/sites/a", "t/all/sites/b"}
     assert set(images(tmp_path)) == {"t/acc by slice", "t/all/sites by slice"}
+
+
+def shown(metrics):
+    """By a TextLog and a ProgressBar."""
+    evaluator, text, bar = Engine(lambda engine, batch: batch), io.StringIO(), io.StringIO()
+    for name, metric in metrics.items():
+        metric.attach(evaluator, name)
+    TextLog(text).attach(evaluator)
+    ProgressBar(persist=True, file=bar).attach(evaluator, "all")
+    evaluate(evaluator, eval_loader([{"y_pred": 1, "y": 1, "site": "a"}] * 20, 20))
+    return text.getvalue().splitlines(), bar.getvalue().split(", ", 1)[1].split(" [")[0]
+
+
+def test_metrics_that_are_named_like_bounds_are_no_interval():
+    accuracy = Accuracy()
+    assert shown({"acc": accuracy + 0, "acc/low": accuracy + 1, "acc/high": accuracy + 2}) == (
+        ["Evaluation: acc 1.000, acc/low 2.000, acc/high 3.000"],
+        "acc=1, acc/low=2, acc/high=3",
+    )
+
+
+def test_a_list_of_intervals_is_shown_once():
+    pair = Bootstrap(MetricsLambda(lambda accuracy: [accuracy, 2 * accuracy], Accuracy()), resamples=200)
+    lines, bar = shown({"m": pair, "s": BySlice(pair, "site")})
+    assert lines[1:] == [
+        "  m/0  1.000 [1.000, 1.000]",
+        "  m/1  2.000 [2.000, 2.000]",
+        "  s by slice  samples  0                     1",
+        "    a              20  1.000 [1.000, 1.000]  2.000 [2.000, 2.000]",
+    ]
+    assert bar == "m_0=1, m_1=2, s_a_0=1, s_a_1=2"
 
 
 def test_the_text_has_each_result_once():
@@ -215,6 +246,14 @@ def test_any_slices_make_a_picture_of_bounded_size(tmp_path, results, marks):
     picture = images(tmp_path)["t/m by slice"]
     assert max(picture.size) < 1600
     assert len(blue_spans(picture)) == marks
+
+
+def test_the_pictures_of_many_slices_are_capped_for_each_result(tmp_path):
+    many = Slices({outer: Slices(dict.fromkeys(range(100), torch.eye(2))) for outer in range(100)})
+    with pytest.warns(UserWarning, match="leaves out t/many: its slices have more than 100") as caught:
+        charts_of(tmp_path, {"many": many, "few": Slices({"a": torch.eye(2)}), "one": torch.eye(2)})
+    assert len(caught) == 1
+    assert set(images(tmp_path)) == {"t/few/a", "t/one", *(f"t/many/0/{key}" for key in range(100))}
 
 
 def test_what_no_slice_can_show_warns_once(tmp_path):

@@ -1,5 +1,6 @@
 """`Predictions` has a row for each sample, once and in order, or says why it cannot."""
 
+import io
 import math
 from enum import Enum
 from pathlib import Path
@@ -11,7 +12,8 @@ from ignite.engine import Engine, Events
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from instep.distributed import eval_loader, local, world
-from instep.handlers import Checkpoint, Predictions, Validation, evaluate
+from instep.handlers import Checkpoint, Predictions, TextLog, Validation, evaluate
+from instep.metrics import Average
 
 from helpers import error_of, exchanges_so_far, mine, on_device
 
@@ -25,8 +27,11 @@ NEEDS_INDEX = 'Give it a column named "index"'
 
 
 class Stream(IterableDataset):
+    def __init__(self, count=7):
+        self.count = count
+
     def __iter__(self):
-        return iter(CASES)
+        return iter(CASES[: self.count])
 
 
 def expected(numbers=range(7)):
@@ -97,6 +102,72 @@ def test_a_shuffled_and_padded_sampler_gives_each_sample_once(ranks, count):
         return plain(predictions.table)
 
     assert ranks.run(job) == [expected(range(count))] * ranks.size
+
+
+def padded(drop_last=False):
+    return DataLoader(
+        CASES, 2, sampler=DistributedSampler(CASES, world().size, world().rank, drop_last=drop_last)
+    )
+
+
+@pytest.mark.parametrize("build", [padded, lambda: DataLoader(CASES, 2)], ids=["padded", "all on each rank"])
+def test_repeats_get_no_warning_where_only_predictions_sees_them(ranks, build):
+    def job():
+        evaluator, predictions = attached(WITH_INDEX)
+        TextLog(io.StringIO()).attach(evaluator)
+        evaluate(evaluator, build())
+        return plain(predictions.table)
+
+    assert ranks.run(job) == [expected()] * ranks.size
+
+
+@on_several
+@pytest.mark.parametrize(
+    ("drop_last", "attach", "verb"),
+    [
+        (True, lambda engine: None, "drops"),
+        (False, lambda engine: Average(lambda output: 1.0).attach(engine, "mean"), "repeats"),
+        (False, lambda engine: engine.on(Events.ITERATION_COMPLETED)(lambda: None), "repeats"),
+    ],
+    ids=["lost samples", "a metric", "a handler"],
+)
+def test_a_sampler_that_may_do_harm_beside_predictions_is_told_of(ranks, drop_last, attach, verb):
+    def job():
+        evaluator, _ = attached(WITH_INDEX)
+        attach(evaluator)
+        evaluate(evaluator, padded(drop_last))
+
+    with pytest.warns(UserWarning, match=f"DistributedSampler {verb}"):
+        ranks.run(job)
+
+
+def test_a_stream_that_is_longer_than_the_last_runs_is_told_of(ranks):
+    def job(count):
+        evaluator, predictions = attached()
+        evaluator.run(eval_loader(Stream(world().size), 1))
+        evaluator.run(eval_loader(Stream(count), 1))
+        return plain(predictions.table)
+
+    assert ranks.run(job, ranks.size) == [expected(range(ranks.size))] * ranks.size
+    with pytest.warns(UserWarning, match="lacks rows, since the engine stopped after 1 steps"):
+        ranks.run(job, 7)
+
+
+def test_a_stream_that_is_shorter_than_the_last_runs_is_told_of_if_rows_are_counted():
+    (counting, _), (indexed, predictions) = attached(), attached(WITH_INDEX)
+    for evaluator in counting, indexed:
+        evaluator.run(DataLoader(Stream()), max_epochs=2)
+    indexed.run(DataLoader(Stream(3)))
+    assert plain(predictions.table) == expected(range(3))
+    with pytest.warns(UserWarning, match="has samples twice"):
+        counting.run(DataLoader(Stream(3)))
+
+
+def test_a_length_that_the_user_gives_costs_no_batch():
+    (evaluator, _), batches = attached(), iter(DataLoader(CASES))
+    for _ in range(2):
+        evaluator.run((batch for batch in batches), epoch_length=2)
+    assert next(batches)["at"] == 4
 
 
 @on_several

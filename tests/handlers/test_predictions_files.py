@@ -91,6 +91,14 @@ def test_values_of_several_dimensions_and_of_none(tmp_path):
     assert pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist() == [row]
 
 
+def test_percent_signs_and_quotes_in_names_and_strings_stay(tmp_path):
+    name, texts = '%s "%d" 5%', ["%s", '%(a)s "', "", "\\"]
+    for file in ("a.csv", "a.jsonl"):
+        write(tmp_path / file, {name: 0}, [(texts,)])
+    assert [row[1] for row in read_csv(tmp_path / "a.csv")] == [name, *texts]
+    assert [json.loads(line)[name] for line in (tmp_path / "a.jsonl").read_text().splitlines()] == texts
+
+
 def test_no_rows_give_an_empty_table(tmp_path):
     import pyarrow.parquet
 

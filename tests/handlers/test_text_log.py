@@ -178,6 +178,15 @@ def test_an_evaluator_that_a_handler_runs(handler):
     ]
 
 
+def test_an_evaluator_that_is_built_as_the_trainer_starts():
+    trainer, built = echo(), {}
+    lines = logged(trainer)
+    trainer.on(Events.STARTED)(lambda: built.update(evaluator=scoring(0.5)))
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: built["evaluator"].run([0]))
+    trainer.run([1.0])
+    assert lines()[1] == "Validation at epoch 1, iteration 1: score 0.5000"
+
+
 def test_two_validations_at_one_step_are_numbered_and_no_line_comes_twice():
     trainer, first, second = echo(), scoring(1), scoring(2, 3)
     lines, of_second = logged(first, trainer, trainer, second), logged(second)
