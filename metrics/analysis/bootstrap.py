@@ -20,7 +20,8 @@ from ..core.metric_group import MetricGroup
 from ..core.partial_results import MISSING, computing_parts, or_missing, warn_of_result
 from .collecting.choice import routes_in
 from .collecting.columns import Role, Use
-from .ledger.ledger import SEEN
+from .ledger.grouping import grouped
+from .ledger.ledger import SEEN, Ledger
 from .ledger.resampling import Resampler
 from .wrapper import Evaluator, Wrapper
 
@@ -48,6 +49,8 @@ class Bootstrap(Wrapper):
             such as a patient's, are drawn together.
     """
 
+    _gives_interval = True
+
     def __init__(
         self,
         metric: IgniteMetric,
@@ -72,10 +75,11 @@ class Bootstrap(Wrapper):
             raise NotComputableError("Bootstrap has no samples on any rank")
         resampler = Resampler(views, self._has_clusters)
         result = evaluate(resampler.whole())
-        if resampler.size < _FEWEST_TO_TRUST:
+        if any(fewest < _FEWEST_TO_TRUST for fewest in map(_fewest_counted, views)):
             units = "clusters" if self._has_clusters else "samples"
+            where = " in some slices" if any(len(view.labels) > 1 for view in views) else ""
             warn_of_result(
-                f"Bootstrap has fewer than {_FEWEST_TO_TRUST} {units}, so its interval is too narrow"
+                f"Bootstrap has fewer than {_FEWEST_TO_TRUST} {units}{where}, so its interval is too narrow"
             )
         values = _numbers_in(result)
         if self._resamples * sum(value.size for value in values.values()) > _MOST_RESULTS:
@@ -98,12 +102,17 @@ class Bootstrap(Wrapper):
 
     def _results_of_resamples(self, resampler: Resampler, evaluate: Evaluator) -> Iterator[_Numbers]:
         known: dict[bytes, _Numbers] = {}
+        warnings: dict[str, None] = {}
         for times in resampler.draws(self._resamples, self._seed):
             key = times.tobytes() if resampler.has_few_kinds else b""
             if not key or key not in known:
-                with computing_parts():
+                with computing_parts() as noted:
                     known[key] = _numbers_in(or_missing(evaluate, resampler.resample(times)))
+                warnings |= dict.fromkeys(note for note in noted if isinstance(note, str))
             yield known[key]
+        # Their texts may differ in a number.
+        for warning in list(warnings)[:1]:
+            warn_of_result(f"In some of Bootstrap's resamples, {warning}")
 
     def _bounds(self, resampled: np.ndarray, value: np.ndarray, keys: Keys) -> list[np.ndarray]:
         """Between the two nearest results, as in NumPy and SciPy."""
@@ -127,6 +136,15 @@ class Bootstrap(Wrapper):
             between = np.where(np.isinf(below), below, np.where(np.isinf(above), above, between))
             bounds.append(np.where(counts > 0, between, math.nan))
         return bounds
+
+
+def _fewest_counted(ledger: Ledger) -> float:
+    """How many samples or clusters the smallest slice has that the metric does not ignore."""
+    if (counts := ledger.tables.get("count:Count")) is None or not counts.length:
+        return math.inf
+    counted = np.flatnonzero(sum((limb != 0 for limb in counts.values.values()), np.zeros(counts.length)))
+    slices = grouped([key[counted] for key in counts.keys[1:]], len(counted))
+    return min(np.bincount(slices.of_rows), default=math.inf)
 
 
 def _check_has_interval(metric: Any) -> None:

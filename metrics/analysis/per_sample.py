@@ -11,6 +11,7 @@ from ...distributed.discovery import local
 from ..core.errors import NoRowsError
 from ..core.metric import Metric
 from ..core.partial_results import MISSING, computing_parts, in_one_form, or_missing, warn_of_result
+from ..core.results import UNTIL_RESET
 from .by_slice import split
 from .collecting.by_copies import CopyCollector
 from .collecting.by_rows import RowCollector
@@ -18,6 +19,7 @@ from .collecting.choice import declares_rows, routes_in
 from .collecting.collector import Collector
 from .collecting.columns import Role, Use
 from .collecting.routes import Route
+from .collecting.sharded import dtensors_in, reaches_a_metric
 from .wrapper import Evaluator, collect
 
 
@@ -26,6 +28,8 @@ def results_by_sample(metric: Metric, output: Any) -> Any:
     for route in routes:
         if "BySlice" in route[-1]._unfit_for or any(_has_keys(step) for step in route[1:]):
             raise TypeError(f"One sample has no result in this {type(metric).__name__}")
+    if dtensors_in(output) and reaches_a_metric(output, routes):
+        raise TypeError("per_sample does not communicate, so it takes no DTensor. Give it their to_local().")
     try:
         count, collectors = _collected(routes, output, trusts_rows=True)
     except NoRowsError:
@@ -33,7 +37,10 @@ def results_by_sample(metric: Metric, output: Any) -> Any:
             raise
         count, collectors = _collected(routes, output, trusts_rows=False)
 
-    evaluate, by_sample = Evaluator(metric), split([collector.view() for collector in collectors])
+    try:
+        evaluate, by_sample = Evaluator(metric), split([collector.view() for collector in collectors])
+    except ValueError as error:
+        raise ValueError(str(error).removesuffix(UNTIL_RESET)) from None
     with computing_parts() as noted:
         results = [or_missing(evaluate, by_sample[i]) if i in by_sample else MISSING for i in range(count)]
     # One sample may well be ignored, or lack a class. Any other error may be a fault in the formula.

@@ -16,18 +16,13 @@ from .wrapper import collect
 
 def check_rows(metric: Any, output: Any, samples: Sequence[Any], same: Callable[[Any, Any], bool]) -> None:
     """Raises unless each sample's rows in the terms of ``output`` add up to its terms when it is alone."""
-    if not (isinstance(metric, Metric) and declares_rows(metric)):
+    if not (isinstance(metric, Metric) and declares_rows(metric)) or metric._may_lack_rows:
         return
     metric = stand_in_for(metric)
     # These are the arguments of update, and no engine's outputs.
     vars(metric).update(_output_transform=identity, _group=local())
     collector = RowCollector((Use(Role.SAMPLE, "sample"), metric), local())
-    try:
-        count = collect([collector], output)
-    except NoRowsError:
-        if metric._may_lack_rows:
-            return
-        raise
+    count = collect([collector], output)
     ledger = collector._view_in(collector._own_state().snapshot(with_restored=False).values())
     if count != len(samples):
         # Its inputs make other rows of the samples, which a wrapper then takes one by one.

@@ -9,14 +9,16 @@ from ...common.nested import Keys
 from ...distributed.discovery import is_local, lasting
 from ..core.composite import Composite, common_group
 from ..core.metric import Metric
-from ..core.own_samples import NOTHING, own_samples
+from ..core.own_samples import NOTHING
 from ..core.saved_attributes import metrics_in
 from ..core.stateful import stand_in_for
-from .collecting.by_copies import Snapshots, settings_of
+from .collecting.by_copies import settings_of
 from .collecting.choice import collector_for, routes_in
 from .collecting.collector import Collector, View
 from .collecting.columns import Use
 from .collecting.routes import Delivery
+from .collecting.sharded import own_part
+from .ledger.snapshots import Snapshots
 
 
 class Wrapper(Composite):
@@ -40,7 +42,7 @@ class Wrapper(Composite):
 
     def update(self, output: Any) -> None:
         """Reads the column, and hands the output on to the metric's ``output_transform``."""
-        output = own_samples(output, self._collectors[0]._group, lambda tensor: tensor.ndim > 0)
+        output = own_part(output, [each._route for each in self._collectors], self._collectors[0]._group)
         if output is not NOTHING:
             collect(self._collectors, output)
 
@@ -82,8 +84,8 @@ class Evaluator:
                 leaf._given = view
                 continue
             leaf._rank_state.merged = view.snapshot()
-            if isinstance(view, Snapshots) and () in view.copies:
-                vars(leaf).update(settings_of(view.copies[()]))
+            if isinstance(view, Snapshots) and (copy := view.copies.get((), view.any_copy)) is not None:
+                vars(leaf).update(settings_of(copy))
         return self._metric.compute()
 
 

@@ -6,10 +6,12 @@ They use its counts whatever its ``average``, and give float64 tensors.
 from typing import Any
 
 import torch
+from ignite.exceptions import NotComputableError
 
 from ...common.arguments import check_choice, check_int
 from ..core.errors import also_value_error
 from ..core.metric import Totals
+from ..core.partial_results import is_computing_parts
 from .confusion import ConfusionMatrix
 from .outcomes import FromCounts, Outcomes
 from .ratios import Ratios
@@ -30,6 +32,9 @@ class _FromConfusion(FromCounts):
         super().__init__(cm)
 
     def formula(self, total: Totals) -> Any:
+        # Scores of 0 would put such a sample or slice among the worst.
+        if is_computing_parts() and not total.matrix.any():
+            raise NotComputableError(f"{type(self).__name__} has no target within its classes")
         scores = self._scores(Outcomes.of_confusion(total.matrix).without(self._ignore_index))
         if self._takes_mean:
             return torch.tensor(scores.mean(), dtype=torch.float64, device="cpu")

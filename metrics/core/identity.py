@@ -37,7 +37,10 @@ class Identity:
         part_of: Its place in a composite, while that asks for its result or its state.
         is_matched_by_line: Neither it nor a composite that holds it has been named or attached.
         serial: Rises with each constructor that starts.
+        is_stand_in: It is a wrapper's copy of a metric.
     """
+
+    is_stand_in = False
 
     def __init__(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.kind: str = cls.__name__
@@ -101,7 +104,7 @@ class Identity:
     def for_stand_in(self) -> "Identity":
         """As a part of something, it makes no exchange of its own."""
         twin = copy.copy(self)
-        twin.arguments, twin.part_of = dict(self.arguments), "a wrapper"
+        twin.arguments, twin.part_of, twin.is_stand_in = dict(self.arguments), "a wrapper", True
         return twin
 
     def check_like(self, kind: str, configuration: Mapping[str, str], whose: str, verb: str) -> None:

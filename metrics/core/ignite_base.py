@@ -28,9 +28,18 @@ def _derived(function: Callable[..., Any], *operands: Any, **named: Any) -> Any:
     return EngineMetric._function_of_metrics(function, *operands, **named)
 
 
+def _arithmetic(function: Callable[..., Any], *operands: Any) -> Any:
+    if any(isinstance(each, EngineMetric) and each._gives_interval for each in operands):
+        raise TypeError(
+            "An interval has no arithmetic. Put that inside: Bootstrap(a - b), Bootstrap(100 * a)."
+        )
+    return _derived(function, *operands)
+
+
 def _operator_pair(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    return lambda self, other: _derived(function, self, other), lambda self, other: _derived(
-        function, other, self
+    return (
+        lambda self, other: _arithmetic(function, self, other),
+        lambda self, other: _arithmetic(function, other, self),
     )
 
 
@@ -51,6 +60,7 @@ class EngineMetric(IgniteMetric):
     """So it does that in its own name, also inside a composite."""
     _reads_columns = False
     """It is a wrapper or holds one, and so needs the whole of an engine's output."""
+    _gives_interval = False
     _function_of_metrics: ClassVar[Any]
     """`MetricsLambda`, which arithmetic builds. It is a subclass of this one, so it enters itself."""
 
@@ -172,10 +182,10 @@ class EngineMetric(IgniteMetric):
     __pow__, __rpow__ = _operator_pair(operator.pow)
 
     def __neg__(self) -> Any:
-        return _derived(operator.neg, self)
+        return _arithmetic(operator.neg, self)
 
     def __abs__(self) -> Any:
-        return _derived(operator.abs, self)
+        return _arithmetic(operator.abs, self)
 
     def __getitem__(self, index: Any) -> Any:
         return _derived(operator.getitem, self, index)

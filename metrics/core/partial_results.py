@@ -36,6 +36,10 @@ def computing_parts() -> Iterator[list[str | Exception]]:
         _noted.reset(token)
 
 
+def is_computing_parts() -> bool:
+    return _noted.get() is not None
+
+
 def warn_of_result(message: str, stacklevel: int = 1) -> None:
     """For a formula, which a wrapper runs many times."""
     if (noted := _noted.get()) is None:

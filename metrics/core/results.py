@@ -17,6 +17,7 @@ from ..statistics.flags import Report
 from ..statistics.keys import kind_of
 from .state import Snapshot
 
+UNTIL_RESET = " It has no result until it is reset."
 _MOST_RANKS_LISTED = 8
 
 
@@ -25,7 +26,7 @@ def report_flags(metric: str, merged: Snapshot) -> bool:
     for key in sorted(merged.reports, key=lambda key: not issubclass(kind_of(key), Invalid)):
         message = f"{metric} was given {_sightings(merged.reports[key])}"
         if issubclass(kind_of(key), Invalid):
-            raise ValueError(f"{message}. It has no result until it is reset.")
+            raise ValueError(f"{message}.{UNTIL_RESET}")
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     return merged.saw_nan or any(issubclass(kind_of(key), NaNs) for key in merged.reports)
 

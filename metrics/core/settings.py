@@ -98,7 +98,9 @@ def own_total(read: Callable[[Any, dict[str, Any]], Value]) -> ReadOnly[Value]:
     """``read(metric, statistics)``, of this rank alone. What was loaded counts once, on rank 0."""
 
     def total(metric: Metric) -> Value:
-        snapshot = metric._own_state().snapshot(with_restored=channel_of(metric._group).rank == 0)
+        # Inside a wrapper, a metric has nothing but the totals that it is handed.
+        snapshot = metric._rank_state.merged if metric._metric_identity.is_stand_in else None
+        snapshot = snapshot or metric._own_state().snapshot(with_restored=channel_of(metric._group).rank == 0)
         return read(metric, snapshot.values())
 
     return ReadOnly(total, "Use reset, update, merge or load_state_dict")

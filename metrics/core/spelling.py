@@ -1,5 +1,7 @@
 """Writes a result to an engine's metrics, with its slices and intervals spelled out as plain numbers too."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -29,7 +31,14 @@ def _spelled_out(metrics: dict[str, Any], name: str, result: Any) -> Any:
     # A slice of the last epoch may be missing from this one.
     for stale, _ in _entries(name, metrics.get(name)):
         metrics.pop(stale, None)
-    metrics.update(_entries(name, result))
+    entries = list(_entries(name, result))
+    for key, times in Counter(key for key, _ in entries).most_common(1):
+        if times > 1:
+            warnings.warn(
+                f"{key!r} stands for two results, since a key has a slash. Read them from {name!r}.",
+                stacklevel=1,
+            )
+    metrics.update(entries)
     return metrics[name]
 
 

@@ -3,6 +3,7 @@
 import gc
 from functools import partial
 from itertools import product
+from operator import itemgetter
 
 import pytest
 import torch
@@ -261,9 +262,14 @@ def test_a_mesh_that_is_no_group_is_an_error(square):
 @pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
 def test_a_wrappers_columns_follow_the_rows(placement, ranks):
     def job():
-        metric = metrics.BySlice(metrics.Weighted(Accuracy(), "weight"), "site")
-        columns = {"weight": torch.tensor([1, 2, 3, 4, 5]), "site": list("ababa")}
-        metric.update({"y_pred": placed(SCORES, line_mesh(), placement), "y": LABELS, **columns})
-        return (result := metric.compute()), result.num_samples
+        output = {"site": list("ababa"), "weight": torch.tensor([1, 2, 3, 4, 5]), "labels": LABELS}
+        output["logits"], pick = placed(SCORES, line_mesh(), placement), itemgetter("logits", "labels")
+        gathering = Accuracy(lambda output: (output["logits"].full_tensor(), LABELS), group=local())
+        loss = metrics.Loss(lambda scores, y: (scores.argmax(1) == y).double().mean(), pick)
+        inner = metrics.Weighted(Accuracy(pick), "weight"), gathering, loss
+        results = [result_of(metrics.BySlice(each, "site"), output) for each in inner]
+        return results, error_of(Accuracy(pick).per_sample, output)
 
-    assert ranks.run(job) == [({"a": 1 / 9, "b": 1}, {"a": 3, "b": 2})] * 2
+    for results, error in ranks.run(job):
+        assert results == [({"a": 1 / 9, "b": 1}, 5), ({"a": 1 / 3, "b": 1}, 5), ({"a": 1 / 3, "b": 1}, 5)]
+        assert error.startswith("TypeError: per_sample does not communicate")

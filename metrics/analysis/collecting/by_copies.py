@@ -1,124 +1,69 @@
 """Collects slices for any metric that has terms: each slice's samples go to a copy of their own."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from ....common.nested import leaves
-from ....common.results import Key
 from ...core.composite import takes_a_feed
-from ...core.metric import Metric
+from ...core.metric import Metric, Totals
 from ...core.state import Snapshot, State
 from ...core.stateful import stand_in_for
-from ...statistics import NaNs
-from ...statistics.base import Gathered
 from ...statistics.flags import Flag
-from ...statistics.keys import key_of, kind_of, stored_by_name
+from ...statistics.keys import key_of, kind_of
 from ..ledger.grouping import grouped
+from ..ledger.snapshots import Sliced, SliceKeys, Snapshots
 from .collector import Collector, Columns, in_words
 from .columns import Role
-from .cutting import Cutter
+from .cutting import lengths_in
+from .locating import wrong_length
 from .routes import Delivery
 
-_Keys = tuple[Key, ...]
 _SLICES = "slices"
 _MOST_BYTES_HELD = 1 << 26
 _OF_EACH_COPY = ("_rank_state", "_feed", "_metric_identity", "_group", "num_samples")
 
 
-@stored_by_name
-class Sliced(Gathered):
-    """A plain `Snapshot` for each tuple of keys."""
-
-    def add_to(self, state: Any) -> Any:
-        raise TypeError("The copies hold the running states")
-
-    @staticmethod
-    def export(state: Any) -> Any:
-        return state
-
-    @staticmethod
-    def merge(parts: Sequence[dict[_Keys, Any]]) -> dict[_Keys, Any]:
-        merged: dict[_Keys, Snapshot] = {}
-        for part in map(Sliced.value, parts):
-            for keys, snapshot in part.items():
-                merged[keys] = merged[keys].plus(snapshot) if keys in merged else snapshot
-        return {keys: snapshot.to_plain() for keys, snapshot in merged.items()}
-
-    @staticmethod
-    def value(merged: dict[_Keys, Any]) -> dict[_Keys, Snapshot]:
-        return {keys: Snapshot.from_plain(plain) for keys, plain in merged.items()}
-
-
-@dataclass(frozen=True)
-class Snapshots:
-    """A `View` of the copies of all ranks.
-
-    Attributes:
-        copies: This rank's. Their ``update`` may have set attributes that their formula reads.
-    """
-
-    by_keys: dict[_Keys, Snapshot] = field(default_factory=dict)
-    copies: dict[_Keys, Metric] = field(default_factory=dict)
-
-    @property
-    def num_samples(self) -> int:
-        return sum(int(each.tables.get("count:Count", 0)) for each in self.by_keys.values())
-
-    @property
-    def saw_nan(self) -> bool:
-        return any(issubclass(kind_of(key), NaNs) for each in self.by_keys.values() for key in each.gathered)
-
-    def split(self) -> dict[Key, "Snapshots"]:
-        parts: dict[Key, Snapshots] = {}
-        for keys, snapshot in self.by_keys.items():
-            part = parts.setdefault(keys[0], Snapshots())
-            part.by_keys[keys[1:]] = snapshot
-            if keys in self.copies:
-                part.copies[keys[1:]] = self.copies[keys]
-        return parts
-
-    def snapshot(self) -> Snapshot:
-        return replace(self.by_keys.get((), Snapshot()), saw_nan=self.saw_nan)
-
-
 class CopyCollector(Collector):
-    _is_regrouped = False
-    """A transform has made other rows of the samples, so it has to run for each slice."""
+    """Its state is in the copies, until `_own_state` gathers it."""
 
     def prepare(
         self, delivery: Delivery, columns: Columns, count: int | None
     ) -> tuple[int, Callable[[], None]]:
-        given = delivery.after(self._route)
-        rows = Cutter(count, self._metric._skip_unrolling).rows_in(given)
-        count = (rows or 0) if count is None else count
-        cutter = Cutter(count, self._metric._skip_unrolling)
-        if rows is None or (rows != count and not self._may_regroup(count)):
-            raise self._wrong_length(rows, count)
+        route, locator = self._route, self._locator
+        if (rows := self._rows_in(delivery, count)) is None:
+            raise wrong_length(route, rows, count or 0)
+        count = locator.count_samples(route, delivery, rows) if count is None else count
+        are_samples = locator.are_rows_samples(
+            route, delivery, count, rows, lambda one: self._rows_in(one, 1) or 0
+        )
         by_keys = self._rows_by_keys(columns, count)
         if by_keys:
             self._check_layout(in_words(columns.kinds))
         if self._uses[0].role is Role.SLICE:
             self._check_slices(len(self._copies) + sum(keys not in self._copies for keys in by_keys))
 
-        if rows == count and not (
-            self._is_regrouped or hasattr(self._metric._output_transform, "_regroups_rows")
-        ):
-            parts = {keys: cutter.take(given, own) for keys, own in by_keys.items()}
-        else:
-            parts = {
-                keys: Delivery(cutter.take(delivery.output, own)).after(self._route)
-                for keys, own in by_keys.items()
-            }
-            if sum(Cutter(None, cutter.has_heads).rows_in(part) or 0 for part in parts.values()) != rows:
-                raise self._wrong_length(rows, count)
-            self._is_regrouped = True
-        return count, lambda: self._add(parts, given, in_words(columns.kinds))
+        cutter = (locator.cutter_of_input if are_samples else locator.cutter_of_output)(
+            route, delivery, count
+        )
+        parts = {keys: cutter.take(own) for keys, own in by_keys.items()}
+        if not are_samples:
+            deliveries = {keys: Delivery(part) for keys, part in parts.items()}
+            locator.note_regrouping(
+                route, count, rows, sum(self._rows_in(each) or 0 for each in deliveries.values())
+            )
+            parts = {keys: each.after(route) for keys, each in deliveries.items()}
+        cutter.warn_of_doubts()
+        return count, lambda: self._add(parts, delivery.after(route), in_words(columns.kinds))
 
-    def _rows_by_keys(self, columns: Columns, count: int) -> dict[_Keys, np.ndarray]:
+    def _rows_in(self, delivery: Delivery, count: int | None = None) -> int | None:
+        return next(lengths_in(delivery.after(self._route), self._metric._skip_unrolling, count), None)
+
+    def _rows_by_keys(self, columns: Columns, count: int) -> dict[SliceKeys, np.ndarray]:
         codes = [
             columns.values[use].cpu().long().numpy() if use in columns.values else np.arange(count)
             for use in self._uses
@@ -132,19 +77,19 @@ class CopyCollector(Collector):
         rows = np.split(np.argsort(groups.of_rows, kind="stable"), np.bincount(groups.of_rows).cumsum())[:-1]
         return dict(zip(zip(*levels, strict=True), rows, strict=True))
 
-    def _add(self, parts: dict[_Keys, Any], whole: Any, layout: str) -> None:
+    def _add(self, parts: dict[SliceKeys, Any], whole: Any, layout: str) -> None:
         self._follow_settings()
         for done, (keys, part) in enumerate(parts.items()):
             copy = self._copies.get(keys) or self._new_copy()
             try:
-                with torch.no_grad():
-                    for update in copy._parts_of(part):
-                        copy.update(update)
+                _update(copy, part)
             except Exception as error:
                 if done:
                     self._rank_state.loss = f"Only some slices took a batch, since one raised {error!r}"
                 raise
             self._copies[keys] = copy
+        if len(parts) > 1 and self._metric._may_lack_rows and self._uses[0].role is Role.SLICE:
+            self._warn_if_parts_differ(whole, list(parts.values()))
         if parts:
             self._rank_state.note_first(whole, self._group)
             self._rank_state.layout, self._rank_state.awaits_compute = layout, True
@@ -152,6 +97,28 @@ class CopyCollector(Collector):
         self._bytes_held += sum(each.nbytes for _, each in leaves(whole) if isinstance(each, torch.Tensor))
         if self._bytes_held > _MOST_BYTES_HELD:
             self._fold_copies()
+
+    def _warn_if_parts_differ(self, whole: Any, parts: list[Any]) -> None:
+        """A loss's means of small parts need not add up. It is tried ever more rarely, to cost little."""
+        self._batches_cut += 1
+        if self._batches_cut.bit_count() > 1:
+            return
+        expected, found = (self._result_of(outputs) for outputs in ([whole], parts))
+        # bfloat16 rounds a mean by up to 0.4%.
+        if math.isfinite(expected) and not math.isclose(found, expected, rel_tol=0.01, abs_tol=1e-6):
+            warnings.warn(
+                f"BySlice gives {self._name_in_reports()} each slice's part of a batch, but the parts' "
+                "losses do not add up to the batch's, so the slices' results are off. With class weights or "
+                'an ignore_index, use reduction="none", and let batch_size give the weight of the targets.',
+                stacklevel=1,
+            )
+
+    def _result_of(self, outputs: list[Any]) -> float:
+        copy = self._new_copy()
+        for output in outputs:
+            _update(copy, output)
+        total = Totals(**copy._own_state().snapshot(with_restored=False).values())
+        return float(copy.formula(total)) if vars(total) else math.nan
 
     def _new_copy(self) -> Metric:
         copy = stand_in_for(self._metric)
@@ -197,13 +164,19 @@ class CopyCollector(Collector):
             self._check_slices(len(by_keys))
         if len(layouts := {each.layout for each in by_keys.values()} - {None}) > 1:
             raise ValueError(f"{self._name_in_reports()} has had {' and '.join(sorted(map(str, layouts)))}")
-        return Snapshots(by_keys, self._copies)
+        return Snapshots(by_keys, self._copies, next(iter(self._copies.values()), None))
 
     def _start_from(self, state: State) -> None:
         super()._start_from(state)
-        self._copies: dict[_Keys, Metric] = {}
+        self._copies: dict[SliceKeys, Metric] = {}
         self._settings: dict[str, Any] = {}
-        self._bytes_held = 0
+        self._bytes_held = self._batches_cut = 0
+
+
+def _update(copy: Metric, output: Any) -> None:
+    with torch.no_grad():
+        for part in copy._parts_of(output):
+            copy.update(part)
 
 
 def settings_of(metric: Metric) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from ..ledger.ledger import SEEN, UNWEIGHTED, Keyed, Ledger
 from ..ledger.tables import Table
 from .collector import Collector, Columns, in_words
 from .columns import Role, Use
-from .cutting import Cutter
 from .routes import Delivery
 
 MOST_BYTES = 1 << 30
@@ -51,9 +50,6 @@ class _WithColumns(Inputs):
 class RowCollector(Collector):
     """Its state is a `Ledger`."""
 
-    _is_regrouped = False
-    """A transform has made other rows of the samples, so it has to run for each sample."""
-
     def prepare(
         self, delivery: Delivery, columns: Columns, count: int | None
     ) -> tuple[int, Callable[[], None]]:
@@ -61,9 +57,8 @@ class RowCollector(Collector):
             count, parts = self._parts_in(delivery, count)
         except NoRowsError as error:
             raise self._without_rows(error) from None
-        if count and (
-            self.inputs != (inputs := _WithColumns(self._metric.inputs, len(self._uses), columns.kinds))
-        ):
+        inputs = _WithColumns(self._metric.inputs, len(self._uses), columns.kinds)
+        if count and self.inputs != inputs:
             self._let_go_of_metric()
             self.inputs, self._feed = inputs, None
         values = [
@@ -103,25 +98,22 @@ class RowCollector(Collector):
         return terms | {_LEDGER: Keyed(Ledger(tables), self._check_limits)}
 
     def _parts_in(self, delivery: Delivery, count: int | None) -> tuple[int, list[_Part]]:
-        parts = self._unpacked(delivery)
-        rows = sum(tensors[0].shape[0] for tensors in parts)
-        transform = self._metric._output_transform
-        if count is None or (
-            rows == count and not (self._is_regrouped or hasattr(transform, "_regroups_rows"))
+        route, locator, parts = self._route, self._locator, self._unpacked(delivery)
+        rows = _rows_in(parts)
+        count = locator.count_samples(route, delivery, rows) if count is None else count
+        if locator.are_rows_samples(
+            route, delivery, count, rows, lambda each: _rows_in(self._unpacked(each))
         ):
             # Samples that differ in shape come one by one.
-            return rows, [(each, None if len(parts) == 1 else [i]) for i, each in enumerate(parts)]
-        if not self._may_regroup(count):
-            raise self._wrong_length(rows, count)
-        cutter = Cutter(count, self._metric._skip_unrolling)
+            return count, [(each, None if len(parts) == 1 else [i]) for i, each in enumerate(parts)]
+        cutter = locator.cutter_of_output(route, delivery, count)
         by_sample = [
             (tensors, [sample] * len(tensors[0]))
             for sample in range(count)
-            for tensors in self._unpacked(Delivery(cutter.take(delivery.output, [sample])))
+            for tensors in self._unpacked(Delivery(cutter.take([sample])))
         ]
-        if sum(len(samples) for _, samples in by_sample) != rows:
-            raise self._wrong_length(rows, count)
-        self._is_regrouped = True
+        locator.note_regrouping(route, count, rows, sum(len(samples) for _, samples in by_sample))
+        cutter.warn_of_doubts()
         return count, by_sample
 
     def _unpacked(self, delivery: Delivery) -> list[tuple[torch.Tensor, ...]]:
@@ -223,6 +215,10 @@ class RowCollector(Collector):
 
     def _without_rows(self, error: NoRowsError) -> NoRowsError:
         return NoRowsError(f"{self._name_in_reports()} has no terms for each sample: {error}.")
+
+
+def _rows_in(parts: Sequence[tuple[torch.Tensor, ...]]) -> int:
+    return sum(tensors[0].shape[0] for tensors in parts)
 
 
 def _product_of(factors: list[torch.Tensor]) -> tuple[np.ndarray, Invalid]:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ....common.arguments import identity
 from ....common.results import Key
 from ....distributed.discovery import GroupLike
 from ...core import results
 from ...core.metric import Metric
 from ...core.state import Snapshot, State
 from .columns import Codes, Role, Use, as_column
+from .locating import Locator
 from .routes import Delivery, Route
 
 MOST_SLICES = 10_000
@@ -58,6 +58,7 @@ class Collector(Metric):
 
     def __init__(self, route: Route, group: GroupLike) -> None:
         self._route, self._uses = route, [step for step in route if isinstance(step, Use)]
+        self._locator = Locator()
         self._given: View | None = None
         own, theirs = self._metric_identity, self._metric._metric_identity
         own.kind = f"{theirs.kind} by {' and '.join(map(str, self._uses))}"
@@ -127,19 +128,6 @@ class Collector(Metric):
                 f"BySlice takes at most {MOST_SLICES:,} slices, and has met {count:,}. Does its column hold "
                 "ids? For each sample's own result, use per_sample."
             )
-
-    def _may_regroup(self, count: int) -> bool:
-        """Whether a transform or a loss function can have made other rows of that many samples."""
-        transforms = [step._output_transform for step in self._route if isinstance(step, Metric)]
-        if any(transform is not identity for transform in transforms):
-            return count > 0
-        return self._metric._may_lack_rows and count > 0
-
-    def _wrong_length(self, rows: int | None, count: int) -> ValueError:
-        return ValueError(
-            f"{self._name_in_reports()} is given {rows or 'no'} rows for {count} samples. It needs a row "
-            "for each, and so does every column. A mean of single numbers takes them as (N, 1)."
-        )
 
 
 def in_words(kinds: Mapping[Use, str]) -> str:

@@ -67,6 +67,8 @@ class Codes(dict[str, int]):
             raise TypeError(
                 f"{name} must have strings, ints or bools, got {column.dtype}. Round or bin them."
             )
+        if column.dtype == torch.uint64 and (column.view(torch.int64) < 0).any():
+            raise ValueError(f"{name} has ints that no int64 holds. Give them as strings.")
         return column, "bools" if column.dtype == torch.bool else "ints"
 
     def labels(self, kind: str) -> dict[int, Key]:

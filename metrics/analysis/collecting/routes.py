@@ -10,7 +10,7 @@ from ....common.columns import is_list_of_samples, read_column
 from ...core.metric import Metric
 from ...core.metric_group import MetricGroup
 from ...core.overrides import overrides
-from .columns import Use
+from .columns import Role, Use
 
 Route = tuple[Any, ...]
 """A `Use` for each wrapper on the way, and each group. Its end is the metric."""
@@ -70,6 +70,11 @@ def _without_columns(output: Any, metric: Metric, route: Route) -> Any:
         return output
     keys = metric.required_output_keys or ()
     if len(keys) > 1 and not (overrides(type(metric), "update") or overrides(type(metric.inputs), "unpack")):
+        if len(output) > 2 and any(_takes_a_place_of_the_pair(use) for use in route if isinstance(use, Use)):
+            raise ValueError(
+                f"{type(metric).__name__} takes the first two entries of the output as y_pred and y, but one "
+                "is a column. Put the columns after them, or give it an output_transform."
+            )
         has_kwargs = len(keys) > 2 and len(output) > 2 and isinstance(output[2], Mapping)
         return tuple(output[: 2 + has_kwargs])
     columns = [use.column for use in route if isinstance(use, Use)]
@@ -78,3 +83,8 @@ def _without_columns(output: Any, metric: Metric, route: Route) -> Any:
     while length - 1 in read and length > min(max(len(keys), 1), 2):
         length -= 1
     return output if length == len(output) else output[0] if length == 1 else output[:length]
+
+
+def _takes_a_place_of_the_pair(use: Use) -> bool:
+    """Slices by the target are common."""
+    return use.column == 0 or (use.column == 1 and use.role is Role.WEIGHT)

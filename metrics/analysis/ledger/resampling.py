@@ -102,9 +102,9 @@ def _digests(ledgers: Sequence[Ledger], samples: np.ndarray) -> np.ndarray:
     """64 bits for each sample. Its entries' digests are added, so their order does not matter."""
     digests = np.zeros(len(samples), np.uint64)
     for index, ledger in enumerate(ledgers):
-        for key, table in ledger.tables.items():
-            entries, of_entries = _matches(table.keys[0], samples)
-            np.add.at(digests, of_entries, _of_entries(table, f"{index} {key}")[entries])
+        for key in ledger.tables.keys() - {SEEN}:
+            entries, of_entries = _matches(ledger.tables[key].keys[0], samples)
+            np.add.at(digests, of_entries, _of_entries(ledger.tables[key], f"{index} {key}")[entries])
     return digests
 
 

@@ -73,7 +73,7 @@ def test_the_draws_stay_as_they_are():
         for each in outputs
     ]
     assert [(each.low, each.high) for each in results] == [
-        (29.5625, 32.203125),
+        (30.09375, 33.09375),
         (0.4375, 0.546875),
         (29.25, 34.375),
     ]
@@ -139,12 +139,30 @@ def test_under_twenty_clusters_or_samples_it_warns():
         computed(Bootstrap(MeanError(), 20, cluster=2), errors(values, np.arange(380) % 19))
     with pytest.warns(RuntimeWarning, match="In the slice True, Bootstrap has fewer than 20 samples"):
         computed(BySlice(Bootstrap(MeanError(), 20), 2), errors(values, values < 19))
+    with pytest.warns(RuntimeWarning, match="fewer than 20 samples in some slices"):
+        computed(Bootstrap(BySlice(MeanError(), 2), 20), errors(values, values < 19))
+    with pytest.warns(RuntimeWarning, match="fewer than 20 samples"):
+        computed(Bootstrap(m.Accuracy(ignore_index=0), 20), (values < 19, values < 19))
 
 
-def test_resamples_without_a_result_are_left_out_with_one_warning():
+def test_a_warning_that_only_resamples_get_is_passed_on():
+    with pytest.warns(RuntimeWarning, match="resamples, AveragePrecision has no positive targets"):
+        computed(Bootstrap(m.AveragePrecision(), 50), (-np.arange(90.0), np.arange(90) < 1))
+
+
+def test_arithmetic_belongs_inside():
+    for misuse in (lambda each: 100 * each, lambda each: m.Accuracy() - each, abs):
+        with pytest.raises(TypeError, match=r"Put that inside: Bootstrap\(a - b\)"):
+            misuse(Bootstrap(m.Accuracy()))
+
+
+def test_resamples_without_a_result_are_left_out_with_a_warning():
     with pytest.warns(RuntimeWarning, match="no result for some resamples") as caught:
         result = computed(Bootstrap(m.ROC_AUC(), 100), (np.arange(30.0), np.arange(30) == 29))
-    assert (result, len(caught)) == (Interval(1, 1, 1), 1)
+    assert result == Interval(1, 1, 1)
+    assert [str(each.message) for each in caught[:-1]] == [
+        "In some of Bootstrap's resamples, ROC_AUC has no positive targets"
+    ]
 
 
 def test_nan_and_infinity():

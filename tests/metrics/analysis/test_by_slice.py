@@ -99,6 +99,7 @@ def test_keys_keep_their_type_and_are_sorted(make, column, keys):
         (["a", 1], "all strings or all ints"),
         ([1, "a"], "only one of these"),
         ([None, "a"], "only one of these"),
+        (np.array([2**63, 1], np.uint64), "no int64 holds"),
         ("ab", "must be a tensor"),
         ([[1, 2], [3, 4]], "one value for each sample"),
         (["a"], "2 rows for 1 samples"),
@@ -203,6 +204,7 @@ def test_the_limit_counts_the_slices_of_all_ranks(ranks):
     assert all(error.startswith("ValueError: BySlice takes at most") for error in ranks.run(job))
 
 
+@pytest.mark.filterwarnings("ignore:.*do not add up")
 def test_a_loss_that_gives_a_mean_is_called_for_each_slice():
     logits, y = torch.randn(6, 3, generator=seeded(1)), torch.tensor([0, 1, 2, 2, 1, 0])
     output = {
@@ -297,3 +299,55 @@ def test_the_others_hear_of_a_slice_whose_terms_fail(ranks):
 
     errors = ranks.run(lambda: error_of(computed, BySlice(Fails(), 2), ([0], mine([[1]], [0]), ["a"])))
     assert all("too large" in error for error in errors)
+
+
+def test_what_an_update_of_its_own_has_set_serves_slices_of_other_ranks(ranks):
+    class Scaled(PositiveErrors):
+        def update(self, output):
+            self.width = output[0].shape[1]
+            super().update((output[0][:, 0], output[1]))
+
+        def formula(self, total):
+            return super().formula(total) * self.width
+
+    results = ranks.run(lambda: computed(BySlice(Scaled(), 2), (torch.zeros(1, 4), [1], [world().rank])))
+    assert results == [dict.fromkeys(range(ranks.size), 4)] * ranks.size
+
+
+def test_a_subclass_that_reads_the_public_totals_gets_the_slices():
+    class Trace(m.ConfusionMatrix):
+        def compute(self):
+            super().compute()
+            return int(self.confusion_matrix.trace())
+
+    assert computed(BySlice(Trace(2), 2), ([[1, 0]] * 3, [0, 0, 0], ["a", "b", "a"])) == {"a": 2, "b": 1}
+
+
+def test_an_image_that_is_ignored_has_no_score():
+    output = torch.tensor([[[1.0], [0.0]]] * 2), torch.tensor([[0], [255]]), ["a", "b"]
+    assert m.DiceCoefficient(m.ConfusionMatrix(2)).per_sample(output).isnan().all(1).tolist() == [False, True]
+    with pytest.warns(RuntimeWarning, match="In the slice 'b', .* no target within its classes"):
+        assert computed(BySlice(m.mIoU(m.ConfusionMatrix(2)), 2), output)["b"].isnan()
+
+
+def test_a_loss_whose_means_do_not_add_up_warns_and_its_cure_is_right():
+    logits, y = torch.randn(8, 3, generator=seeded(2), dtype=torch.float64), torch.arange(8) % 3
+    weights, output = torch.tensor([1.0, 1, 50]).double(), (logits, y, [0, 1, 2, 3] * 2)
+    logits[:, 2] -= 3
+    with pytest.warns(UserWarning, match="do not add up to the batch's"):
+        BySlice(m.Loss(torch.nn.CrossEntropyLoss(weights)), 2).update(output)
+    cured = m.Loss(
+        torch.nn.CrossEntropyLoss(weights, reduction="none"), batch_size=lambda y: weights[y].sum()
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        BySlice(m.Loss(cross_entropy), 2).update(output)
+        result = computed(BySlice(cured, 2), output)
+    assert result[1] == pytest.approx(cross_entropy(logits[1::4], y[1::4], weights).item(), rel=1e-14)
+
+
+def test_two_results_under_one_name_get_a_warning():
+    engine = Engine(lambda engine, batch: batch)
+    BySlice(m.Bootstrap(m.Accuracy(), 2), 2).attach(engine, "m")
+    with pytest.warns(UserWarning, match="'m/a/low' stands for two results"):
+        engine.run([([1] * 40, [1] * 40, ["a", "a/low"] * 20)])

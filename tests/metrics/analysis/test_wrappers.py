@@ -231,6 +231,7 @@ def test_a_local_metric_stays_local(ranks):
         (2, ([1], [1]), "the output has 2 entries"),
         (2, torch.ones(3), "the output is a Tensor and not a tuple"),
         (0, [{"y": 1}], "the output is a list of dicts"),
+        (0, ([1], [1], [1]), "but one is a column"),
         (2, ([1], [1], 0.5), "must have a batch dimension"),
         (2, ([1], [1], ["heavy"]), "Weighted's weight must be a tensor"),
         (2, ([1, 1], [1], [1, 1]), "y_pred and y must"),
@@ -341,7 +342,7 @@ def test_per_sample_of_other_metrics():
     assert m.Accuracy().per_sample(([], [])).shape == (0,)
     with pytest.raises(TypeError, match="One sample has no result in this BySlice"):
         BySlice(m.Accuracy(), 2).per_sample(output)
-    with pytest.raises(ValueError, match="targets other than 0 and 1"):
+    with pytest.raises(ValueError, match=r"targets other than 0 and 1, such as 7: 1 on rank 0\.$"):
         m.Accuracy().per_sample(([1], [7]))
 
 
