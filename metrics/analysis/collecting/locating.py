@@ -1,10 +1,12 @@
 """Finds out whether the rows that a metric gets are the samples, or were made of them on the way."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
+import torch
+
 from ....common.arguments import identity
+from ....common.nested import leaves
 from ...core.metric import Metric
 from .cutting import Cutter, History, lengths_in
 from .routes import Delivery, Route
@@ -52,13 +54,25 @@ class Locator:
         # By chance a mask may keep as many tokens as there are sequences.
         self._samples_tried += count
         cutter = self.cutter_of_output(route, delivery, count)
-        # A transform that cannot take a single sample has not shown that it regroups.
-        with suppress(Exception):
+        try:
             lengths = [rows_of(Delivery(cutter.take([i]))) for i in range(min(count, _SAMPLES_TO_TRY))]
-            if set(lengths) != {1}:
-                lengths += [rows_of(Delivery(cutter.take([i]))) for i in range(len(lengths), count)]
-                return sum(lengths) != rows
-        return True
+            if set(lengths) == {1}:
+                return True
+            lengths += [rows_of(Delivery(cutter.take([i]))) for i in range(len(lengths), count)]
+            # Not a single sample, whose batch dimension squeeze() would take.
+            most = Delivery(cutter.take(range(count - 1)))
+            is_transposed = (
+                count > 2 and rows_of(most) == count and _size(most, route) < _size(delivery, route)
+            )
+        except Exception:
+            # A transform that cannot take a part of the batch has not shown that it regroups.
+            return True
+        if is_transposed and sum(lengths) != rows:
+            self._samples_tried = 0
+            raise ValueError(
+                f"The samples are not the first dimension of what {type(route[-1]).__name__} gets"
+            )
+        return sum(lengths) != rows
 
     def note_regrouping(self, route: Route, count: int, rows: int, rows_of_parts: int) -> None:
         if rows_of_parts != rows:
@@ -77,6 +91,11 @@ def wrong_length(route: Route, rows: int | None, count: int) -> ValueError:
         f"{type(route[-1]).__name__} is given {rows or 'no'} rows for {count} samples. It needs a row for "
         "each, and so does every column. A mean of single numbers takes them as (N, 1)."
     )
+
+
+def _size(delivery: Delivery, route: Route) -> int:
+    """That of the metric's first tensor. It stays the same if a transform takes that from elsewhere."""
+    return next((leaf.numel() for _, leaf in leaves(delivery.after(route)) if torch.is_tensor(leaf)), 0)
 
 
 def _may_regroup(route: Route, delivery: Delivery) -> bool:

@@ -134,3 +134,12 @@ def test_a_batch_with_as_many_samples_as_classes():
 def test_one_number_for_each_batch_is_not_resampled():
     with pytest.raises(ValueError, match="1 rows for 40 samples"):
         Bootstrap(m.Average(itemgetter("loss"))).update({"y": Y, "loss": torch.tensor(0.5)})
+
+
+def test_as_many_steps_as_sequences_do_not_pass_for_them():
+    output = Y_PRED[:30], Y[:30], torch.ones(30)
+    for metric in (m.Loss(lambda y_pred, y: (y_pred - y).T), m.Accuracy(lambda out: (out[0].T, out[1].T))):
+        with pytest.raises(ValueError, match="not the first dimension"):
+            Weighted(metric, 2).update(output)
+    from_elsewhere = m.Accuracy(lambda _: output[:2])
+    assert computed(Weighted(from_elsewhere, 2), output) == computed(m.Accuracy(), output[:2])
