@@ -13,6 +13,7 @@ import torch
 from ...distributed.data.repeats import current_repeats
 from ...distributed.discovery import GroupLike
 from ...distributed.errors import describe_error
+from ..kernels.loading import load_if_large
 from ..statistics import Statistic
 from .inputs import Inputs
 from .overrides import terms_can_wait
@@ -127,6 +128,8 @@ class Feed:
             self.fold_held()
         on_host = tensors[0].device.type in WITHOUT_FLOAT64
         room = _MOST_BYTES_WITHOUT_FLOAT64 if on_host else _MOST_BYTES
+        if on_host or tensors[0].is_cpu:
+            load_if_large(sum(tensor.numel() for tensor in tensors))
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         capacity = min(max(room // max(size, 1), 1), _MOST_BATCHES if self._can_wait else 1)
         # Batches of several sizes may be held together, so the largest of them sets the limit.

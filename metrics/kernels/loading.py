@@ -1,0 +1,65 @@
+"""When kernels serve. Numba is imported only for an input that is large enough to repay it."""
+
+import importlib
+import warnings
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_LARGE = 1 << 16
+_compiler: Any = None
+
+
+def load_if_large(elements: int) -> None:
+    """Takes the size of one update, or of the samples that a formula is about to sort."""
+    global _compiler
+    if elements >= _LARGE and _compiler is None:
+        _compiler = _import_compiler()
+
+
+def kernels_serve(*tensors: torch.Tensor) -> bool:
+    """Whether they are loaded, and can read these."""
+    return _compiler is not None and all(
+        type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.requires_grad for tensor in tensors
+    )
+
+
+def kernel(function: Function) -> Function:
+    """Compiles it at the first call with each kind of arguments. Call it only if `kernels_serve`.
+
+    It takes NumPy arrays, numbers and tuples of them. It may call the plain functions of this folder,
+    also one that it encloses. Nothing checks its indices, so it must check those that come from data.
+    """
+    compiled: dict[Any, Callable[..., Any]] = {}
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        if (kinds := _kind_of(arguments)) not in compiled:
+            compiled[kinds] = _compiler.compiled(function, arguments)
+        return compiled[kinds](*arguments)
+
+    return call  # pyright: ignore[reportReturnType]
+
+
+def _kind_of(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return value.dtype, value.ndim, value.flags.num & 0x403  # Its layout, and whether it is writable.
+    return tuple(map(_kind_of, value)) if type(value) is tuple else type(value)
+
+
+@cache
+def _import_compiler() -> Any:
+    if find_spec("numba") is None:
+        return None
+    try:
+        compiler = importlib.import_module(".compiler", __package__)
+    except ImportError as error:
+        warnings.warn(f"Numba does not load, so large inputs take longer: {error}", stacklevel=1)
+        return None
+    return compiler if compiler.IS_ENABLED else None
