@@ -64,8 +64,9 @@ class LabelBatch(Batch):
         if self.kind != "multiclass":
             return Count(self.outcome_masks.view(len(self.target), 3, -1))
         # A right prediction is a hit. A wrong one is a miss for its target, and a false alarm for itself.
-        cells = [self.target.add(self.wrong, alpha=self.classes), self.predicted + 2 * self.classes]
-        return Histogram._of_parts(cells, (3, self.classes), [self.counts, self.wrong])
+        right = self.counts ^ self.wrong
+        parts = [(self.target, right), (self.target, self.wrong), (self.predicted, self.wrong)]
+        return Histogram._stacked(parts, self.classes)
 
     @cached_property
     def outcome_masks(self) -> torch.Tensor:

@@ -3,18 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from .base import Gathered
+from .masks import is_on_host
 
 Report = tuple[str, int, float | None]
 """What was seen, how often, and one of the offending values."""
+
+NOWHERE = torch.from_numpy(np.zeros(0, bool))
+"""Stands for a mask of any shape that is known to be all false. No wrapper reads the rows of those."""
 
 
 @dataclass
 class _Sightings:
     what: str
-    count: torch.Tensor
+    count: torch.Tensor | int
     example: torch.Tensor | None
 
 
@@ -25,7 +30,12 @@ class Flag(Gathered):
     """
 
     def __init__(self, mask: torch.Tensor, what: str, values: torch.Tensor | None = None) -> None:
-        self._mask, self._what, self._count, self._example = mask, what, torch.count_nonzero(mask), None
+        self._mask, self._what, self._example = mask, what, None
+        if mask.dtype == torch.bool and is_on_host(mask):
+            self._count = int(np.count_nonzero(mask.numpy()))
+            values = values if self._count else None
+        else:
+            self._count = torch.count_nonzero(mask)
         if values is not None and values.numel():
             self._example = torch.where(mask, values.double(), -torch.inf).amax()
 

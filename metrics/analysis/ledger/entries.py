@@ -9,6 +9,7 @@ import torch
 
 from ...core.errors import NoRowsError
 from ...statistics import Count, Histogram, Max, Min, Samples, Statistic, Sum
+from ...statistics.counts import cells_and_ones
 from ...statistics.flags import Flag
 from ...statistics.keys import key_of, kind_of
 from ...statistics.limbs import sum_by_group
@@ -48,7 +49,7 @@ class KeyedSamples:
         if kind is Sum:
             parts = [self._by_sample(name, terms.double()) for terms in statistic._terms]
         elif kind is Count:
-            parts = [self._counts(name, statistic._terms)]
+            parts = [self._counts(name, statistic._rows())]
         else:
             parts = [self._counts(name, torch.atleast_1d(statistic._mask).bool()).flatten(1).sum(1, True)]
         return self._sums(kind, tuple(parts[0].shape[2:]), list(map(_nonzero, parts)), weights)
@@ -70,12 +71,11 @@ class KeyedSamples:
         return torch.full((self._count, 1), terms // self._count, device="cpu")
 
     def _cells_named(self, name: str, histogram: Histogram) -> _Entries:
-        self._by_sample(name, histogram._parts[0])
-        cells, ones = (
-            flat.view(len(histogram._parts), self._count, -1).transpose(0, 1).flatten(1)
-            for flat in (histogram._cells.contiguous(), histogram._ones.contiguous())
-        )
-        if (size := math.prod(histogram._shape)) <= cells.shape[1]:
+        self._by_sample(name, histogram._parts[0][0])
+        size, parts = math.prod(histogram._shape), [cells_and_ones(*part) for part in histogram._parts]
+        parts[1:] = [(cells + i * size // len(parts), ones) for i, (cells, ones) in enumerate(parts[1:], 1)]
+        cells, ones = (_side_by_side(flat, self._count) for flat in zip(*parts, strict=True))
+        if size <= cells.shape[1]:
             # An image has more pixels than the table has cells, so less has to leave the device.
             return _nonzero(cells.new_zeros(self._count, size).scatter_add_(1, cells, ones)[:, None])
         samples, places, values = _nonzero(ones[:, None])
@@ -133,6 +133,11 @@ def _kind_of(name: str, statistic: Any) -> Any:
     if not is_ours or (own.add_to, own.export) != (kind.add_to, kind.export):
         raise NoRowsError(f"its term {name!r} is a {own.__name__}, which combines rows in a way of its own")
     return kind
+
+
+def _side_by_side(parts: Sequence[torch.Tensor], rows: int) -> torch.Tensor:
+    first, *others = (part.reshape(rows, -1) for part in parts)
+    return torch.cat([first, *others], 1) if others else first
 
 
 def _nonzero(by_sample: torch.Tensor) -> _Entries:
