@@ -1,18 +1,16 @@
 """Arithmetic for terms and formulas that gives the same bits however the samples were batched."""
 
 import math
-from collections.abc import Callable
 from fractions import Fraction
 
 import torch
 
+from .row_sums import in_pieces as in_pieces
+from .row_sums import sum_each_sample as sum_each_sample
+from .row_sums import sum_over_elements as sum_over_elements
+
 Exact = Fraction | int | float
 """A total. It is a float only if it is NaN or infinite."""
-
-_MOST_BLOCKS = 4
-_NARROWEST_BLOCK = 1 << 12
-_ELEMENTS_IN_CACHE = 1 << 18
-_ELEMENTS_ON_ACCELERATOR = 1 << 24
 
 
 def _settle_kernels() -> None:
@@ -26,56 +24,6 @@ def _settle_kernels() -> None:
 
 
 _settle_kernels()
-
-
-def sum_each_sample(elements: torch.Tensor) -> torch.Tensor:
-    """Sums all but the first dimension, in an order that depends on the sample's shape alone.
-
-    torch's own sum splits its work by the size of the batch and the number of threads.
-    """
-    rows = elements.reshape(len(elements), math.prod(elements.shape[1:]))
-    if rows.shape[1] == 0:
-        return rows.new_zeros(len(rows))
-    while (length := rows.shape[1]) > 1:
-        half = length // 2
-        halved = rows[:, :half] + rows[:, half : 2 * half]
-        if length % 2:
-            halved[:, 0] += rows[:, -1]
-        rows = halved
-    return rows[:, 0]
-
-
-def sum_over_elements(term: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
-    """For each sample, the float64 sum of an elementwise function. It gets copies, to work on in place.
-
-    Large samples are cut into blocks, which are added from left to right, so that no float64 copy of
-    the whole batch is ever made. The order still depends on the sample's shape alone.
-    """
-    length = math.prod(tensors[0].shape[1:])
-    width = min(max(-(-length // _MOST_BLOCKS), _NARROWEST_BLOCK), length)
-
-    def sum_blocks(*rows: torch.Tensor) -> torch.Tensor:
-        first, *others = zip(*(tensor.split(width, 1) for tensor in rows), strict=True)
-        total = term(*(part.to(torch.float64, copy=True) for part in first))
-        # Reused memory is still in the cache.
-        copies: list[torch.Tensor] = [torch.empty_like(total) for _ in rows if others]
-        running = total
-        for block in others:
-            if (size := block[0].shape[1]) < width:
-                running, copies = total[:, :size], [copy[:, :size] for copy in copies]
-            running += term(*map(torch.Tensor.copy_, copies, block))
-        return sum_each_sample(total)
-
-    return in_pieces(sum_blocks, [tensor.reshape(len(tensor), length) for tensor in tensors], width)
-
-
-def in_pieces(
-    function: Callable[..., torch.Tensor], tensors: list[torch.Tensor], elements_per_row: int
-) -> torch.Tensor:
-    """Applies a row-wise function to as many rows at a time as keep its intermediates in the cache."""
-    room = _ELEMENTS_IN_CACHE if tensors[0].is_cpu else _ELEMENTS_ON_ACCELERATOR
-    pieces = zip(*(tensor.split(max(room // elements_per_row, 1)) for tensor in tensors), strict=True)
-    return torch.cat([function(*piece) for piece in pieces])
 
 
 def to_float(value: Exact) -> float:
@@ -124,7 +72,8 @@ def product_parts(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch
     This is Dekker's product. The error is lost where the product overflows or is subnormal.
     """
     product = a * b
-    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    a_high, a_low = _halves(a)
+    b_high, b_low = (a_high, a_low) if b is a else _halves(b)
     error = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
     return product, error.nan_to_num_(0.0, 0.0, 0.0)
 

@@ -1,15 +1,19 @@
 """What a metric accepts, and how its ``terms`` sees it."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..exact import product_parts, sum_over_elements
+from ..exact import product_parts
+from ..kernels import terms
+from ..row_sums import sum_in_blocks
 from ..statistics import Count, NaNs, Statistic, Sum
 from .overrides import overrides
-from .tensors import rows_with_nan, unpack_pair
+from .tensors import may_hold_nan, rows_with_nan, unpack_pair
 
 
 class Batch:
@@ -69,6 +73,8 @@ class Inputs:
 class PairBatch(Batch):
     """Predictions and targets of one shape, in float64."""
 
+    _may_hold_nan = True
+
     @cached_property
     def y_pred(self) -> torch.Tensor:
         return self.tensors[0].double()
@@ -85,7 +91,7 @@ class PairBatch(Batch):
     @cached_property
     def squared_errors(self) -> torch.Tensor:
         """For each sample, the sum of (y - y_pred)² over its elements."""
-        return sum_over_elements(lambda y_pred, y: y.sub_(y_pred).mul_(y), *self.tensors)
+        return self._sums_of(terms.squared_error)
 
     @cached_property
     def sum_of_squared_errors(self) -> Sum:
@@ -102,8 +108,23 @@ class PairBatch(Batch):
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
-        y_pred, y = map(rows_with_nan, self.tensors)
-        return {"count": Count(len(y)), "nan": NaNs(y_pred | y)}
+        y_pred, y = self.tensors
+        if self._may_hold_nan and (may_hold_nan(y_pred) or may_hold_nan(y)):
+            nan = rows_with_nan(y_pred) | rows_with_nan(y)
+        else:
+            nan = y.new_zeros(len(y), dtype=torch.bool)
+        return {"count": Count(len(y)), "nan": NaNs(nan)}
+
+    def _sums_of(
+        self, term: Callable[..., Any], *constants: float, length: int | None = None
+    ) -> torch.Tensor:
+        """Of one of `terms`, over each sample, or over each ``length`` of its elements."""
+        y_pred, y = self.tensors
+        shape = (-1, length or math.prod(y.shape[1:]))
+        sums = sum_in_blocks(term, y_pred.reshape(shape), y.reshape(shape), *constants)
+        # A NaN would show in its sum, which saves a pass over large inputs.
+        self._may_hold_nan = may_hold_nan(sums)
+        return sums
 
 
 @dataclass(frozen=True)

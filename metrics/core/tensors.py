@@ -1,5 +1,6 @@
 """Turns what users pass into plain tensors."""
 
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -67,8 +68,15 @@ def as_tensor(value: Any, name: str) -> Tensor:
     raise TypeError(f"{name} must be a tensor, or a list of numbers or tensors, got {describe(value)}")
 
 
+def may_hold_nan(values: Tensor) -> bool:
+    """It looks only where that needs no wait for a device."""
+    if values.is_cpu and values.dtype in (torch.float32, torch.float64) and values.numel():
+        return math.isnan(values.numpy(force=True).max())
+    return values.is_floating_point()
+
+
 def rows_with_nan(values: Tensor) -> Tensor:
-    if not values.is_floating_point():
+    if not may_hold_nan(values):
         return values.new_zeros(len(values), dtype=torch.bool)
     values = values.float() if values.element_size() == 1 else values
     # The maximum of anything with NaN in it is NaN, and is found faster than by isnan.

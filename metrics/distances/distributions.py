@@ -3,9 +3,14 @@
 import math
 from typing import Any
 
+import torch
+
 from ..core.metric import Metric, Terms, Totals
+from ..kernels.terms import expected, expected_log, expected_log_ratio
+from ..row_sums import sum_terms
 from ..statistics import Sum
 from .logits import LogitBatch, LogitPairs, Logits
+from .softmax import Softmax, over_rows
 
 
 class Entropy(Metric):
@@ -23,7 +28,7 @@ class Entropy(Metric):
     required_output_keys = ("y_pred",)
 
     def terms(self, batch: LogitBatch) -> Terms:
-        return {"entropies": batch.sum_of_entropies}
+        return {"entropies": Sum(over_rows(_entropies, batch.sides))}
 
     def formula(self, total: Totals) -> Any:
         return total.entropies / total.count
@@ -42,7 +47,9 @@ class MutualInformation(Entropy):
     inputs = Logits(fixed_classes=True)
 
     def terms(self, batch: LogitBatch) -> Terms:
-        return {"entropies": batch.sum_of_entropies, "probabilities": Sum(batch.distributions[0].p)}
+        logits = batch.sides[0].logits
+        p = logits.new_empty(logits.shape, dtype=torch.float64)
+        return {"entropies": Sum(over_rows(_entropies, batch.sides, p)), "probabilities": Sum(p)}
 
     def formula(self, total: Totals) -> Any:
         means = (float(each / total.count) for each in total.probabilities)
@@ -63,8 +70,7 @@ class KLDivergence(Metric):
     terms_are_per_sample = True
 
     def terms(self, batch: LogitBatch) -> Terms:
-        predicted, target = batch.distributions
-        return {"divergences": Sum(target.expectation(target.log_p - predicted.log_p))}
+        return {"divergences": Sum(over_rows(_kullback_leibler, batch.sides))}
 
     def formula(self, total: Totals) -> Any:
         return total.divergences / total.count
@@ -80,7 +86,25 @@ class JSDivergence(KLDivergence):
     """
 
     def terms(self, batch: LogitBatch) -> Terms:
-        predicted, target = batch.distributions
-        both = predicted.p + target.p
-        first, second = (side.expectation((2 * side.p / both).log_()) for side in (predicted, target))
-        return {"divergences": Sum((first + second) / 2)}
+        return {"divergences": Sum(over_rows(_jensen_shannon, batch.sides))}
+
+
+def _entropies(softmax: Softmax, probabilities: torch.Tensor | None = None) -> torch.Tensor:
+    """Also writes the probabilities, if it is given room for them."""
+    (weights,), (totals,), (side,) = softmax
+    if probabilities is not None:
+        torch.div(weights, totals[:, None], out=probabilities)
+    return -sum_terms(expected_log, weights, totals, *side, totals.log())
+
+
+def _kullback_leibler(softmax: Softmax) -> torch.Tensor:
+    weights, totals, (predicted, target) = softmax
+    logs = totals.log()
+    return sum_terms(expected_log_ratio, weights[1], totals[1], *target, logs[1], *predicted, logs[0])
+
+
+def _jensen_shannon(softmax: Softmax) -> torch.Tensor:
+    p = softmax.weights.div_(softmax.totals[..., None])
+    logs = (2 * p).div_(p[0] + p[1]).log_()
+    first, second = sum_terms(expected, p.flatten(0, 1), logs.flatten(0, 1)).view(2, -1)
+    return (first + second) / 2

@@ -1,46 +1,30 @@
 """The inputs of metrics that read logits as probability distributions."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, reduce
+from typing import Any
 
 import torch
 
 from ..core.inputs import Batch, Inputs, shapes_of
 from ..core.tensors import as_batch, split_pair
-from ..exact import sum_each_sample
-from ..statistics import Count, NaNs, Statistic, Sum
-
-
-class Distributions(NamedTuple):
-    """Probabilities and their logarithms, of shape (samples, classes)."""
-
-    p: torch.Tensor
-    log_p: torch.Tensor
-
-    def expectation(self, values: torch.Tensor) -> torch.Tensor:
-        """sum(p * values) for each sample. A class of probability 0 adds 0, whatever its value."""
-        return sum_each_sample((self.p * values).masked_fill_(self.p == 0, 0.0))
+from ..statistics import Count, NaNs, Statistic
+from .softmax import Rows, rows_of
 
 
 class LogitBatch(Batch):
     """Each position of logits of shape (N, classes, ...) is a sample."""
 
     @cached_property
-    def distributions(self) -> list[Distributions]:
+    def sides(self) -> list[Rows]:
         """Those of y_pred, and those of y if it is read."""
-        return [_softmax(t.movedim(1, -1).reshape(-1, t.shape[1]).double()) for t in self.tensors]
-
-    @cached_property
-    def sum_of_entropies(self) -> Sum:
-        predicted = self.distributions[0]
-        return Sum(-predicted.expectation(predicted.log_p))
+        return list(map(rows_of, self.tensors))
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
-        # Where a distribution is undefined, its normaliser and so all its probabilities are NaN.
-        is_undefined = torch.stack([each.p[:, 0] for each in self.distributions]).isnan().any(0)
+        is_undefined = reduce(operator.or_, (~side.largest.isfinite() for side in self.sides))
         return {
             "count": Count(len(is_undefined)),
             "nan": NaNs(is_undefined, "samples whose logits hold NaN, inf, or nothing but -inf"),
@@ -87,11 +71,3 @@ def _starts_with_batch(output: Sequence[Any]) -> bool:
     """A list may also hold the logits of single samples, of which the first must not pass for all."""
     first, *others = (getattr(each, "shape", ()) for each in output)
     return isinstance(output, tuple) or (len(first) > 1 and (len(others) < 2 or set(others) != {first}))
-
-
-def _softmax(logits: torch.Tensor) -> Distributions:
-    """The last bits of torch's own depend on the shape of the batch."""
-    shifted = logits - logits.amax(1, keepdim=True)
-    weights = shifted.exp()
-    normaliser = sum_each_sample(weights)[:, None]
-    return Distributions(weights / normaliser, shifted.sub_(normaliser.log()))

@@ -12,7 +12,8 @@ from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch, Vectors
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting
-from ..exact import sum_each_sample, sum_over_elements
+from ..kernels.terms import absolute_gap, squared_gap, squares_and_product
+from ..row_sums import divided, in_pieces, sum_each_sample
 from ..statistics import Sum
 
 
@@ -44,7 +45,15 @@ class MeanPairwiseDistance(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"distances": Sum(_norms((self._eps - batch.error).flatten(0, -2), self._p))}
+        length, eps = batch.tensors[0].shape[-1], float(self._eps)
+        if self._p == 1:
+            distances = batch._sums_of(absolute_gap, eps, length=length)
+        elif self._p == 2:
+            distances = batch._sums_of(squared_gap, eps, length=length).sqrt_()
+        else:
+            vectors = [side.flatten(0, -2) for side in batch.tensors]
+            distances = in_pieces(partial(_norms_of_gaps, self._p, eps), vectors, length, copies=2)
+        return {"distances": Sum(distances)}
 
     def formula(self, total: Totals) -> Any:
         return total.distances / total.count
@@ -76,8 +85,9 @@ class CosineSimilarity(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
-        a, b = (_norms(side, 2).clamp_(min=self.eps) for side in batch.tensors)
-        cosines = sum_over_elements(torch.Tensor.mul_, *batch.tensors) / (a * b)
+        sums = batch._sums_of(squares_and_product).T.contiguous()
+        a, b = sums[:2].sqrt_().clamp_(min=self.eps)
+        cosines = sums[2] / (a * b)
         # Rounding can leave the cosine of parallel vectors just beyond 1.
         return {"cosines": Sum(cosines.clamp_(-1, 1))}
 
@@ -85,16 +95,12 @@ class CosineSimilarity(Metric):
         return total.cosines / total.count
 
 
-def _norms(rows: torch.Tensor, p: float) -> torch.Tensor:
+def _norms_of_gaps(p: float, eps: float, y_pred: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """The last bits of torch's own norm and pow depend on a row's place in the batch."""
-    if p == 1:
-        return sum_over_elements(torch.abs_, rows)
-    if p == 2:
-        return sum_over_elements(lambda x: x.mul_(x), rows).sqrt_()
-    sizes = rows.abs()
+    sizes = absolute_gap(y_pred.double(), y.to(torch.float64, copy=True), eps)
     largest = sizes.amax(1)
     if p == math.inf:
         return largest
     # Scaled to at most 1, no power overflows. The ratios 0 / 0 and inf / inf stand for 1.
-    ratios = (sizes / largest[:, None]).nan_to_num_(1.0)
-    return largest * (sum_each_sample(ratios.log_().mul_(p).exp_()).log() / p).exp_()
+    ratios = sizes.div_(largest[:, None]).nan_to_num_(1.0)
+    return largest * divided(sum_each_sample(ratios.log_().mul_(p).exp_()).log(), p).exp_()

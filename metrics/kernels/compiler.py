@@ -106,12 +106,15 @@ def _elements_at(typing_context: Any, operands: Any, row: Any, column: Any) -> A
     return result(operands, types.intp, types.intp), generate
 
 
-_define: Any = lambda function: overload(function, jit_options={"forceinline": True, **_OPTIONS}, strict=False)  # noqa: E731
+_define: Any = lambda function: overload(
+    function, jit_options={"forceinline": True, **_OPTIONS}, strict=False
+)
 _read: Any = _elements_at
 _define(elements.widened)(_widening)
 _define(elements.elements_at)(lambda *_: lambda operands, row, column: _read(operands, row, column))
 _define(elements.bits_of)(lambda _: lambda value: _bits_of(value))
 _define(elements.from_bits)(lambda _: lambda bits: _from_bits(bits))
+_define(elements.absolute)(lambda _: lambda values: abs(values))
 _define(elements.zero_where)(lambda *_: lambda mask, values: 0.0 if mask else values)
 _define(elements.as_tuple)(
     lambda kind: (lambda values: values) if isinstance(kind, types.BaseTuple) else lambda values: (values,)

@@ -37,8 +37,14 @@ def from_bits(bits: int) -> float:
     raise NotImplementedError
 
 
+# These take numbers in a kernel. Outside they take tensors, and work in place.
+
+
+def absolute(values: Any) -> Any:
+    return values.abs_()
+
+
 def zero_where(mask: Any, values: Any) -> Any:
-    """Takes numbers in a kernel, and tensors outside, of which it changes ``values``."""
     return values.masked_fill_(mask, 0.0)
 
 

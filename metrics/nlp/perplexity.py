@@ -10,7 +10,8 @@ from ...common.arguments import check_int, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import Batch, Inputs, shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
-from ..exact import exponential, in_pieces, sum_each_sample
+from ..distances.softmax import over_rows, rows_of
+from ..exact import exponential
 from ..statistics import Count, Invalid, NaNs, Sum
 
 
@@ -63,8 +64,9 @@ class Perplexity(Metric):
         logits, y = batch.tensors
         vocabulary, counted = logits.shape[1], y != self._ignore_index
         ids = y.clamp(0, vocabulary - 1)
-        # A whole batch of a language model's logits would not fit in memory as float64.
-        losses = torch.where(counted, in_pieces(_cross_entropy, [logits, ids], vocabulary), 0.0)
+        rows = rows_of(logits)
+        own = rows.logits.gather(1, ids[:, None])[:, 0] - rows.largest
+        losses = torch.where(counted, over_rows(lambda softmax: softmax.totals[0], [rows]).log() - own, 0.0)
         return {
             "losses": Sum(losses),
             "count": Count(counted),
@@ -74,9 +76,3 @@ class Perplexity(Metric):
 
     def formula(self, total: Totals) -> Any:
         return exponential(total.losses / total.count)
-
-
-def _cross_entropy(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """torch's own depends, in the last bits, on the rest of the batch."""
-    shifted = logits.double().contiguous() - logits.amax(1, keepdim=True)
-    return sum_each_sample(shifted.exp()).log() - shifted.gather(1, ids[:, None])[:, 0]

@@ -9,7 +9,8 @@ from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch, Pairs
 from ..core.metric import Device, Metric, Terms, Totals
-from ..exact import square_root, sum_over_elements
+from ..exact import square_root
+from ..kernels.terms import absolute_error
 from ..statistics import Count, NaNs, Sum
 
 
@@ -55,7 +56,7 @@ class MeanAbsoluteError(_MeanOfErrors):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        errors = sum_over_elements(lambda y_pred, y: y.sub_(y_pred).abs_(), *batch.tensors)
+        errors = batch._sums_of(absolute_error)
         return self._terms_of(errors, Sum(errors), batch)
 
 

@@ -3,10 +3,12 @@
 A finite float64 is an integer of 53 bits times a power of two, so any sum of them is an integer count
 of 2**-1075. That integer is kept in limbs of 32 bits, each in an int64, whose spare bits take carries.
 A term touches three limbs, which its exponent picks. No step depends on the values, so none waits for
-the device. NaN and the infinities are noted apart, in three counts that matter only as zero or not.
+the device. On the host, peeling is a quicker way to the same integer. NaN and the infinities are noted
+apart, in three counts that matter only as zero or not.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -15,13 +17,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from .base import Additive
+from ..kernels.loading import kernels_serve
+from ..kernels.sums import add_by_peeling
+from .base import Additive, Statistic
 
 _LOW_BITS = 2**32 - 1
 _LIMBS = 68
 _NAN, _PLUS_INF, _MINUS_INF = range(_LIMBS, _LIMBS + 3)
 _UNIT_EXPONENT = 1075
-_TERMS_PER_PASS = 1 << 16
+_TERMS_IN_CACHE = 1 << 15
+_TERMS_IN_KERNEL = 1 << 20
+_TERMS_ON_ACCELERATOR = 1 << 25
 # A term adds less than 2**33 to a limb.
 _ROWS_BETWEEN_CARRIES = 1 << 29
 
@@ -63,31 +69,66 @@ class Sum(Additive):
         """The sum of these terms alone, for formulas that work on `Samples`. It waits for the device."""
         return self.value(self.export(self._alone))
 
+    @staticmethod
+    def total_together(statistics: Iterable[Statistic]) -> None:
+        """On an accelerator, sums of equally many terms become columns of one, and so share operations."""
+        by_length: dict[int, list[Sum]] = {}
+        for each in statistics:
+            if type(each) is Sum and not each._terms[0].is_cpu and "_alone" not in vars(each):
+                shapes = {terms.shape for terms in each._terms}
+                if len(shapes) == 1 and len(shape := shapes.pop()) == 1:
+                    by_length.setdefault(shape[0], []).append(each)
+        for sums in by_length.values():
+            if len(columns := [terms.double() for each in sums for terms in each._terms]) > 1:
+                together = Sum(torch.stack(columns, 1))._alone
+                tables = together.table.split([len(each._terms) for each in sums], 1)
+                for each, table in zip(sums, tables, strict=True):
+                    own = table.sum(1) if (parts := table.shape[1]) > 1 else table[:, 0]
+                    each._alone = _Accumulator(own, parts * (together.rows_since_carry + 1))
+
     @cached_property
     def _alone(self) -> _Accumulator:
         return self._add_terms_to(self._zero())
 
     def _zero(self) -> _Accumulator:
         first = self._terms[0]
-        return _Accumulator(first.new_zeros((_LIMBS + 3, *first.shape[1:]), dtype=torch.int64))
+        shape = (_LIMBS + 3, *first.shape[1:])
+        # Most limbs are never used, and NumPy's zeros take no memory until they are.
+        if first.is_cpu:
+            return _Accumulator(torch.from_numpy(np.zeros(shape, np.int64)))
+        return _Accumulator(first.new_zeros(shape, dtype=torch.int64))
 
     def _add_terms_to(self, state: _Accumulator) -> _Accumulator:
         for terms in self._terms:
-            # Short passes keep the intermediate tensors in the cache.
-            for rows in terms.split(max(_TERMS_PER_PASS // max(math.prod(terms.shape[1:]), 1), 1)):
-                _accumulate(state.make_room(len(rows)), rows.double())
+            room = _TERMS_IN_KERNEL if kernels_serve(terms) else _TERMS_IN_CACHE
+            room = room if terms.is_cpu else _TERMS_ON_ACCELERATOR
+            columns = math.prod(terms.shape[1:])
+            for rows in (terms,) if terms.numel() <= room else terms.split(max(room // columns, 8)):
+                table = state.make_room(len(rows))
+                if not (
+                    _can_peel(table, rows) and add_by_peeling(_as_matrix(table), rows.reshape(-1, columns))
+                ):
+                    _accumulate(table, rows.double())
         return state
 
     @staticmethod
     def export(state: _Accumulator) -> np.ndarray:
-        table = state.table.cpu().numpy().copy()
-        _carry(table)
+        running = state.table.cpu().numpy()
+        if running.ndim == 1:
+            table = running.copy()
+            _carry(table)
+            return table
+        table, used = np.zeros(running.shape, np.int64), _rows_in_use(running)
+        for row in used:
+            table[row] = running[row]
+        if limbs := [row for row in used if row < _LIMBS]:
+            _carry(table, limbs[0], min(limbs[-1] + 1, _LIMBS - 1))
         return table
 
     @staticmethod
     def value(merged: np.ndarray) -> Any:
         if merged.ndim > 1:
-            return [Sum.value(merged[:, index]) for index in range(merged.shape[1])]
+            return _for_each_sum(merged, Fraction).tolist()
         limbs = merged.tolist()
         if limbs[_NAN] or (limbs[_PLUS_INF] and limbs[_MINUS_INF]):
             return math.nan
@@ -96,6 +137,33 @@ class Sum(Additive):
         return Fraction(
             sum(limb << 32 * place for place, limb in enumerate(limbs) if limb), 1 << _UNIT_EXPONENT
         )
+
+
+def rounded_quotients(table: np.ndarray, divisor: int) -> np.ndarray:
+    """Each sum of an exported table over a number above 0, rounded once. It makes no fractions."""
+    return _for_each_sum(table, lambda total, scale: _quotient(total, scale * divisor)).astype(np.float64)
+
+
+def _quotient(numerator: int, denominator: int) -> float:
+    try:
+        return numerator / denominator
+    except OverflowError:
+        return math.inf if numerator > 0 else -math.inf
+
+
+def _for_each_sum(table: np.ndarray, of_ratio: Callable[[int, int], Any]) -> np.ndarray:
+    """An array of objects. A sum that met NaN or an infinity is that float."""
+    flat, used = table.reshape(len(table), -1), _rows_in_use(table)
+    # Python's integers are quicker without the zeros that all of them end in.
+    lowest = min([_UNIT_EXPONENT // 32, *used])
+    totals = np.zeros(flat.shape[1], object)
+    for row in (row for row in used if row < _LIMBS):
+        totals += flat[row].astype(object) << 32 * (row - lowest)
+    scale = 1 << _UNIT_EXPONENT - 32 * lowest
+    sums = np.fromiter((of_ratio(total, scale) for total in totals), object, len(totals))
+    is_nan, is_plus, is_minus = flat[_NAN:] != 0
+    sums[is_plus], sums[is_minus], sums[is_nan | (is_plus & is_minus)] = math.inf, -math.inf, math.nan
+    return sums.reshape(table.shape[1:])
 
 
 def _accumulate(table: torch.Tensor, terms: torch.Tensor) -> None:
@@ -117,8 +185,27 @@ def _accumulate(table: torch.Tensor, terms: torch.Tensor) -> None:
     table[2:].scatter_add_(0, limb, high >> 32)
 
 
-def _carry(table: Any) -> None:
+def _carry(table: Any, start: int = 0, stop: int = _LIMBS - 1) -> None:
     """Moves each limb's excess one place up, which leaves all of them below 2**33."""
-    excess = table[: _LIMBS - 1] >> 32
-    table[: _LIMBS - 1] &= _LOW_BITS
-    table[1:_LIMBS] += excess
+    excess = table[start:stop] >> 32
+    table[start:stop] &= _LOW_BITS
+    table[start + 1 : stop + 1] += excess
+
+
+def _can_peel(table: torch.Tensor, terms: torch.Tensor) -> bool:
+    is_plain = type(terms) is torch.Tensor and not terms.requires_grad
+    return (
+        is_plain
+        and terms.is_cpu
+        and table.is_cpu
+        and terms.numel() > 0
+        and terms.shape[1:] == table.shape[1:]
+    )
+
+
+def _as_matrix(table: torch.Tensor) -> np.ndarray:
+    return table.numpy().reshape(len(table), -1)
+
+
+def _rows_in_use(table: np.ndarray) -> list[int]:
+    return np.flatnonzero(np.bitwise_or.reduce(table.reshape(len(table), -1), 1)).tolist()

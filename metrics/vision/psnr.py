@@ -9,6 +9,7 @@ from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting
+from ..row_sums import divided
 from ..statistics import Sum
 from .inputs import Images, check_scale
 
@@ -45,7 +46,7 @@ class PSNR(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
-        mse = batch.squared_errors / batch.tensors[0][0].numel()
+        mse = divided(batch.squared_errors, math.prod(batch.tensors[0].shape[1:]))
         logs = (mse + _LEAST_MSE).log_()
         if self.data_range != self._first_range:
             logs -= 2 * math.log(self.data_range / self._first_range)

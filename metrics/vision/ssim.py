@@ -16,7 +16,7 @@ from ..core.inputs import PairBatch
 from ..core.limits import check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import ReadOnly, Setting
-from ..exact import in_pieces, sum_each_sample
+from ..row_sums import divided, in_pieces, sum_each_sample
 from ..statistics import Sum
 from .inputs import Images, check_scale
 
@@ -100,8 +100,8 @@ class SSIM(Metric):
     def terms(self, batch: PairBatch) -> Terms:
         images, pixels = len(batch.tensors[0]), batch.tensors[0][0].numel()
         planes = [side.flatten(0, 1) for side in batch.tensors]
-        by_plane = in_pieces(self._sum_over_plane, planes, 4 * planes[0][0].numel())
-        return {"similarities": Sum(sum_each_sample(by_plane.view(images, -1)) / pixels)}
+        by_plane = in_pieces(self._sum_over_plane, planes, planes[0][0].numel(), copies=8)
+        return {"similarities": Sum(divided(sum_each_sample(by_plane.view(images, -1)), pixels))}
 
     def formula(self, total: Totals) -> Any:
         return total.similarities / total.count

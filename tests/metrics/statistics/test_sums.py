@@ -2,24 +2,48 @@
 
 import math
 import sys
+from contextlib import nullcontext
 from fractions import Fraction
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from instep.metrics.statistics import Sum, sums
 
+from catalogue import seeded
+from kernel_paths import with_kernels, without_kernels
+
 LARGEST, SMALLEST_NORMAL, SMALLEST = sys.float_info.max, sys.float_info.min, math.ulp(0.0)
 
-quick = settings(derandomize=True, max_examples=40, deadline=None, database=None)
+quick = settings(
+    derandomize=True,
+    max_examples=40,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 finite = st.one_of(
     st.floats(allow_nan=False, allow_infinity=False),
     st.floats(-4 * SMALLEST_NORMAL, 4 * SMALLEST_NORMAL),
     st.floats(LARGEST / 4, LARGEST),
     st.floats(-LARGEST, -LARGEST / 4),
 )
+
+
+@pytest.fixture(autouse=True, params=["kernel", "numpy", "torch"])
+def each_path(request):
+    """torch's is that of accelerators."""
+    with with_kernels() if request.param == "kernel" else without_kernels():
+        with (
+            mock.patch.object(sums, "_can_peel", lambda *_: False)
+            if request.param == "torch"
+            else nullcontext()
+        ):
+            yield
 
 
 def tensor(values):
@@ -117,9 +141,70 @@ def test_the_exports_of_a_million_ranks_do_not_overflow():
 
 
 def test_one_object_adds_to_several_states_and_works_once(monkeypatch):
-    passes, accumulate = [], sums._accumulate
-    monkeypatch.setattr(sums, "_accumulate", lambda *args: passes.append(accumulate(*args)))
+    passes, add = [], Sum._add_terms_to
+    monkeypatch.setattr(Sum, "_add_terms_to", lambda *args: passes.append(args) or add(*args))
     shared = Sum(tensor([0.5, 0.25]))
     once, twice = shared.add_to(None), shared.add_to(shared.add_to(None))
     assert [Sum.value(Sum.export(state)) for state in (once, twice)] == [0.75, 1.5]
     assert len(passes) == 1
+
+
+@pytest.mark.parametrize("shape", [(1,), (129,), (140_001,), (1100, 127), (50, 3), (3, 1025), (9, 2, 1100)])
+@pytest.mark.parametrize(("lowest", "highest"), [(0, 1), (-150, 20), (-1074, -1000), (-1074, 1015)])
+def test_many_terms_of_any_sizes(shape, lowest, highest):
+    exponents = torch.randint(lowest, highest, shape, generator=seeded(0))
+    terms = torch.from_numpy(np.ldexp(np.random.default_rng(1).normal(size=shape), exponents.numpy()))
+    columns = terms.reshape(len(terms), -1).T.tolist()
+    in_units = [sum(n * (2**1074 // d) for n, d in map(float.as_integer_ratio, column)) for column in columns]
+    assert np.ravel(Sum(terms).total()).tolist() == [Fraction(total, 2**1074) for total in in_units]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_units_fit_an_int64(sign):
+    value = sign * (2 - 2**-52)
+    assert Sum(torch.full((300_000,), value, dtype=torch.float64)).total() == 300_000 * Fraction(value)
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 2), (2, 0)])
+def test_no_terms(shape):
+    assert Sum(torch.ones(shape)).total() == torch.zeros(shape[1:]).tolist()
+
+
+def test_quotients_are_rounded_once():
+    terms = tensor(
+        [
+            [0.1, LARGEST, -LARGEST, SMALLEST, math.inf, math.inf, 0],
+            [0.2, LARGEST, -LARGEST, SMALLEST, 1, -math.inf, 0],
+        ]
+    )
+    table = Sum.export(Sum(terms).add_to(None))
+    thirds = [
+        float(exact([0.1, 0.2]) / 3),
+        LARGEST / 3 * 2,
+        -LARGEST / 3 * 2,
+        SMALLEST,
+        math.inf,
+        math.nan,
+        0.0,
+    ]
+    assert repr(sums.rounded_quotients(table, 3).tolist()) == repr(thirds)
+    assert sums.rounded_quotients(table, 1).tolist()[1:3] == [math.inf, -math.inf]
+
+
+def test_sums_that_are_totalled_together_keep_their_own_terms():
+    terms = [
+        [tensor([0.1, -3]), tensor([1e300, 1e-300])],
+        [tensor([math.inf, 1])],
+        [tensor([5, 2**-1074])],
+        [tensor([7])],
+    ]
+    together = [Sum(*each) for each in terms]
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        Sum.total_together(together)
+    assert ["_alone" in vars(each) for each in together] == [True, True, True, False]
+    assert [each.total() for each in together] == [
+        exact([0.1, -3, 1e300, 1e-300]),
+        math.inf,
+        exact([5, SMALLEST]),
+        7,
+    ]

@@ -1,0 +1,116 @@
+"""Adds terms to the limbs of an exact sum, by peeling.
+
+Adding a much larger number to a term rounds it to a whole number of units, which can be read from the
+result's bits. Such integers add up without rounding, many at once. What the rounding left is exact too,
+and is peeled again. So this looks at values, and serves only on the host.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from .elements import bits_of, elements_at, from_bits, readable
+from .loading import kernel, kernels_serve
+
+_LOW_BITS = 2**32 - 1
+_FRACTION_BITS = 2**52 - 1
+# The number that is added has an exponent field this much above a term's, and must itself be finite.
+_ABOVE, _HIGHEST_FIELD = 2, 2045
+# One term is at most 2**51 units.
+_ROWS_IN_AN_INT64 = 1 << 10
+_FEWEST_LANES, _MOST_LANES = 128, 1024
+
+
+def add_by_peeling(limbs: np.ndarray, terms: torch.Tensor) -> bool:
+    """``limbs`` has a column for each of those of the matrix ``terms``.
+
+    It adds nothing and returns False if a term is NaN, infinite or nearly so.
+    """
+    if terms.shape[1] != limbs.shape[1]:
+        raise ValueError(f"A Sum has had {limbs.shape[1]} terms for each sample, and now {terms.shape[1]}")
+    if kernels_serve(terms):
+        return _peel_twice(limbs, readable(terms).reshape(1, -1))
+    return _peel_with_numpy(limbs, terms.to(torch.float64, copy=True).numpy())
+
+
+def _peel_with_numpy(limbs: np.ndarray, rest: np.ndarray) -> bool:
+    spare_bits = (len(rest) // _ROWS_IN_AN_INT64).bit_length()
+    while largest := float(max(rest.max(), -rest.min())):
+        field = max(math.frexp(largest)[1] + 1022 + _ABOVE + spare_bits, 1)
+        if field > _HIGHEST_FIELD or not math.isfinite(largest):
+            return False
+        large = math.ldexp(1.5, field - 1023)
+        rounded = rest + large
+        units = (rounded.view(np.int64) - _bits_of_large(field)).sum(0)
+        _add_units(limbs, *((0, units.item()) if len(units) == 1 else (slice(None), units)), field)
+        rounded -= large
+        rest -= rounded
+    return True
+
+
+@kernel
+def _peel_twice(limbs: np.ndarray, terms: np.ndarray) -> bool:
+    """The terms come as one row. Two peels take 104 bits, so few terms have a rest, and those go singly."""
+    count, columns, largest = terms.shape[1], limbs.shape[1], 0
+    for place in range(count):
+        largest = max(largest, bits_of(elements_at((terms,), 0, place)[0]) & (2**63 - 1))
+    upper = (largest >> 52) + _ABOVE
+    if upper > _HIGHEST_FIELD:
+        return False
+    lower = max(upper - 52, 1)
+
+    # Narrow rows are laid side by side, so that the innermost loop is long.
+    stride = columns * -(-_FEWEST_LANES // columns)
+    units = np.empty((2, _MOST_LANES), np.int64)
+    for first in range(0, count, stride * _ROWS_IN_AN_INT64):
+        end = min(first + stride * _ROWS_IN_AN_INT64, count)
+        for offset in range(0, min(stride, end - first), _MOST_LANES):
+            lanes = min(stride - offset, end - first, _MOST_LANES)
+            units[:, :lanes] = 0
+            for start in range(first + offset, end, stride):
+                has_rest = 0
+                for lane in range(min(lanes, end - start)):
+                    high, rest = _peeled(elements_at((terms,), 0, start + lane)[0], upper)
+                    low, rest = _peeled(rest, lower)
+                    units[0, lane] += high
+                    units[1, lane] += low
+                    has_rest |= bits_of(rest) << 1
+                for lane in range(min(lanes, end - start) if has_rest else 0):
+                    rest = _peeled(_peeled(elements_at((terms,), 0, start + lane)[0], upper)[1], lower)[1]
+                    _add_term(limbs, (offset + lane) % columns if stride > columns else offset + lane, rest)
+            for lane in range(lanes):
+                column = (offset + lane) % columns if stride > columns else offset + lane
+                for peel, field in enumerate((upper, lower)):
+                    if units[peel, lane]:
+                        _add_units(limbs, column, units[peel, lane], field)
+    return True
+
+
+def _bits_of_large(field: int) -> int:
+    """Of 1.5 times a power of two, which keeps its exponent when a term of either sign is added."""
+    return field << 52 | 1 << 51
+
+
+def _peeled(term: float, field: int) -> tuple[int, float]:
+    large = from_bits(_bits_of_large(field))
+    rounded = term + large
+    return bits_of(rounded) - _bits_of_large(field), term - (rounded - large)
+
+
+def _add_term(limbs: np.ndarray, column: int, term: float) -> None:
+    if term:
+        field = bits_of(term) >> 52 & 0x7FF
+        # Subnormals have the exponent field 0, but the scale of exponent 1 and no leading bit.
+        units = bits_of(term) & _FRACTION_BITS | (1 << 52 if field else 0)
+        _add_units(limbs, column, units if term > 0 else -units, max(field, 1))
+
+
+def _add_units(limbs: np.ndarray, column: Any, units: Any, field: int) -> None:
+    """A unit is the last bit of a float with that exponent field."""
+    limb, shift = field >> 5, field & 31
+    high = units >> (32 - shift)
+    limbs[limb, column] += (units << shift) & _LOW_BITS
+    limbs[limb + 1, column] += high & _LOW_BITS
+    limbs[limb + 2, column] += high >> 32
