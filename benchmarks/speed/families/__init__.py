@@ -1,0 +1,1 @@
+"""The rows of the tables. Each module has `rows(device)`."""

@@ -1,0 +1,60 @@
+"""The Markdown that goes into docs/performance.md."""
+
+from statistics import median
+
+PEERS = "ignite", "torchmetrics", "torcheval"
+
+
+def print_head(*columns):
+    print_line(*columns)
+    print("|" + "---|" * len(columns))
+
+
+def print_line(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def figure(value):
+    """With three digits, and no exponent."""
+    return f"{float(f'{value:.3g}'):,g}"
+
+
+def print_speed_head():
+    print_head("Work", "Updates", "instep, ms", *(f"{name}, ms" for name in PEERS), "Fastest peer / instep")
+
+
+def print_speed(row, times):
+    cells = [figure(1e3 * median(times[name])) if name in times else "" for name in ("instep", *PEERS)]
+    updates = "" if row.only_compute else f"{row.updates:,}"
+    print_line(str(row), updates, *cells, f"{ratio(times):.2f}" if len(times) > 1 else "")
+
+
+def fastest_peer(times):
+    return min(times.keys() - {"instep"}, key=lambda name: median(times[name]))
+
+
+def ratio(times):
+    """The median of the rounds' own ratios."""
+    pairs = zip(times[fastest_peer(times)], times["instep"], strict=False)
+    return median(theirs / ours for theirs, ours in pairs)
+
+
+def print_findings(timed):
+    """Takes pairs of a row and its times."""
+    raced = [(row, ratio(times), fastest_peer(times)) for row, times in timed if len(times) > 1]
+    notes = [f"{row.metric}: {row.note}" for row, _ in timed if row.note] + [
+        f"{row.metric} is not compared with {use.library}'s result: {use.unlike}"
+        for row, _ in timed
+        for use in row.uses[1:]
+        if use.unlike
+    ]
+    _print_list("Notes", dict.fromkeys(notes))
+    _print_list("A peer wins", [f"{row}: {ours:.2f}, to {peer}" for row, ours, peer in raced if ours < 1])
+    _print_list(
+        "Under the floor",
+        [f"{row}: {ours:.2f}, for {row.floor}" for row, ours, _ in raced if ours < row.floor],
+    )
+
+
+def _print_list(title, items):
+    print(f"\n{title}:\n\n" + "\n".join(f"- {item}" for item in items) if items else f"\n{title}: none.")
