@@ -13,7 +13,7 @@ from ..row_sums import in_pieces, sum_each_sample
 
 
 class Rows(NamedTuple):
-    """Logits with a row for each sample, in the dtype that they came in, and each row's largest in float64."""
+    """Logits with a row for each sample, in their own dtype, and each row's largest in float64."""
 
     logits: torch.Tensor
     largest: torch.Tensor

@@ -106,9 +106,11 @@ def _elements_at(typing_context: Any, operands: Any, row: Any, column: Any) -> A
     return result(operands, types.intp, types.intp), generate
 
 
-_define: Any = lambda function: overload(
-    function, jit_options={"forceinline": True, **_OPTIONS}, strict=False
-)
+def _define(function: Callable[..., Any]) -> Any:
+    """Takes a function that gives its body for the types of the arguments."""
+    return overload(function, jit_options={"forceinline": True, **_OPTIONS}, strict=False)
+
+
 _read: Any = _elements_at
 _define(elements.widened)(_widening)
 _define(elements.elements_at)(lambda *_: lambda operands, row, column: _read(operands, row, column))

@@ -168,16 +168,14 @@ def _for_each_sum(table: np.ndarray, of_ratio: Callable[[int, int], Any]) -> np.
 
 def _accumulate(table: torch.Tensor, terms: torch.Tensor) -> None:
     finite = terms.nan_to_num(0.0, 0.0, 0.0)
-    # This adds only zeros, infinities and NaN, so its order does not matter.
-    rest = (terms - finite).sum(0)
-    table[_NAN:].add_(torch.stack([rest.isnan(), rest.isposinf(), rest.isneginf()]))
-    bits = finite.view(torch.int64)
-    # Subnormals have the exponent field 0, but the scale of exponent 1 and no leading bit.
-    exponent = ((bits >> 52) & 0x7FF).clamp_(min=1)
-    sign = bits >> 63
-    integer = (bits & (2**63 - 1)).sub_(exponent - 1, alpha=2**52).bitwise_xor_(sign).sub_(sign)
+    # This adds only zeros, infinities and NaN, so its order does not matter. A finite sum adds 0 to a limb.
+    rest = (terms - finite).sum(0, keepdim=True).nan_to_num_(1.0, 2.0, 3.0).long()
+    table[_NAN - 1 :].scatter_add_(0, rest, rest)
+    # Subnormals have the exponent field 0, but the scale of exponent 1.
+    power_of_two = (finite.view(torch.int64) & 0x7FF << 52).clamp_(min=1 << 52)
+    integer = finite.div_(power_of_two.view(torch.float64)).mul_(2.0**52).long()
 
-    limb, shift = exponent >> 5, exponent & 31
+    limb, shift = power_of_two >> 57, (power_of_two >> 52).bitwise_and_(31)
     # The shifted integer has up to 85 bits: its lowest 32, and all above them.
     low, high = (integer << shift).bitwise_and_(_LOW_BITS), integer >> (32 - shift)
     table.scatter_add_(0, limb, low)

@@ -108,10 +108,15 @@ class SSIM(Metric):
 
     def _sum_over_plane(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         x, y = x.double(), y.double()
-        mean_x, mean_y, squares, product = _blur(torch.stack([x, y, x * x + y * y, x * y]), self._windows)
-        squared_means, product_of_means = mean_x * mean_x + mean_y * mean_y, mean_x * mean_y
-        above = (2 * product_of_means + self.c1) * (2 * (product - product_of_means) + self.c2)
-        below = (squared_means + self.c1) * (squares - squared_means + self.c2)
+        moments = _blur(torch.stack([x, y, x * y, (x * x).add_(y * y)]), self._windows)
+        # In each pair, the first goes into the numerator and the second into the denominator.
+        means, of_pixels = moments[:2], moments[2:]
+        product_of_means = means[0] * means[1]
+        means.mul_(means)[1].add_(means[0])
+        means[0] = product_of_means
+        of_pixels -= means
+        moments[::2].mul_(2)
+        above, below = means.add_(self.c1).mul_(of_pixels.add_(self.c2))
         return sum_each_sample(above / below)
 
 

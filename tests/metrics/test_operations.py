@@ -35,9 +35,16 @@ class Operations(TorchDispatchMode):
         self.names = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if not func.is_view:
+        result = func(*args, **(kwargs or {}))
+        # `to` and `reshape` pass for views, but may copy.
+        has_copied = isinstance(result, torch.Tensor) and func.is_view and not is_alias(result, args[0])
+        if not func.is_view or has_copied:
             self.names.append(str(func))
-        return func(*args, **(kwargs or {}))
+        return result
+
+
+def is_alias(tensor, other):
+    return isinstance(other, torch.Tensor) and tensor.untyped_storage() is other.untyped_storage()
 
 
 def update_and_fold(metric, columns):
@@ -79,9 +86,7 @@ OF_VECTORS += [partial(metrics.MeanPairwiseDistance, p) for p in (1, 2, 3, math.
 OF_LOGITS = [metrics.Entropy, metrics.MutualInformation, metrics.KLDivergence, metrics.JSDivergence]
 
 
-@pytest.mark.parametrize(
-    "shape", [(256, 1000), (333, 50257), (1024, 128000), (1, 2**20 - 1), (8, 21, 512, 512)]
-)
+@pytest.mark.parametrize("shape", [(256, 1000), (333, 50257), (1024, 128000), (3, 151936), (8, 21, 512, 512)])
 @pytest.mark.parametrize("make", OF_VECTORS + OF_LOGITS)
 def test_wide_samples(make, shape):
     assert_few_operations(make(), meta(*shape), meta(*shape))

@@ -42,7 +42,8 @@ def test_only_a_large_update_loads_numba():
     pytest.importorskip("numba")
     code = """
         scores, labels = torch.rand(64, 10), torch.randint(10, (64,))
-        for metric, y in [(TopKCategoricalAccuracy(), labels), (MeanSquaredError(), scores), (Entropy(), None)]:
+        targets = {TopKCategoricalAccuracy(): labels, MeanSquaredError(): scores, Entropy(): None}
+        for metric, y in targets.items():
             for _ in range(600):
                 metric.update((scores, y))
             metric.compute()

@@ -37,13 +37,11 @@ finite = st.one_of(
 @pytest.fixture(autouse=True, params=["kernel", "numpy", "torch"])
 def each_path(request):
     """torch's is that of accelerators."""
-    with with_kernels() if request.param == "kernel" else without_kernels():
-        with (
-            mock.patch.object(sums, "_can_peel", lambda *_: False)
-            if request.param == "torch"
-            else nullcontext()
-        ):
-            yield
+    peeling = (
+        mock.patch.object(sums, "_can_peel", lambda *_: False) if request.param == "torch" else nullcontext()
+    )
+    with with_kernels() if request.param == "kernel" else without_kernels(), peeling:
+        yield
 
 
 def tensor(values):
