@@ -12,9 +12,14 @@ from ...distributed.discovery import GroupLike
 from ..core.inputs import shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.tensors import unpack_pair
+from ..kernels.loading import load_if_large
 from ..statistics import Count
-from .inputs import LabelBatch, Labels, get_sequence_transform
-from .scores import place_of
+from ..statistics.masks import mask_of
+from .inputs import Labels, are_many_plain_scores, get_sequence_transform
+from .labels import LabelBatch
+from .scores import comparable, place_of
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 class OfLabels(Metric):
@@ -54,7 +59,7 @@ class Accuracy(OfLabels):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
-        return {"wrong": Count(batch.any_in_row(batch.wrong))}
+        return {"wrong": batch.wrong_rows}
 
     def formula(self, total: Totals) -> Any:
         return Fraction(total.count - total.wrong, total.count)
@@ -62,14 +67,27 @@ class Accuracy(OfLabels):
 
 @dataclass(frozen=True)
 class _EnoughScores(Labels):
-    """Scores for at least k classes. The labels may also come as a column or a row."""
+    """Scores for at least k classes. The labels may also come as a column or a row.
+
+    They are read as the target's own score and its place, which the batch has as `predicted`.
+    """
 
     k: int = 1
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
-        # Unlike other labels, these need all the scores of a large batch too.
         y_pred, y = unpack_pair(output, self.takes_extras, takes_single=True)
-        return y_pred, y.flatten() if y.ndim > 1 and y_pred.ndim == 2 and y.numel() in y.shape else y
+        y = y.flatten() if y.ndim > 1 and y_pred.ndim == 2 and y.numel() in y.shape else y
+        has_plain_labels = y.dtype in _INTEGERS and y.layout == torch.strided and y.is_cpu
+        is_plain = are_many_plain_scores(y_pred, y) and y_pred.is_cpu and has_plain_labels
+        if not is_plain or y_pred.shape[1] < self.k:
+            return y_pred, y
+        # The feed does not see these scores.
+        load_if_large(y_pred.numel())
+        return y_pred.new_empty((*y_pred.shape, 0)), y, *_places(y_pred, y)
+
+    def read(self, *tensors: torch.Tensor) -> LabelBatch:
+        y_pred, y, *places = tensors
+        return super().read(y_pred, y, *(places or _places(y_pred, y)))
 
     def check(self, *tensors: torch.Tensor) -> str:
         super().check(*tensors)
@@ -83,6 +101,13 @@ class _EnoughScores(Labels):
                 f"{max(self.k, 2)} classes for k={self.k}, got {shapes_of(y_pred, y)}"
             )
         return kind
+
+
+def _places(y_pred: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = comparable(y_pred.detach())
+    if scores.ndim > 2:
+        scores, y = scores.movedim(1, -1).flatten(0, -2), y.flatten()
+    return place_of(comparable(y).long(), scores)
 
 
 class TopKCategoricalAccuracy(Metric):
@@ -116,9 +141,8 @@ class TopKCategoricalAccuracy(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
-        scores = batch.tensors[0].movedim(1, -1).reshape(-1, batch.classes)
-        place = place_of(batch.target.clamp(0, batch.classes - 1), scores)
-        return {"right": Count((place < self._k) & batch.counts)}
+        is_right = mask_of(lambda place, counts: (place < self._k) & counts, batch.predicted, batch.counts)
+        return {"right": Count(is_right)}
 
     def formula(self, total: Totals) -> Any:
         return Fraction(total.right, total.count)

@@ -12,7 +12,8 @@ from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting, one_of, own_total
 from ..statistics import Count, Histogram, Invalid, NaNs
-from .inputs import LabelBatch, Labels
+from .inputs import Labels
+from .labels import LabelBatch
 
 
 def _check_classes(name: str, value: Any) -> int:
@@ -79,7 +80,7 @@ class ConfusionMatrix(Metric):
             "matrix": Histogram(cells, (batch.classes, batch.classes), batch.counts),
         }
         if batch.y.is_floating_point():
-            terms["not_whole"] = Invalid(batch.target != batch.y, "targets that are not whole", batch.y)
+            terms["not_whole"] = Invalid(batch.not_whole, "targets that are not whole", batch.y)
         return terms
 
     def formula(self, total: Totals) -> Any:
@@ -148,7 +149,7 @@ class MultiLabelConfusionMatrix(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
-        return {"outcomes": batch.outcomes, "counted": Count(batch.counts)}
+        return {"outcomes": batch.outcomes, "counted": batch.counted}
 
     def formula(self, total: Totals) -> Any:
         matrices = _by_label(total.outcomes, total.counted)

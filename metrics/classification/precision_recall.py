@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
 from ..core.metric import Device, Terms, Totals
 from ..core.settings import ReadOnly
 from ..statistics import Sum
 from .accuracy import OfLabels
-from .inputs import LabelBatch, Labels
+from .inputs import Labels
+from .labels import LabelBatch
 from .outcomes import Outcomes
 from .ratios import Ratios
 
@@ -45,8 +44,7 @@ class _ShareOfHits(OfLabels):
     def terms(self, batch: LabelBatch) -> Terms:
         if self._average != "samples":
             return {"outcomes": batch.outcomes}
-        by_sample = batch.outcome_masks.sum(2, dtype=torch.float64)
-        hits, errors = by_sample[:, 0], by_sample[:, self._errors]
+        hits, errors = batch.outcomes_by_row[:, 0], batch.outcomes_by_row[:, self._errors]
         return {"shares": Sum(hits / (hits + errors).clamp(min=1))}
 
     def formula(self, total: Totals) -> Any:

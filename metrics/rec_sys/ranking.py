@@ -11,14 +11,16 @@ import torch
 
 from ...common.arguments import check_int, check_number, identity
 from ...distributed.discovery import GroupLike
-from ..classification.scores import best_of, comparable, place_of
+from ..classification.scores import best_of, comparable, order_of_best, place_of
 from ..core.errors import also_value_error
 from ..core.inputs import Inputs, PairBatch, shapes_of
 from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting, one_of
-from ..exact import sum_each_sample
+from ..row_sums import in_pieces
 from ..statistics import Count, Invalid, Sum
+from ..statistics.masks import mask_of
+from .cutoffs import sums_up_to
 
 
 @dataclass(frozen=True)
@@ -81,18 +83,28 @@ class HitRate(_AtCutoffs):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
-        scores, is_relevant = batch.y_pred, batch.tensors[1] > 0
-        # A relevant item may itself score -inf, so the best of them is looked up by its score.
-        best = scores.where(is_relevant, -torch.inf).amax(1, keepdim=True)
-        _, first = best_of((is_relevant & (scores == best)).byte())
-        place, has_any = place_of(first, scores), is_relevant.any(1)
-        return {
-            "count": Count(has_any if self.ignore_zero_hits else len(scores)),
-            "hits": Count(torch.stack([has_any & (place < k) for k in self.top_k], dim=1)),
-        }
+        scores, y = batch.tensors
+        items = scores.shape[1]
+        place = in_pieces(_place_of_first_hit, [scores, y], items)
+        cutoffs = torch.tensor([min(k, items) for k in self.top_k], device="cpu")
+        hits = mask_of(lambda place, k: place < k, place[:, None], cutoffs.to(y.device, non_blocking=True))
+        return {"count": Count(place < items if self.ignore_zero_hits else len(scores)), "hits": Count(hits)}
 
     def formula(self, total: Totals) -> Any:
         return [Fraction(hits, total.count) for hits in total.hits.tolist()]
+
+
+def _place_of_first_hit(scores: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """For a user with no relevant item it is the number of items."""
+    scores, is_relevant = (
+        scores if scores.is_floating_point() else scores.double(),
+        mask_of(lambda y: y > 0, y),
+    )
+    best, first = best_of(scores.where(is_relevant, -torch.inf))
+    # Relevant items may themselves score -inf, and then the first of them is best.
+    has_any, first_relevant = best_of(is_relevant.view(torch.uint8))
+    _, place = place_of(first.where(best > -torch.inf, first_relevant), scores)
+    return place.where(has_any > 0, scores.shape[1])
 
 
 class NDCG(_AtCutoffs):
@@ -131,24 +143,33 @@ class NDCG(_AtCutoffs):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
-        # Compared in y's own dtype, a float32 relevance of 0.7 reaches a threshold of 0.7.
-        scores, is_relevant = batch.tensors[0], batch.tensors[1] >= self.relevance_threshold
-        relevance, depth = batch.y.where(is_relevant, 0.0), min(self.top_k[-1], scores.shape[1])
-        order = scores.argsort(dim=1, descending=True, stable=True)[:, :depth]
-        dcg, ideal = self._dcg(relevance.gather(1, order)), self._dcg(relevance.topk(depth).values)
+        scores, y = batch.tensors
+        ranked = in_pieces(self._ranked, [scores, y], scores.shape[1])
+        relevance, is_relevant = ranked[:, :-1].double().reshape(2 * len(y), -1), ranked[:, -1] > 0
+        dcg, ideal = self._dcg(relevance).reshape(len(y), 2, -1).unbind(1)
         return {
-            "count": Count(is_relevant.any(1) if self.ignore_zero_hits else len(scores)),
+            "count": Count(is_relevant if self.ignore_zero_hits else len(scores)),
             "shares": Sum((dcg / ideal).where(ideal > 0, 0.0)),
-            "overflow": Invalid(ideal[:, -1].isinf(), "relevances of infinite gain", relevance.amax(1)),
+            "overflow": Invalid(ideal[:, -1].isinf(), "relevances of infinite gain", relevance[1::2, 0]),
         }
 
     def formula(self, total: Totals) -> Any:
         return [shares / total.count for shares in total.shares]
+
+    def _ranked(self, scores: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """The relevances at the best scores, then the best relevances, and last whether any is relevant."""
+        # Compared in y's own dtype, a float32 relevance of 0.7 reaches a threshold of 0.7.
+        is_relevant, depth = y >= self.relevance_threshold, min(self.top_k[-1], y.shape[1])
+        relevance = (y.double() if y.dtype == torch.int64 else y).where(is_relevant, 0)
+        order = torch.cat(
+            [order_of_best(scores, depth), order_of_best(relevance, depth, breaks_ties=False)], 1
+        )
+        has_any = mask_of(lambda mask: mask.any(1), is_relevant)
+        return torch.cat([relevance.gather(1, order), has_any[:, None]], 1)
 
     def _dcg(self, relevance: torch.Tensor) -> torch.Tensor:
         """A column for each k, from the relevances in their ranked order."""
         # torch's pow and exp2 round differently at the end of a batch.
         gains = (relevance * math.log(2)).expm1() if self.gain_function == "exp_rank" else relevance
         places = torch.arange(2, gains.shape[1] + 2, dtype=torch.float64, device=gains.device)
-        discounted = gains / places.log2()
-        return torch.stack([sum_each_sample(discounted[:, :k]) for k in self.top_k], dim=1)
+        return sums_up_to(gains / places.log2(), self.top_k)

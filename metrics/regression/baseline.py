@@ -10,6 +10,7 @@ from ..core.inputs import PairBatch
 from ..core.metric import Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN
 from ..exact import Exact, divide, exponential
+from ..kernels.loading import load_if_large
 from ..statistics import Samples, Sum
 from ..statistics.limbs import only_number, sum_by_group
 from ..statistics.weights import weights_of
@@ -31,16 +32,17 @@ class _AgainstTheMean(Metric):
     terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"samples": Samples(batch.y, batch.error)}
+        return {"samples": Samples(batch.y, batch.error, ordered=False)}
 
     def _ratios(self, total: Totals) -> torch.Tensor:
         y, error = total.samples
+        load_if_large(len(y))
         mean = _mean(y, total)
         deviation = y - float(mean)
         if isinstance(mean, Fraction):
             # What rounding took from the mean matters to targets that are close to it.
             deviation -= float(mean - Fraction(float(mean)))
-        return relative(error, deviation).abs()
+        return relative(error, deviation).abs_()
 
 
 class MedianRelativeAbsoluteError(_AgainstTheMean):

@@ -1,5 +1,6 @@
 """Medians of errors. They keep one float64 for each sample."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,21 @@ from .relative import relative
 
 
 def median(values: torch.Tensor, weights: np.ndarray | None = None) -> float:
-    """Of an even number of values it is the mean of the middle two, where torch's is the lower one.
-
-    With weights, the values must be sorted.
-    """
+    """Of an even number of values it is the mean of the middle two, where torch's is the lower one."""
+    numbers = values.numpy()
     if weights is not None:
-        up_to = in_whole_numbers(weights)[0].cumsum()
+        order = numbers.argsort()
+        up_to = in_whole_numbers(weights[order])[0].cumsum()
         middle = int(np.searchsorted(2 * up_to, up_to[-1]))
-        values = values[middle : middle + 1 + (2 * up_to[middle] == up_to[-1])]
-    with np.errstate(over="ignore"):
-        return float(np.median(values.numpy()))
+        numbers = numbers[order[middle : middle + 1 + (2 * up_to[middle] == up_to[-1])]]
+    # NumPy's own median partitions at three places, and only a partition at one is vectorised.
+    half = len(numbers) // 2
+    numbers = np.partition(numbers, half)
+    if np.isnan(numbers[half:].max()):
+        return math.nan
+    return (
+        float(numbers[half]) if len(numbers) % 2 else (float(numbers[:half].max()) + float(numbers[half])) / 2
+    )
 
 
 class MedianAbsoluteError(Metric):
@@ -41,7 +47,7 @@ class MedianAbsoluteError(Metric):
     compute_fn = COMPUTE_FN
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"errors": Samples(batch.error.abs())}
+        return {"errors": Samples(batch.error.abs(), ordered=False)}
 
     def formula(self, total: Totals) -> Any:
         return median(total.errors[0], weights_of(total.errors))
@@ -62,7 +68,7 @@ class MedianAbsolutePercentageError(Metric):
     compute_fn = COMPUTE_FN
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"ratios": Samples(relative(batch.error, batch.y).abs())}
+        return {"ratios": Samples(relative(batch.error, batch.y).abs_(), ordered=False)}
 
     def formula(self, total: Totals) -> Any:
         return 100 * median(*total.ratios)

@@ -11,10 +11,11 @@ from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN
-from ..exact import divide
+from ..exact import Exact, divide
 from ..statistics import Samples, Sum
 from .inputs import Scalars
 from .moments import correlation
+from .sorting import inversions, order_and_ties
 
 
 class _RankCorrelation(Metric):
@@ -35,7 +36,7 @@ class _RankCorrelation(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"samples": Samples(batch.y_pred, batch.y)}
+        return {"samples": Samples(batch.y_pred, batch.y, ordered=False)}
 
 
 class SpearmanRankCorrelation(_RankCorrelation):
@@ -51,7 +52,7 @@ class SpearmanRankCorrelation(_RankCorrelation):
 
     def formula(self, total: Totals) -> Any:
         a, b = map(_centred_ranks, total.samples)
-        return correlation(Sum(a * b).total(), Sum(a * a).total() * Sum(b * b).total())
+        return correlation(_dot(a, b), _dot(a, a) * _dot(b, b))
 
 
 class KendallRankCorrelation(_RankCorrelation):
@@ -83,10 +84,14 @@ class KendallRankCorrelation(_RankCorrelation):
         super().__init__(output_transform, check_compute_fn, device, skip_unrolling, group=group)
 
     def formula(self, total: Totals) -> Any:
-        (a, ties_a), (b, ties_b) = map(_levels, total.samples)
-        cells, ties_both = np.unique(a * len(ties_b) + b, return_counts=True)
+        (order_a, ties_a), (order_b, ties_b) = (order_and_ties(each.numpy()) for each in total.samples)
         # Once the samples are sorted by a and then by b, each inversion of b is a discordant pair.
-        discordant = _inversions(np.repeat(cells % len(ties_b), ties_both))
+        b, ties_both = _spread(np.arange(len(ties_b)), order_b, ties_b)[order_a], ties_a
+        if len(ties_a) < len(b):
+            a = np.repeat(np.arange(len(ties_a)) * len(ties_b), ties_a)
+            cells, ties_both = np.unique(a + b, return_counts=True)
+            b = np.repeat(cells, ties_both) - a
+        discordant = inversions(b)
         differ_a, differ_b, differ_any = map(_pairs_that_differ, (ties_a, ties_b, ties_both))
         surplus = differ_a + differ_b - differ_any - 2 * discordant
         if self._variant == "b":
@@ -95,34 +100,23 @@ class KendallRankCorrelation(_RankCorrelation):
         return divide(2 * levels * surplus, total.count**2 * (levels - 1))
 
 
-def _levels(values: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each value's place among the distinct values, and how many values each place has."""
-    _, places, ties = np.unique(values.numpy(), return_inverse=True, return_counts=True)
-    return places, ties
+def _spread(levels: np.ndarray, order: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    """From a number for each distinct value to one for each sample."""
+    spread = np.empty(len(order), np.int64)
+    spread[order] = levels if len(levels) == len(order) else np.repeat(levels, ties)
+    return spread
 
 
-def _centred_ranks(values: torch.Tensor) -> torch.Tensor:
+def _centred_ranks(values: torch.Tensor) -> np.ndarray:
     """Twice each rank's distance from the mean rank, which is a whole number even with ties."""
-    places, ties = _levels(values)
-    return torch.from_numpy((2 * ties.cumsum() - ties - len(values))[places]).double()
+    order, ties = order_and_ties(values.numpy())
+    return _spread(2 * ties.cumsum() - ties - len(values), order, ties)
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> Exact:
+    """Of centred ranks, which are smaller than their number."""
+    return int(a @ b) if len(a) ** 3 < 2**63 else Sum(torch.from_numpy(a * b).double()).total()
 
 
 def _pairs_that_differ(ties: np.ndarray) -> int:
     return (int(ties.sum()) ** 2 - int(ties @ ties)) // 2
-
-
-def _inversions(places: np.ndarray) -> int:
-    """Counts the pairs in which the larger number comes first, in one linear pass for each bit.
-
-    A pair is counted at the highest bit in which its numbers differ. Partitioning by each bit in turn
-    keeps numbers that agree in all higher bits next to each other, and in their first order.
-    """
-    inversions = 0
-    for bit in reversed(range(int(places.max()).bit_length())):
-        is_set = (places >> bit & 1).astype(bool)
-        set_before = is_set.cumsum() - is_set
-        starts_run = np.diff(places >> bit + 1, prepend=-1) != 0
-        set_before -= np.maximum.accumulate(set_before * starts_run)
-        inversions += int(set_before[~is_set].sum())
-        places = np.concatenate([places[~is_set], places[is_set]])
-    return inversions

@@ -30,7 +30,7 @@ def mask_of(condition: Callable[..., Any], *tensors: torch.Tensor) -> torch.Tens
 
 
 def count_by_column(mask: np.ndarray) -> np.ndarray:
-    """``mask.sum(0)``. Bytes are added many at a time, so they are widened only before they could overflow."""
+    """``mask.sum(0)``. Bytes add up quickly, so they are widened only before they could overflow."""
     width = math.prod(mask.shape[1:])
     if width == 1:
         return np.full(mask.shape[1:], np.count_nonzero(mask), np.int64)
