@@ -49,6 +49,8 @@ test-gpu:
 
 bench:
 	$(DEV)/python benchmarks/speed $(ARGS)
+	$(DEV)/python benchmarks/speed/pauses.py
+	$(DEV)/python benchmarks/speed/memory.py
 	$(DEV)/python benchmarks/analysis.py
 	$(DEV)/python benchmarks/growth.py
 	$(DEV)/python benchmarks/scale.py

@@ -48,13 +48,13 @@ def print_findings(timed):
         for use in row.uses[1:]
         if use.unlike
     ]
-    _print_list("Notes", dict.fromkeys(notes))
-    _print_list("A peer wins", [f"{row}: {ours:.2f}, to {peer}" for row, ours, peer in raced if ours < 1])
-    _print_list(
+    print_list("Notes", dict.fromkeys(notes))
+    print_list("A peer wins", [f"{row}: {ours:.2f}, to {peer}" for row, ours, peer in raced if ours < 1])
+    print_list(
         "Under the floor",
         [f"{row}: {ours:.2f}, for {row.floor}" for row, ours, _ in raced if ours < row.floor],
     )
 
 
-def _print_list(title, items):
+def print_list(title, items):
     print(f"\n{title}:\n\n" + "\n".join(f"- {item}" for item in items) if items else f"\n{title}: none.")

@@ -1,6 +1,7 @@
 """All rows, and the check that no exported metric lacks one."""
 
 import inspect
+import warnings
 
 from families import classification, composites, curves, general, ranking, regression, text, vectors
 from ignite.metrics import MetricUsage
@@ -12,11 +13,14 @@ FAMILIES = classification, curves, regression, vectors, text, ranking, general, 
 
 
 def all_rows(device):
-    return [row for family in FAMILIES for row in family.rows(device)]
+    with warnings.catch_warnings():
+        # torchmetrics tells of each metric that keeps its samples.
+        warnings.simplefilter("ignore", UserWarning)
+        return [row for family in FAMILIES for row in family.rows(device)]
 
 
-def row_named(title, device="cpu"):
-    return next(row for family in FAMILIES for row in family.rows(device) if str(row) == title)
+def row_named(title):
+    return next(row for family in FAMILIES for row in family.rows("cpu") if str(row) == title)
 
 
 def exported_metrics():
