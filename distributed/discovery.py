@@ -71,6 +71,13 @@ def channel_of(group: GroupLike) -> Channel:
     return resolve(group)._channel
 
 
+def is_alone(group: GroupLike) -> bool:
+    """Whether it has one rank. Quick enough for every step, but it does not warn as `world` does."""
+    if group is None:
+        return (backend := running_backend()) is None or backend.size == 1
+    return is_local(group) or resolve(group).size == 1
+
+
 def job_ranks_of(group: GroupLike) -> Sequence[int]:
     return channel_of(group).backend.job_ranks
 

@@ -38,7 +38,9 @@ OF_IGNITE_AND_TORCH = OF_THE_ENGINE | {
         _state_dict_all_req_keys _state_dict_per_rank""",
     "an EpochMetric": "_result",
     "torch": """_C._DisableAutocast _C._current_graph_task_id _C.PyTorchFileReader
-        _C.PyTorchFileWriter serialization._save
+        _C.PyTorchFileWriter serialization._save _C._InferenceMode _C._set_grad_enabled
+        _C._dynamo.eval_frame._FrameAction _C._dynamo.eval_frame._FrameExecStrategy
+        _C._dynamo.eval_frame.set_code_exec_strategy
         autograd.Variable._execution_engine.queue_callback""",
     "torch.distributed": """Reducer._autograd_hook Reducer._rebuild_buckets distributed_c10d._world.pg_map
         ProcessGroup._get_backend ProcessGroup._get_sequence_number_for_group

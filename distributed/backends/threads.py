@@ -13,7 +13,12 @@ import torch
 from .base import Backend, Launcher, Pending
 from .board import MemoryBoard
 
-_this_thread = threading.local()
+
+class _ThisThread(threading.local):
+    backend: Backend | None = None
+
+
+_this_thread = _ThisThread()
 
 
 @dataclass
@@ -71,7 +76,7 @@ class ThreadsBackend(Backend):
 
 
 def current() -> Backend | None:
-    return getattr(_this_thread, "backend", None)
+    return _this_thread.backend
 
 
 def new_world(size: int) -> list[Callable[[], None]]:

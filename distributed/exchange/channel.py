@@ -75,8 +75,24 @@ class Channel:
         with self._exchanging(tag) as waiting:
             payload = wire.join([encoded, *offer.parts(self._room - len(encoded))])
             parts = [wire.split(each) for each in self._gather_payloads(waiting, tag, payload, True)]
-            sums, agreed = add_offers(tag, offer, [each[1:] for each in parts], partial(self._add, waiting))
+            if all(len(each) > 1 for each in parts):
+                offers = [each[1:] for each in parts]
+                sums, agreed = add_offers(tag, offer, offers, partial(self._add, waiting))
+            else:
+                sums = agreed = None
+        if sums is None or agreed is None:
+            # Some ranks have tried the short cut, and now come to the merge.
+            return self.merge(tag, tables, value, facts)
         return sums, self._decode([each[0] for each in parts]), agreed
+
+    def short_cut(self, tag: str, data: bytes) -> list[memoryview] | None:
+        """In place of the `merge` with that tag: every rank's bytes, if all of them come this way.
+
+        Otherwise it returns None, and the rank must go on to that merge, in which the others wait for it.
+        """
+        with self._exchanging(tag) as waiting:
+            parts = [*map(wire.split, self._gather_payloads(waiting, tag, wire.join([data]), True))]
+        return [each[0] for each in parts] if all(len(each) == 1 for each in parts) else None
 
     @contextmanager
     def guard(self, doing: str) -> Iterator[None]:

@@ -15,17 +15,26 @@ from ...distributed.discovery import GroupLike
 from ...distributed.errors import describe_error
 from ..kernels.loading import load_if_large
 from ..statistics import Statistic
+from ..transfers import to_device
 from .inputs import Inputs
-from .overrides import terms_can_wait
+from .numbers import NumberInputs, Numbers, columns_of
+from .overrides import overrides, terms_can_wait
 from .own_samples import NOTHING, own_samples
 from .state import State
 
 _MOST_BATCHES = 256
+_MOST_ROWS_OF_NUMBERS = 4096
 _MOST_BYTES = 1 << 20
+# On the host, holding a batch costs two copies of it, which a fold that so few share does not repay.
+_FEWEST_BATCHES = 4
 WITHOUT_FLOAT64 = ("xla", "mps")
 # Folding means a transfer to the host there, so it should be rare even for large batches.
 _MOST_BYTES_WITHOUT_FLOAT64 = 1 << 28
+_HOST = torch.device("cpu")
+_PLAIN = (torch.Tensor, float, int)
 _form_of = attrgetter("shape", "dtype", "device")
+
+Unpacked = Numbers | tuple[torch.Tensor, ...]
 
 
 class Reader(Protocol):
@@ -48,41 +57,49 @@ class Feed:
 
     def __init__(self, inputs: Inputs, readers: list[Reader]) -> None:
         self._inputs, self._readers = inputs, readers
-        self._held: list[Sequence[torch.Tensor]] = []
+        # A user's terms get the dtypes that were given.
+        is_light = isinstance(inputs, NumberInputs) and not any(overrides(type(r), "terms") for r in readers)
+        self._unpack: Callable[[Any], Any] = inputs.unpack_lightly if is_light else inputs.unpack
+        self._held: list[Any] = []
         self._form: list[Any] | None = None
+        # What batches must have in common to be concatenated.
+        self._form_of_rows: list[Any] = []
         self._capacity = 0
         self._can_wait = True
         self._layout = ""
 
-    def accept(self, output: Any) -> tuple[torch.Tensor, ...]:
+    def accept(self, output: Any) -> Unpacked:
         """Raises for a bad batch, before anything has changed."""
-        is_pair = type(output) is tuple and len(output) == 2
-        if is_pair and type(output[0]) is type(output[1]) is torch.Tensor and not current_repeats().is_here:
+        if type(output) is tuple and len(output) == 2:
+            is_plain = type(output[0]) is torch.Tensor and type(output[1]) in _PLAIN
+        else:
+            is_plain = type(output) in _PLAIN
+        if is_plain and not current_repeats().is_here:
             own = output
         else:
             own = own_samples(output, self._readers[0]._group, self._inputs._has_rows)
-        tensors = () if own is NOTHING else self._inputs.unpack(own)
-        if [*map(_form_of, tensors)] != self._form:
-            self._adapt_to(tensors)
+        batch = () if own is NOTHING else self._unpack(own)
+        if (form := [*map(type if type(batch) is Numbers else _form_of, batch)]) != self._form:
+            tensors = columns_of([batch]) if type(batch) is Numbers else batch
+            self._adapt_to(tensors, form, are_numbers=tensors is not batch)
             # A DTensor's samples count once in any group.
             if own is output and self._capacity:
                 for reader in self._readers:
                     reader._rank_state.note_first(tensors, reader._group)
-        return tensors
+        return batch
 
-    def push(self, tensors: tuple[torch.Tensor, ...]) -> None:
+    def push(self, batch: Any) -> None:
         if not self._capacity:
             return
-        if not self._held:
+        if not (held := self._held):
             for reader in self._readers:
                 reader._rank_state.expect_from(self, self._layout)
-        # A batch that is folded at once needs no copy.
-        is_last = len(self._held) + 1 >= self._capacity
-        self._held.append(
-            tensors if is_last else [(t.detach() if t.requires_grad else t).clone() for t in tensors]
-        )
-        if is_last:
+        if len(held) + 1 >= self._capacity:
+            # A batch that is folded at once needs no copy.
+            held.append(batch)
             self.fold_held()
+        else:
+            held.append(batch if type(batch) is Numbers else [*map(_copy_of, batch)])
 
     def fold_held(self) -> None:
         if self._held:
@@ -104,8 +121,7 @@ class Feed:
     def discard(self) -> None:
         self._held, self._form = [], None
 
-    def _adapt_to(self, tensors: tuple[torch.Tensor, ...]) -> None:
-        form = [*map(_form_of, tensors)]
+    def _adapt_to(self, tensors: Sequence[torch.Tensor], form: list[Any], are_numbers: bool) -> None:
         if not any(map(len, tensors)):
             # An empty batch adds nothing, and need not even have the right shape.
             self.release()
@@ -119,35 +135,38 @@ class Feed:
         layout = self._inputs.check(*tensors)
         for reader in self._readers:
             # A member's own inputs may accept less than those it shares.
-            reader.inputs.check(*tensors)
+            if reader.inputs is not self._inputs:
+                reader.inputs.check(*tensors)
             reader._check_layout(layout)
 
         if self._form is None:
             self._can_wait = all(map(terms_can_wait, self._readers))
-        if self._form is None or _without_rows(form) != _without_rows(self._form):
+        form_of_rows = form if are_numbers else [(shape[1:], dtype, device) for shape, dtype, device in form]
+        if self._form is None or form_of_rows != self._form_of_rows:
             self.fold_held()
-        on_host = tensors[0].device.type in WITHOUT_FLOAT64
-        room = _MOST_BYTES_WITHOUT_FLOAT64 if on_host else _MOST_BYTES
-        if on_host or tensors[0].is_cpu:
-            load_if_large(sum(tensor.numel() for tensor in tensors))
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        capacity = min(max(room // max(size, 1), 1), _MOST_BATCHES if self._can_wait else 1)
+        if tensors[0].is_cpu or tensors[0].device.type in WITHOUT_FLOAT64:
+            load_if_large(sum(map(torch.Tensor.numel, tensors)))
+        capacity = _MOST_ROWS_OF_NUMBERS if are_numbers else _batches_to_hold(tensors)
         # Batches of several sizes may be held together, so the largest of them sets the limit.
-        self._capacity = min(capacity, self._capacity) if self._held else capacity
-        self._form, self._layout = form, layout
+        self._capacity = min(capacity, self._capacity if self._held else capacity) if self._can_wait else 1
+        self._form, self._form_of_rows, self._layout = form, form_of_rows, layout
 
     def _fold(self, batches: list[Any]) -> None:
-        device = batches[0][0].device
-        if device.type in WITHOUT_FLOAT64:
-            device = torch.device("cpu")
+        if type(batches[0]) is Numbers:
+            batches = [columns_of(batches)]
+        device = _HOST if batches[0][0].is_cpu else batches[0][0].device
+        if device is not _HOST and device.type in WITHOUT_FLOAT64:
+            device = _HOST
             batches = [[tensor.cpu() for tensor in tensors] for tensors in batches]
         # State is made and changed in inference mode alone, whatever mode the caller is in.
-        with torch.inference_mode(), torch._C._DisableAutocast():
-            columns = map(_concatenated, zip(*batches, strict=True))
-            batch = self._inputs.read(*(column.to(device, non_blocking=column.is_cpu) for column in columns))
+        with torch._C._InferenceMode(True), torch._C._DisableAutocast():
+            columns = batches[0] if len(batches) == 1 else map(torch.cat, zip(*batches, strict=True))
+            batch = self._inputs.read(*[c if c.device == device else to_device(c, device) for c in columns])
             for reader in self._readers:
+                # First, since they may find out what saves the common terms a pass over the batch.
+                terms = reader.terms(batch)
                 common = batch.common_terms if reader._takes_common_terms else {}
-                reader._rank_state.add({**common, **reader.terms(batch)})
+                reader._rank_state.add({**common, **terms}, is_on_host=device is _HOST)
 
 
 def fold_before_setattr(cls: Any) -> None:
@@ -169,9 +188,15 @@ def add_to_all(outputs: Iterable[tuple[Feed, Any]], update_others: Callable[[], 
         feed.push(tensors)
 
 
-def _concatenated(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.detach() if tensor.requires_grad else tensor).clone()
 
 
-def _without_rows(form: list[Any]) -> list[Any]:
-    return [(shape[1:], dtype, device) for shape, dtype, device in form]
+def _batches_to_hold(tensors: Sequence[torch.Tensor]) -> int:
+    size = max(sum(tensor.nbytes for tensor in tensors), 1)
+    if tensors[0].is_cpu:
+        count = _MOST_BYTES // size if size * _FEWEST_BATCHES <= _MOST_BYTES else 1
+    else:
+        is_folded_on_host = tensors[0].device.type in WITHOUT_FLOAT64
+        count = (_MOST_BYTES_WITHOUT_FLOAT64 if is_folded_on_host else _MOST_BYTES) // size
+    return min(max(count, 1), _MOST_BATCHES)

@@ -19,6 +19,7 @@ from ...distributed.data.coverage import warn_if_padded
 from ...distributed.discovery import GroupLike, channel_of
 from .identity import Identity
 from .ignite_style import is_decorated
+from .modes import keep_from_compiler, without_grad
 from .overrides import is_users, overrides
 from .saving import IGNITE_KEY, VERSION_KEY
 from .state import State
@@ -80,6 +81,10 @@ class EngineMetric(IgniteMetric):
             self._device = device
             self.reset()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        keep_from_compiler(cls)
+
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = EpochWise()) -> None:  # noqa: B008
         """Writes the result to ``engine.state.metrics[name]``, by default at the end of each epoch."""
         self._stop_matching_by_line()
@@ -97,8 +102,7 @@ class EngineMetric(IgniteMetric):
         elif self._is_in_ignites_style():
             super().iteration_completed(engine)
         else:
-            with torch.no_grad():
-                self._take(engine.state.output)
+            without_grad(self._take, engine.state.output)
 
     def completed(self, engine: Engine, name: str) -> None:
         self._metric_identity.attached_as = name
@@ -127,9 +131,8 @@ class EngineMetric(IgniteMetric):
 
     def _take(self, output: Any) -> None:
         if self._output_transform is not identity:
-            with torch.no_grad():
-                output = self._output_transform(output)
-        if type(output) is tuple and output and type(output[0]) is torch.Tensor:
+            output = without_grad(self._output_transform, output)
+        if type(output[0] if type(output) is tuple and output else output) in (torch.Tensor, float, int):
             self.update(output)
         else:
             for part in self._parts_of(output):
@@ -198,6 +201,9 @@ class EngineMetric(IgniteMetric):
         if attr.startswith("_") or not callable(getattr(torch.Tensor, attr, None)):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {attr!r}")
         return partial(_derived, partial(_call_method, attr), self)
+
+
+keep_from_compiler(EngineMetric)
 
 
 def _is_list_of_tensors(value: Any) -> bool:

@@ -14,6 +14,7 @@ from .composite import Composite, common_group, reads_columns, takes_a_feed
 from .feed import Feed, add_to_all
 from .metric import Metric
 from .metrics_lambda import MetricsLambda
+from .modes import without_grad
 from .overrides import overrides
 from .partial_results import or_missing
 from .tensors import as_tensor
@@ -75,8 +76,7 @@ class MetricGroup(Composite):
     def _update_with(self, output: Any, unshared: Sequence[IgniteMetric]) -> None:
         def update_unshared() -> None:
             for member in unshared:
-                with torch.no_grad():
-                    member.update(member._output_transform(output))
+                without_grad(member.update, _transformed(member._output_transform, output))
 
         add_to_all(
             [(feed, _transformed(transform, output)) for transform, feed in self._shared], update_unshared
@@ -147,7 +147,4 @@ def _expects_single_samples(metric: IgniteMetric, lists: Any) -> bool:
 
 
 def _transformed(transform: Callable[..., Any], output: Any) -> Any:
-    if transform is identity:
-        return output
-    with torch.no_grad():
-        return transform(output)
+    return output if transform is identity else without_grad(transform, output)

@@ -11,10 +11,17 @@ from ...common.nested import map_tensors
 from ...distributed.data.shares import mark_of, warn_if_counted_again
 from ...distributed.discovery import GroupLike
 from ...distributed.exchange.channel import Channel
-from ..statistics import Statistic
+from ..statistics import Statistic, Sum
 from ..statistics.base import Additive
 from ..statistics.flags import Flag, Report
 from ..statistics.keys import key_of, kind_of, name_of
+from ..transfers import read_together
+from .overrides import is_ours
+
+Running = dict[tuple[str, type[Statistic]], Any]
+"""What each statistic's ``add_to`` last returned, by its name and kind."""
+
+_STATISTICS = Statistic.__module__.removesuffix("base")
 
 
 @dataclass
@@ -92,6 +99,7 @@ class State:
     """
 
     mark: str | None = None
+    _is_on_host = True
 
     def __init__(self, restored: Snapshot | None = None, carried: Snapshot | None = None) -> None:
         self.restored, self.carried = restored, carried
@@ -102,7 +110,11 @@ class State:
         self.saw_nan = False
         self.awaits_compute: bool | None = None
         self.reset_by: int | None = None
-        self._running: dict[tuple[str, type[Statistic]], Any] = {}
+        self._running: Running = {}
+
+    @property
+    def is_blank(self) -> bool:
+        return self.layout is None and self.restored is None and self.carried is None and self.merged is None
 
     def check_layout(self, layout: str | None, metric: str, source: str = "this batch") -> None:
         if layout is not None and self.layout not in (None, layout):
@@ -116,12 +128,14 @@ class State:
         if not self.awaits_compute and self.mark is None and self.reset_by is None:
             self.mark = mark_of(inputs, group)
 
-    def add(self, terms: Mapping[str, Statistic]) -> None:
+    def add(self, terms: Mapping[str, Statistic], is_on_host: bool = True) -> None:
         for name, statistic in terms.items():
             if not isinstance(statistic, Statistic):
                 raise TypeError(
                     f"terms must give statistics such as Sum(...), got {type(statistic)} for {name!r}"
                 )
+        self._is_on_host &= is_on_host
+        Sum.total_together(terms.values())
         for name, statistic in terms.items():
             key = (name, type(statistic))
             self._running[key] = statistic.add_to(self._running.get(key))
@@ -133,17 +147,7 @@ class State:
 
     def snapshot(self, with_restored: bool) -> Snapshot:
         """All that it has seen, in the order of arrival."""
-        for feed in self.feeds:
-            feed.fold_held()
-        if self.loss is not None:
-            raise RuntimeError(f"{self.loss}. It has no result until it is reset.")
-        snapshot = Snapshot(self.layout)
-        for (name, kind), running in self._running.items():
-            if (part := kind.export(running)) is not None:
-                snapshot.add(name, kind, part)
-        for earlier in (self.carried, self.restored if with_restored else None):
-            snapshot = earlier.plus(snapshot) if earlier else snapshot
-        return snapshot
+        return snapshots_of([self], with_restored)[0]
 
     def plus(self, other: "State", shares_restored: bool) -> "State":
         """A new state with the samples of both. What the other loaded may be this rank's alone."""
@@ -160,21 +164,56 @@ class State:
         self.release_feeds()
         return {**vars(self), "feeds": {}}
 
+    def _take_in_held(self) -> None:
+        for feed in self.feeds:
+            feed.fold_held()
+        if self.loss is not None:
+            raise RuntimeError(f"{self.loss}. It has no result until it is reset.")
+
+    def _exported(self, running: Running, with_restored: bool) -> Snapshot:
+        snapshot = Snapshot(self.layout)
+        for (name, kind), state in running.items():
+            if (part := kind.export(state)) is not None:
+                snapshot.add(name, kind, part)
+        for earlier in (self.carried, self.restored if with_restored else None):
+            snapshot = earlier.plus(snapshot) if earlier else snapshot
+        return snapshot
+
+    def _needs_no_copy(self) -> bool:
+        """Whether a formula may have what it exports. A user's statistic may export the state itself."""
+        is_new = self.restored is None and self.carried is None
+        return is_new and all(kind.__module__.startswith(_STATISTICS) for _, kind in self._running)
+
+
+def snapshots_of(states: Sequence[State], with_restored: bool) -> list[Snapshot]:
+    """With one read from the device for all of them."""
+    for state in states:
+        state._take_in_held()
+    running = [state._running for state in states]
+    if not all(state._is_on_host for state in states):
+        # A user's statistic gets its state where it left it.
+        ours = [{key: each for key, each in own.items() if is_ours(key[1].__module__)} for own in running]
+        running = [own | read for own, read in zip(running, read_together(ours), strict=True)]
+    return [state._exported(own, with_restored) for state, own in zip(states, running, strict=True)]
+
 
 def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channel: Channel) -> list[Snapshot]:
     """Merges each of the states over all ranks, in one exchange."""
+    with channel.guard(tag):
+        snapshots = snapshots_of(states, with_restored=channel.rank == 0)
+    if channel.size == 1 and all(state._needs_no_copy() for state in states):
+        return [*map(_merged_alone, snapshots)]
+
     tables, gathered, facts = {}, {}, {}
     subjects = [f"the inputs of {name}{f' ({i + 1})' if i else ''}" for i, name in enumerate(names)]
-    with channel.guard(tag):
-        for index, state in enumerate(states):
-            own = state.snapshot(with_restored=channel.rank == 0)
-            tables |= {f"{index}/{key}": table for key, table in own.tables.items()}
-            if own.gathered:
-                gathered[index] = own.gathered
-            if own.layout is not None:
-                facts[subjects[index]] = own.layout
-            if state.mark is not None:
-                gathered[f"mark {index}"] = state.mark
+    for index, (state, own) in enumerate(zip(states, snapshots, strict=True)):
+        tables |= {f"{index}/{key}": table for key, table in own.tables.items()}
+        if own.gathered:
+            gathered[index] = own.gathered
+        if own.layout is not None:
+            facts[subjects[index]] = own.layout
+        if state.mark is not None:
+            gathered[f"mark {index}"] = state.mark
     restored = [int(state.restored.tables.get("count:Count", 0)) if state.restored else 0 for state in states]
     facts["the number of samples in the loaded state"] = ", ".join(map(str, restored))
 
@@ -191,6 +230,14 @@ def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channe
             for key in (key for key in snapshot.gathered if issubclass(kind_of(key), Flag)):
                 snapshot.reports[key] = {rank: part[key] for rank, part in enumerate(parts) if key in part}
     return merged
+
+
+def _merged_alone(own: Snapshot) -> Snapshot:
+    """What the exchange gives on one rank, without turning the state into bytes and back."""
+    # An exported table may be the running one.
+    tables = {key: np.array(table, np.int64) for key, table in own.tables.items()}
+    reports = {key: {0: part} for key, part in own.gathered.items() if issubclass(kind_of(key), Flag)}
+    return Snapshot(own.layout, tables, own.gathered, reports)
 
 
 def _merge_gathered(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

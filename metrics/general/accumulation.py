@@ -1,5 +1,6 @@
 """Averages and totals of plain values."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,27 +9,34 @@ import torch
 from ignite.exceptions import NotComputableError
 
 from ...common.arguments import check_callable, identity
+from ...distributed.data.repeats import current_repeats
 from ...distributed.discovery import GroupLike, channel_of
 from ..core.feed import WITHOUT_FLOAT64
 from ..core.ignite_style import value_of
-from ..core.inputs import Batch, Inputs
+from ..core.inputs import Batch
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.numbers import EXACT_INTEGERS, NumberInputs, Numbers, as_float
+from ..core.overrides import overrides
 from ..core.own_samples import NOTHING, own_samples
 from ..core.saving import is_ignites, is_one_ranks
 from ..core.settings import own_total
 from ..core.state import State
 from ..core.tensors import rows_with_nan
 from ..statistics import Count, Sum, Suspect
+from ..transfers import to_device
 from .means import as_value, quotients, shape_in_words
 
 
 @dataclass(frozen=True)
-class _Values(Inputs):
+class _Values(NumberInputs):
     """A number or a vector is one sample. A tensor of more dimensions has one in each row."""
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         values = as_value(output, "The output")
         return (values if values.ndim > 1 or not values.numel() else values[None],)
+
+    def unpack_lightly(self, output: Any) -> Numbers | tuple[torch.Tensor, ...]:
+        return self.unpack(output) if (number := as_float(output)) is None else Numbers((number,))
 
     def check(self, *tensors: torch.Tensor) -> str:
         if not tensors[0].numel():
@@ -130,22 +138,28 @@ class VariableAccumulation(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def update(self, output: Any) -> None:
+        state, kind = self._rank_state, type(output)
+        is_number = kind is float or (kind is int and abs(output) <= EXACT_INTEGERS)
+        if (is_number or kind is torch.Tensor) and state.awaits_compute and not current_repeats().is_here:
+            value = output
         # op need not treat rows apart.
-        if (own := own_samples(output, self._group, has_rows=lambda _: False)) is NOTHING:
+        elif (own := own_samples(output, self._group, has_rows=lambda _: False)) is NOTHING:
             return
-        value = as_value(own, "The output").detach()
-        if not value.numel():
-            return
-        if own is output:
-            self._rank_state.note_first(value, self._group)
-        if not isinstance(output, int | float):
-            device = "cpu" if value.device.type in WITHOUT_FLOAT64 else value.device
-            output = value.to(device).to(torch.float64, copy=True)
-            if isinstance(self.accumulator, torch.Tensor):
-                self.accumulator = self.accumulator.to(device)
-        self.accumulator = as_value(self._op(self.accumulator, output), "The result of op", advice="")
-        self.num_examples += len(value) if value.ndim > 1 else 1
-        self._rank_state.awaits_compute = True
+        else:
+            value, is_number = as_value(own, "The output"), isinstance(output, int | float)
+            if own is output and value.numel():
+                state.note_first(value.detach(), self._group)
+        rows = 1
+        if not is_number:
+            if not value.numel():
+                return
+            output = self._as_operand(value.detach() if value.requires_grad else value)
+            rows = value.shape[0] if value.ndim > 1 else 1
+        if type(result := self._op(self.accumulator, output)) is not torch.Tensor:
+            result = as_value(result, "The result of op", advice="")
+        self.accumulator = result
+        self.num_examples += rows
+        state.awaits_compute = True
 
     def terms(self, batch: Batch) -> Terms:
         return {"accumulators": Sum(*batch.tensors), "count": Count(value_of(self, "num_examples"))}
@@ -154,6 +168,8 @@ class VariableAccumulation(Metric):
         return quotients(total.accumulators, 1), total.count
 
     def compute(self) -> Any:
+        if self._is_only_term():
+            return self._own_result()
         try:
             return super().compute()
         except NotComputableError:
@@ -164,6 +180,31 @@ class VariableAccumulation(Metric):
         # op must see the saved total to go on from it, and it must count once.
         if channel_of(self._group).rank != 0 and not (is_one_ranks(state_dict) or is_ignites(state_dict)):
             self._start_from(State())
+
+    def _as_operand(self, value: torch.Tensor) -> torch.Tensor:
+        """A float64 copy, beside the accumulator. Whichever is on the host goes to the other."""
+        accumulator = self.accumulator
+        if not value.is_cpu and value.device.type in WITHOUT_FLOAT64:
+            value = value.cpu()
+        if isinstance(accumulator, torch.Tensor) and not (value.is_cpu and accumulator.is_cpu):
+            if value.is_cpu:
+                value = to_device(value, accumulator.device)
+            else:
+                self.accumulator = to_device(accumulator, value.device)
+        return value.clone() if value.dtype is torch.float64 else value.double()
+
+    def _is_only_term(self) -> bool:
+        """Whether the sum over the ranks is one of this rank's accumulator alone."""
+        if overrides(type(self), "terms") or overrides(type(self), "formula") or self._rank_state.merged:
+            return False
+        return type(self.num_examples) is int and self.num_examples > 0 and channel_of(self._group).size == 1
+
+    def _own_result(self) -> tuple[torch.Tensor, int]:
+        accumulator = as_value(self.accumulator, "accumulator", advice="").detach().cpu()
+        self._rank_state.awaits_compute, self.num_samples = False, self.num_examples
+        # An exact sum has only one zero and one NaN.
+        total = (accumulator.double() + 0.0).nan_to_num_(math.nan, math.inf, -math.inf)
+        return total.to(self._device), self.num_examples
 
     def _start_from(self, state: State) -> None:
         saved = state.snapshot(with_restored=True).values()

@@ -104,6 +104,9 @@ class EpochMetric(Metric):
         self._wants_trial = self._check_compute_fn
 
     def update(self, output: Any) -> None:
+        if not (self._keeps_order or self._wants_trial):
+            super().update(output)
+            return
         if (output := own_samples(output, self._group, self.inputs._has_rows)) is NOTHING:
             return
         if self._keeps_order:

@@ -9,8 +9,12 @@ from ignite.engine import Engine, Events
 from ignite.engine.events import CallableEventWithFilter
 from ignite.metrics import MetricUsage
 
+from ...distributed.data.repeats import current_repeats
+from ...distributed.discovery import channel_of
 from ..core.inputs import Batch, Inputs
 from ..core.metric import Metric, Terms, Totals
+from ..core.numbers import EXACT_INTEGERS, Numbers, columns_of
+from ..core.overrides import overrides
 from ..core.state import State
 from ..exact import divide
 from ..statistics import Count, Max
@@ -42,7 +46,23 @@ class Frequency(Metric):
     required_output_keys = None
 
     def update(self, output: Any) -> None:
-        super().update((output, perf_counter_ns() - self._started_at))
+        if type(output) is torch.Tensor and output.is_cpu and not (output.ndim or output.is_floating_point()):
+            output = output.item()
+        # Whole numbers add up without rounding, and so need no statistics until ranks merge.
+        if type(output) is int and 0 <= output <= self._room and not current_repeats().is_here:
+            self._room -= output
+            self._updates += 1
+            self._updated_at = perf_counter_ns()
+            self._rank_state.awaits_compute = True
+        else:
+            super().update((output, perf_counter_ns() - self._started_at))
+
+    def compute(self) -> Any:
+        has_only_tally = self._updates and self._rank_state.is_blank and not overrides(type(self), "formula")
+        if not has_only_tally or channel_of(self._group).size > 1:
+            return super().compute()
+        self._rank_state.awaits_compute, self.num_samples = False, self._updates
+        return (EXACT_INTEGERS - self._room) * 10**9 / max(self._updated_at - self._started_at, 1)
 
     def terms(self, batch: Batch) -> Terms:
         items, nanoseconds = batch.tensors
@@ -76,7 +96,19 @@ class Frequency(Metric):
             return MetricUsage(Events.EPOCH_STARTED, event, Events.ITERATION_COMPLETED)
         return super()._check_usage(usage)
 
+    def _own_state(self) -> State:
+        if self._updates:
+            tally = Numbers((EXACT_INTEGERS - self._room, self._updated_at - self._started_at))
+            with torch.inference_mode():
+                terms = self.terms(Batch(*columns_of([tally])))
+                self._rank_state.add({**terms, "count": Count(self._updates)})
+            self._rank_state.layout, self._room, self._updates = "", EXACT_INTEGERS, 0
+        return self._rank_state
+
     def _start_from(self, state: State) -> None:
         super()._start_from(state)
+        # How many more items the tally takes. A user's terms see each update.
+        self._room = -1 if overrides(type(self), "terms") else EXACT_INTEGERS
+        self._updates = self._updated_at = 0
         saved = state.snapshot(with_restored=True).values()
         self._started_at = perf_counter_ns() - int(saved.get("nanoseconds", 0))

@@ -11,8 +11,10 @@ from torch.nn.functional import pad
 from ...common.arguments import check_callable, identity
 from ...distributed.discovery import GroupLike
 from ..core.errors import NoRowsError
-from ..core.inputs import Batch, Inputs
+from ..core.inputs import Batch
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.modes import without_grad
+from ..core.numbers import EXACT_INTEGERS, NumberInputs, Numbers, as_float
 from ..core.tensors import as_tensor, describe, unpack_pair
 from ..exact import divide, sum_each_sample
 from ..statistics import Count, NaNs, Sum
@@ -20,7 +22,7 @@ from .means import as_weight, times_weights, weight_terms
 
 
 @dataclass(frozen=True)
-class _Losses(Inputs):
+class _Losses(NumberInputs):
     """Calls the loss function. Gives the batch's weight, and its mean as (1,) or its losses as (N, K)."""
 
     loss_fn: Callable[..., Any]
@@ -32,12 +34,22 @@ class _Losses(Inputs):
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         loss, y = self._loss_and_targets(output)
+        return (y,) if loss is None else _as_tensors(self._weight(loss, y), loss)
+
+    def unpack_lightly(self, output: Any) -> Numbers | tuple[torch.Tensor, ...]:
+        loss, y = self._loss_and_targets(output)
         if loss is None:
             return (y,)
-        if loss.ndim == 0:
-            return as_weight(self.batch_size(y), loss.device), loss[None]
-        count = loss.numel() if self.batch_size is len else self.batch_size(y)
-        return as_weight(count, loss.device), loss[..., None].flatten(1)
+        weight = self._weight(loss, y)
+        if type(weight) is int and abs(weight) <= EXACT_INTEGERS and (mean := as_float(loss)) is not None:
+            return Numbers((weight, mean))
+        return _as_tensors(weight, loss)
+
+    def _weight(self, loss: torch.Tensor, y: Any) -> Any:
+        if self.batch_size is not len:
+            return self.batch_size(y)
+        # A tensor's len is written in Python.
+        return loss.numel() if loss.ndim else y.shape[0] if type(y) is torch.Tensor and y.ndim else len(y)
 
     def _unpack_rows(self, output: Any) -> tuple[torch.Tensor, ...]:
         """With a weight for each row of losses."""
@@ -57,18 +69,28 @@ class _Losses(Inputs):
         return pad(as_weight(self.batch_size(y), loss.device), (0, len(losses) - 1)), losses
 
     def _loss_and_targets(self, output: Any) -> tuple[torch.Tensor | None, Any]:
-        y_pred, y, kwargs = _arguments(output)
-        if self.stacks_lists and _are_samples(y_pred) and _are_samples(y):
+        y_pred, y, kwargs = (
+            (*output, {}) if type(output) is tuple and len(output) == 2 else _arguments(output)
+        )
+        if (
+            self.stacks_lists
+            and type(y_pred) is not torch.Tensor
+            and _are_samples(y_pred)
+            and _are_samples(y)
+        ):
             y_pred, y = unpack_pair((y_pred, y))
         # Not every loss function takes an empty batch.
-        if isinstance(y, torch.Tensor) and y.shape[:1] == (0,):
+        if isinstance(y, torch.Tensor) and y.ndim and not y.shape[0]:
             return None, y
-        with torch.no_grad():
-            return as_tensor(self.loss_fn(y_pred, y, **kwargs), "The result of loss_fn"), y
+        return as_tensor(without_grad(self.loss_fn, y_pred, y, **kwargs), "The result of loss_fn"), y
 
     def _has_rows(self, tensor: torch.Tensor) -> bool:
         """A mean of some rows is no part of the batch's mean, and ``kwargs`` may be about all of them."""
         return False
+
+
+def _as_tensors(weight: Any, loss: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return as_weight(weight, loss.device), loss[..., None].flatten(1) if loss.ndim else loss[None]
 
 
 def _arguments(output: Any) -> Sequence[Any]:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from ignite.exceptions import NotComputableError
@@ -14,12 +15,14 @@ from ignite.metrics.metric import RunningBatchWise, SingleEpochRunningBatchWise
 
 from ...common.arguments import check_int, check_number
 from ...common.nested import map_leaves, map_tensors
-from ...distributed.discovery import GroupLike
+from ...distributed.discovery import GroupLike, is_alone
 from ..core import results, saving
 from ..core.metric import Device, Metric
+from ..core.modes import without_grad
 from ..core.overrides import overrides
 from ..core.saved_attributes import ignites_state_at
-from .running_sources import OutputMean, Window
+from ..transfers import to_device
+from .running_sources import OutputMean, Window, mean_of
 
 _EVERY_STEP = RunningBatchWise()
 
@@ -73,7 +76,7 @@ class RunningAverage(Metric):
         if src is None:
             if output_transform is None:
                 raise ValueError("RunningAverage needs a metric as src, or an output_transform")
-            src = OutputMean(output_transform, "cpu" if device is None else device, per_sample, group)
+            src = OutputMean(output_transform, per_sample, self._every == 1, group)
         elif not isinstance(src, IgniteMetric):
             raise TypeError(f"src must be a metric or None, got {src!r}")
         elif output_transform is not None or device is not None or per_sample:
@@ -81,8 +84,9 @@ class RunningAverage(Metric):
         if epoch_bound is not None:
             warnings.warn("epoch_bound is deprecated. Give attach a usage instead.", stacklevel=2)
         self._window = Window(src, group)
-        source = self._window.source
-        super().__init__(source._output_transform, source._device, skip_unrolling, group=self._window._group)
+        self._source: Any = src
+        device = src._device if device is None else device
+        super().__init__(src._output_transform, device, skip_unrolling, group=self._window._group)
 
     def reset(self) -> None:
         self._window.reset()
@@ -93,14 +97,17 @@ class RunningAverage(Metric):
     def update(self, output: Any) -> None:
         """One step. The output goes to ``src``, or is None if that has been updated already."""
         if output is not None or self.src is None:
-            self._window.source.update(output)
-        self._step("")
+            self._source.update(output)
+        self._step(None)
         self._rank_state.awaits_compute = True
 
     def compute(self) -> Any:
         """The average, or None before the first value. It needs no other rank."""
         self._rank_state.awaits_compute = False
-        return self._value
+        # The mean of the output is averaged on the host, where the engine's metrics want it too.
+        if type(value := self._value) is torch.Tensor and self.src is None:
+            return to_device(value, self._device)
+        return value
 
     def started(self, engine: Engine) -> None:
         if not (self._was_just_loaded and _is_resuming(engine)):
@@ -108,13 +115,14 @@ class RunningAverage(Metric):
 
     def iteration_completed(self, engine: Engine) -> None:
         has_own_update = overrides(type(self), "update")
-        if not (self._feeds_source(engine) or (has_own_update and self.src is None)):
-            self._window.source.iteration_completed(engine)
-        if has_own_update:
-            with torch.no_grad():
-                self.update(self._output_transform(engine.state.output) if self.src is None else None)
+        if not (has_own_update if self.src is None else self._feeds_source(engine)):
+            self._source.iteration_completed(engine)
+        if not has_own_update:
+            self._step(engine.state.epoch)
+        elif self.src is None:
+            without_grad(self.update, without_grad(self._output_transform, engine.state.output))
         else:
-            self._step(f" in epoch {engine.state.epoch}")
+            without_grad(self.update, None)
 
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = _EVERY_STEP) -> None:
         """Writes the average to ``engine.state.metrics[name]``, by default after every iteration."""
@@ -128,7 +136,7 @@ class RunningAverage(Metric):
 
     def detach(self, engine: Engine, usage: str | MetricUsage = _EVERY_STEP) -> None:
         if self._feeds_source(engine):
-            engine.remove_event_handler(self._window.source.iteration_completed, Events.ITERATION_COMPLETED)
+            engine.remove_event_handler(self._source.iteration_completed, Events.ITERATION_COMPLETED)
         super().detach(engine, usage)
 
     def is_attached(self, engine: Engine, usage: str | MetricUsage = _EVERY_STEP) -> bool:
@@ -138,6 +146,14 @@ class RunningAverage(Metric):
         self._window.title = self._describe()
         steps = [self._steps, self._steps_in_window]
         return self._pack({"value": self._value, "steps": steps, "window": self._window.state_dict()})
+
+    def _write_result(self, engine: Engine, name: str) -> None:
+        if self.src is not None or overrides(type(self), "compute"):
+            super()._write_result(engine, name)
+            return
+        self._rank_state.awaits_compute, value = False, self._value
+        is_single = isinstance(value, torch.Tensor) and not value.ndim
+        engine.state.metrics[name] = value.item() if is_single else value
 
     def _load_content(self, state_dict: Mapping[str, Any]) -> None:
         content = state_dict["content"]
@@ -157,7 +173,7 @@ class RunningAverage(Metric):
         self._go_on_from(value, steps=int(value is not None), steps_in_window=0)
 
     def _go_on_from(self, value: Any, steps: int, steps_in_window: int) -> None:
-        self._value = results.finish(value, self._device)
+        self._value = results.finish(value, self._source._device)
         self._steps, self._steps_in_window = steps, steps_in_window
         self._was_just_loaded = True
 
@@ -167,36 +183,64 @@ class RunningAverage(Metric):
     def _prepare_merge(self, other: Any) -> NoReturn:
         raise TypeError("RunningAverage depends on the order of its steps, so it cannot merge")
 
-    def _step(self, when: str) -> None:
-        self._steps += 1
-        self._steps_in_window += 1
+    def _step(self, epoch: int | None) -> None:
+        self._steps = steps = self._steps + 1
+        self._steps_in_window = steps_in_window = self._steps_in_window + 1
         self._was_just_loaded = False
-        if self._steps == 1 or self._steps % self._every == 0:
+        if steps > 1 and steps % self._every:
+            return
+        source, kept = self._source, self.alpha**steps_in_window
+        numbers = own = source.numbers if type(source) is OutputMean else []
+        # The first step always looks the ranks up, which warns of a job that has not been joined.
+        if not (own and steps > 1 and is_alone(source._group)):
             # Ranks that take unequally many steps get an error, and not the mean of different steps.
-            self._window.title = f"step {self._steps}{when} of {self._describe()}"
-            self._take_window()
+            when = "" if epoch is None else f" in epoch {epoch}"
+            self._window.title = f"step {steps}{when} of {self._describe()}"
+            numbers = own and source.numbers_of_all_ranks(self._window._tag("compute"))
+        if numbers:
+            mean, self.num_samples, is_tensor = mean_of(numbers)
+            self._value = _moved_by_number(self._value, mean, is_tensor, kept)
+            own.clear()
+        else:
+            self._take_window(kept)
+        self._steps_in_window = 0
 
-    def _take_window(self) -> None:
+    def _take_window(self, kept: float) -> None:
         self._window.warn_if_shared()
-        kept = self.alpha**self._steps_in_window
         try:
             value = map_tensors(torch.Tensor.double, self._window.compute())
         except NotComputableError as error:
             warnings.warn(f"RunningAverage leaves out step {self._steps}: {error}", RuntimeWarning, 4)
         else:
-            if self._value is not None:
-                value = map_leaves(lambda old, new: old * kept + (1.0 - kept) * new, self._value, value)
-            self._value, self.num_samples = value, self._window.num_samples
+            self._value, self.num_samples = _moved(self._value, value, kept), self._window.num_samples
         self._window.reset()
-        self._steps_in_window = 0
 
     def _feeds_source(self, engine: Engine) -> bool:
-        return engine.has_event_handler(self._window.source.iteration_completed, Events.ITERATION_COMPLETED)
+        return engine.has_event_handler(self._source.iteration_completed, Events.ITERATION_COMPLETED)
 
     def _check_usage(self, usage: str | MetricUsage) -> MetricUsage:
         if self.epoch_bound is None:
             return super()._check_usage(usage)
         return SingleEpochRunningBatchWise() if self.epoch_bound else _EVERY_STEP
+
+
+def _moved(average: Any, value: Any, kept: float) -> Any:
+    if average is None:
+        return value
+    return map_leaves(lambda old, new: old * kept + (1.0 - kept) * new, average, value)
+
+
+def _moved_by_number(average: Any, value: float, is_tensor: bool, kept: float) -> Any:
+    """As `_moved`, in Python's arithmetic, which has the bits of torch's in a fraction of the time."""
+    if type(average) is float and not is_tensor:
+        return average * kept + (1.0 - kept) * value
+    if type(average) is torch.Tensor and average.is_cpu and not average.ndim and is_tensor:
+        return _as_tensor(average.item() * float(kept) + float(1.0 - kept) * value)
+    return _moved(average, _as_tensor(value) if is_tensor else value, kept)
+
+
+def _as_tensor(value: float) -> torch.Tensor:
+    return torch.from_numpy(np.array(value))
 
 
 def _is_resuming(engine: Engine) -> bool:

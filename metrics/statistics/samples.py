@@ -1,17 +1,62 @@
 """Samples: the values themselves, for formulas that need them all."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
-import numpy as np
 import torch
 
+from ..transfers import start_reading
 from .base import Gathered
+from .row_order import sorted_rows
+
+_MOST_BYTES_ON_DEVICE = 1 << 24
+
+_Columns = list[torch.Tensor]
 
 
 class _Rows(TypedDict):
-    columns: list[torch.Tensor]
+    columns: _Columns
     ordered: bool
+
+
+@dataclass
+class _Kept:
+    """Pieces of the rows, from the oldest to the newest. They leave an accelerator without a wait."""
+
+    ordered: bool
+    on_host: list[_Columns] = field(default_factory=list)
+    on_their_way: list[tuple[_Columns, Any]] = field(default_factory=list)
+    """In pinned memory, each with the event of its arrival."""
+    newest: list[_Columns] = field(default_factory=list)
+    """Where the inputs were."""
+    bytes_on_device: int = 0
+
+    def add(self, piece: _Columns) -> None:
+        self.newest.append(piece)
+        # A meta tensor takes no memory, and has nothing to move.
+        self.bytes_on_device += sum(each.nbytes for each in piece if not (each.is_cpu or each.is_meta))
+        if self.bytes_on_device >= _MOST_BYTES_ON_DEVICE:
+            self.send_to_host()
+
+    def send_to_host(self) -> None:
+        self.unpin(may_wait=False)
+        self.on_their_way.append(
+            start_reading(self.newest[0] if len(self.newest) == 1 else _joined(self.newest))
+        )
+        self.newest, self.bytes_on_device = [], 0
+
+    def unpin(self, may_wait: bool) -> None:
+        """Pinned memory is scarce, so a piece that has arrived makes room for the next."""
+        while self.on_their_way and (may_wait or self.on_their_way[0][1].query()):
+            piece, arrival = self.on_their_way.pop(0)
+            arrival.synchronize()
+            self.on_host.append([column.clone() for column in piece])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # An event cannot be copied.
+        self.unpin(may_wait=True)
+        return vars(self)
 
 
 class Samples(Gathered):
@@ -27,36 +72,27 @@ class Samples(Gathered):
     def __init__(self, *columns: torch.Tensor, ordered: bool = True) -> None:
         self._columns, self._ordered = columns, ordered
 
-    def add_to(self, state: list[_Rows] | None) -> list[_Rows]:
-        state = state or []
+    def add_to(self, state: _Kept | None) -> _Kept:
+        state = state or _Kept(self._ordered)
         # A view would keep alive the whole of a larger tensor.
-        columns = [column.clone(memory_format=torch.contiguous_format) for column in self._columns]
-        state.append({"columns": columns, "ordered": self._ordered})
+        state.add([column.clone(memory_format=torch.contiguous_format) for column in self._columns])
         return state
 
     @staticmethod
-    def export(state: list[_Rows]) -> _Rows:
-        rows = Samples.merge(state)
-        return {"columns": [column.cpu() for column in rows["columns"]], "ordered": rows["ordered"]}
+    def export(state: _Kept) -> _Rows:
+        state.unpin(may_wait=True)
+        newest = [[column.cpu() for column in _joined(state.newest)]] if state.newest else []
+        columns = _joined(state.on_host + newest) if state.on_host else newest[0]
+        return {"columns": columns, "ordered": state.ordered}
 
     @staticmethod
     def merge(parts: Sequence[_Rows]) -> _Rows:
-        by_column = zip(*(part["columns"] for part in parts), strict=True)
-        return {"columns": [torch.cat(chunks) for chunks in by_column], "ordered": parts[0]["ordered"]}
+        return {"columns": _joined([part["columns"] for part in parts]), "ordered": parts[0]["ordered"]}
 
     @staticmethod
     def value(merged: _Rows) -> tuple[torch.Tensor, ...]:
-        columns = merged["columns"]
-        if not merged["ordered"]:
-            return tuple(columns)
-        keys = [key for column in columns for key in _sort_keys(column)]
-        order = torch.from_numpy(np.lexsort(keys[::-1]))
-        return tuple(column[order] for column in columns)
+        return sorted_rows(merged["columns"]) if merged["ordered"] else tuple(merged["columns"])
 
 
-def _sort_keys(column: torch.Tensor) -> np.ndarray:
-    """One row of integers for each element of a sample. Unlike floats, they tell -0.0 from 0.0."""
-    if column.is_floating_point():
-        bits = column.double().view(torch.int64)
-        column = torch.where(bits < 0, bits ^ (2**63 - 1), bits)
-    return column.reshape(len(column), -1).numpy().T
+def _joined(pieces: Sequence[_Columns]) -> _Columns:
+    return [torch.cat(parts) for parts in zip(*pieces, strict=True)]

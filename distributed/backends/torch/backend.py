@@ -26,6 +26,8 @@ from .link import Link
 from .meshes import group_of_mesh, is_mesh
 from .placement import Placement
 
+# Gloo's all-gather goes round a ring, step by step. A little data is sooner sent straight to each rank.
+_MOST_BYTES_SENT_TO_EACH = 1 << 16
 _backends: "weakref.WeakKeyDictionary[Any, TorchBackend]" = weakref.WeakKeyDictionary()
 
 
@@ -68,6 +70,12 @@ class TorchBackend(Backend):
 
     def gather(self, data: np.ndarray) -> Pending:
         rows = np.empty((self.size, len(data)), np.uint8)
+        if rows.nbytes <= _MOST_BYTES_SENT_TO_EACH:
+            copies = data[None].repeat(self.size, 0)
+            return self._link().start(
+                lambda gloo: gloo.alltoall_base(torch.from_numpy(rows), torch.from_numpy(copies), [], []),
+                rows,
+            )
         return self._link().start(
             lambda gloo: gloo.allgather([list(map(torch.from_numpy, rows))], [torch.from_numpy(data)]), rows
         )
