@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from ..core.settings import ReadOnly, Setting, one_of, own_total
 from ..general.means import quotients
 from ..statistics import Count, Sum
 from .inputs import Texts
-from .sequences import Tokens, ngrams
+from .sequences import Tokens, count_ngrams, shared_ngrams
 
 # The precision of order n, from the numbers of n-grams that were matched and that were proposed.
 _PRECISIONS: dict[str, Callable[[int, int, int], float]] = {
@@ -45,9 +44,7 @@ class _Matches(Texts):
         closest = min(map(len, references), key=lambda length: (abs(length - len(candidate)), length))
         counts = [(closest, len(candidate))]
         for n in range(1, self.orders + 1):
-            proposed = ngrams(candidate, n)
-            allowed = reduce(operator.or_, (ngrams(reference, n) for reference in references))
-            counts.append(((proposed & allowed).total(), proposed.total()))
+            counts.append((shared_ngrams(candidate, references, n), count_ngrams(candidate, n)))
         return counts
 
 

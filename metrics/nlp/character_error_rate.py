@@ -10,7 +10,7 @@ from ..core.metric import Metric, Terms, Totals
 from ..core.tensors import describe, split_pair
 from ..exact import divide
 from ..statistics import Count
-from .inputs import paired
+from .inputs import paired, table_of
 from .sequences import edit_distance
 
 
@@ -25,7 +25,7 @@ class _Strings(Inputs):
             if not isinstance(text, str):
                 raise TypeError(f"Each sample must be a string, got {describe(text)}")
         rows = [(edit_distance(reference, predicted), len(reference)) for predicted, reference in pairs]
-        return (torch.tensor(rows, dtype=torch.int64, device="cpu"),)
+        return (table_of(rows),)
 
 
 class CharacterErrorRate(Metric):

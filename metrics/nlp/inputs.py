@@ -11,6 +11,8 @@ from ..core.inputs import Inputs
 from ..core.tensors import describe, split_pair
 from .sequences import Tokens
 
+_PLAIN_TOKENS = frozenset({str, int, bytes})
+
 
 @dataclass(frozen=True)
 class Texts(Inputs):
@@ -25,7 +27,12 @@ class Texts(Inputs):
         for candidate, references in paired(*split_pair(output)):
             tokens = _tokens(candidate, "A candidate")
             rows.append(self.counts(tokens, _references(references, tokens)))
-        return (torch.tensor(rows, dtype=torch.int64, device="cpu"),)
+        return (table_of(rows),)
+
+
+def table_of(rows: Sequence[Any]) -> torch.Tensor:
+    # NumPy reads nested lists several times as fast as torch.
+    return torch.from_numpy(np.array(rows, dtype=np.int64))
 
 
 def paired(y_pred: Any, y: Any) -> list[tuple[Any, Any]]:
@@ -40,30 +47,33 @@ def _references(texts: Any, candidate: Tokens) -> list[Tokens]:
     if not references:
         raise ValueError("Each candidate needs at least one reference, got none")
     # With one level of lists missing, each word would pass for a reference made of letters.
-    has_words = any(isinstance(token, str) and len(token) > 1 for token in candidate)
-    if has_words and (string := next((text for text in references if isinstance(text, str)), None)):
+    strings = [text for text in references if isinstance(text, str)]
+    if strings and strings[0] and any(isinstance(token, str) and len(token) > 1 for token in candidate):
         raise TypeError(
-            f"The candidate is a list of words, but a reference is the string {describe(string)}. "
+            f"The candidate is a list of words, but a reference is the string {describe(strings[0])}. "
             "Each entry of y must be a list of references, and each of those a list of words."
         )
     return references
 
 
 def _tokens(text: Any, name: str) -> Tokens:
-    if isinstance(text, str | bytes):
+    if isinstance(text, (str, bytes)):
         return text
+    tokens = _as_list(text, name, "tokens")
+    if _PLAIN_TOKENS.issuperset(map(type, tokens)):
+        return tokens
     # Tensors are told apart by their identity, so no two of them would be the same token.
-    tokens: list[Any] = [
-        token.tolist() if torch.is_tensor(token) else token for token in _as_list(text, name, "tokens")
-    ]
-    if any(isinstance(token, list) for token in tokens):
+    values: list[Any] = [token.tolist() if torch.is_tensor(token) else token for token in tokens]
+    if any(isinstance(value, list) for value in values):
         raise TypeError(f"{name} must be a flat list of tokens, but it holds lists")
-    return tokens
+    return values
 
 
-def _as_list(value: Any, name: str, items: str) -> Sequence[Any]:
+def _as_list(value: Any, name: str, items: str) -> list[Any]:
+    if type(value) is list:
+        return value
     if isinstance(value, torch.Tensor | np.ndarray):
         value = value.tolist()
     if isinstance(value, str | bytes) or not isinstance(value, Sequence):
         raise TypeError(f"{name} must be a list of {items}, got {describe(value)}")
-    return value
+    return list(value)

@@ -12,7 +12,7 @@ from ..core.inputs import Batch
 from ..core.metric import Device, Metric, Terms, Totals
 from ..statistics import Sum
 from .inputs import Texts
-from .sequences import Tokens, longest_common_subsequence, ngrams
+from .sequences import Tokens, count_ngrams, longest_common_subsequence, shared_ngrams
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,12 @@ class _Overlaps(Texts):
     multiref: str
 
     def counts(self, candidate: Tokens, references: list[Tokens]) -> Sequence[Any]:
-        return [self._as_one(_overlaps(variant, candidate, references)) for variant in self.variants]
+        if len(references) == 1:
+            return [_overlap(variant, candidate, references[0]) for variant in self.variants]
+        return [
+            self._as_one([_overlap(variant, candidate, reference) for reference in references])
+            for variant in self.variants
+        ]
 
     def _as_one(self, overlaps: list[tuple[int, int, int]]) -> Sequence[int]:
         if self.multiref == "best":
@@ -31,11 +36,11 @@ class _Overlaps(Texts):
         return list(map(sum, zip(*overlaps, strict=True)))
 
 
-def _overlaps(variant: str | int, candidate: Tokens, references: list[Tokens]) -> list[tuple[int, int, int]]:
+def _overlap(variant: str | int, candidate: Tokens, reference: Tokens) -> tuple[int, int, int]:
     if isinstance(variant, str):
-        return [(longest_common_subsequence(candidate, r), len(candidate), len(r)) for r in references]
-    proposed, wanted = ngrams(candidate, variant), (ngrams(r, variant) for r in references)
-    return [((proposed & each).total(), proposed.total(), each.total()) for each in wanted]
+        return longest_common_subsequence(candidate, reference), len(candidate), len(reference)
+    shared = shared_ngrams(candidate, [reference], variant)
+    return shared, count_ngrams(candidate, variant), count_ngrams(reference, variant)
 
 
 class Rouge(Metric):

@@ -9,7 +9,12 @@ from ignite.engine import Engine
 
 import instep.metrics
 from instep.metrics import Bleu, CharacterErrorRate, MetricGroup, Perplexity, Rouge, RougeL, RougeN
-from instep.metrics.nlp.sequences import edit_distance, longest_common_subsequence
+from instep.metrics.nlp.sequences import (
+    count_ngrams,
+    edit_distance,
+    longest_common_subsequence,
+    shared_ngrams,
+)
 
 from catalogue import assert_close, seeded
 from catalogue.text import WORDS, common_subsequence, logits, transcripts, translations
@@ -38,6 +43,18 @@ def test_sequence_algorithms_agree_with_plain_ones():
         a, b = (rng.choices("abc", k=rng.randint(0, longest)) for _ in range(2))
         assert edit_distance(a, b) == nltk.edit_distance(a, b)
         assert longest_common_subsequence(a, b) == common_subsequence(a, b)
+
+
+def test_shared_ngrams_agree_with_plain_counting():
+    rng = random.Random(0)
+    # With few letters most n-grams repeat, and with many none do.
+    for letters in ["ab", "abcdef", "abcdefghijklmnopqrstuvwxyz"] * 200:
+        texts = [rng.choices(letters, k=rng.randint(0, 12)) for _ in range(rng.randint(2, 4))]
+        for n in 1, 2, 3:
+            proposed, *wanted = (list(nltk.ngrams(text, n)) for text in texts)
+            shared = [min(proposed.count(each), max(w.count(each) for w in wanted)) for each in set(proposed)]
+            assert shared_ngrams(texts[0], texts[1:], n) == sum(shared)
+            assert count_ngrams(texts[0], n) == len(proposed)
 
 
 @pytest.mark.parametrize("as_dict", [False, True])
