@@ -1,11 +1,12 @@
 """Agreement between predictions and targets, beyond what chance would give."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +20,9 @@ from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN, Setting, one_of
 from ..statistics import Count, Histogram, Invalid, NaNs, Samples, Statistic, Sum
+from ..statistics.flags import NOWHERE
 from ..statistics.limbs import as_fractions, sum_by_group
+from ..statistics.masks import is_on_host, mask_of
 from ..statistics.weights import weights_of
 from .scores import best_of, comparable
 
@@ -31,7 +34,6 @@ class _RatingBatch(Batch):
 
     Attributes:
         predicted, target: The labels, as int64.
-        counts: Which rows count. With ``num_classes``, those whose target is out of range do not.
     """
 
     def __init__(self, y_pred: torch.Tensor, y: torch.Tensor, num_classes: int | None) -> None:
@@ -39,35 +41,61 @@ class _RatingBatch(Batch):
         self._classes = _columns(y_pred) if _columns(y_pred) > 1 else num_classes
         self._y_pred, self._y = _labels(y_pred), _labels(y)
         self.predicted, self.target = self._y_pred.long(), self._y.long()
-        self.counts = torch.ones_like(self.target, dtype=torch.bool)
-        if num_classes is not None:
-            self.counts = (self.target >= 0) & (self.target < num_classes)
+        self._kept = None if num_classes is None else _are_below(num_classes, self.target)
+
+    def if_kept(self, mask: torch.Tensor) -> torch.Tensor:
+        """With ``num_classes``, the rows whose target is out of range do not count."""
+        return mask if self._kept is None or mask is NOWHERE else mask & self._kept
+
+    @cached_property
+    def differ(self) -> torch.Tensor:
+        return self.if_kept(mask_of(operator.ne, self.predicted, self.target))
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
-        nan = self._y_pred.isnan()
-        bad_prediction = self._is_no_label(self._y_pred) & ~nan & self.counts
-        bad_target = (self._is_no_label(self._y) & self.counts) | (self.target != self._y)
-        expected = "that are not whole" if self._classes is None else f"outside 0 to {self._classes - 1}"
+        y_pred, y, classes = self._y_pred, self._y, self._classes
+        nan = self.if_kept(mask_of(operator.ne, y_pred, y_pred)) if y_pred.is_floating_point() else NOWHERE
+        bad_prediction = self.if_kept(self._is_no_label(y_pred, self.predicted))
+        bad_prediction = bad_prediction if nan is NOWHERE else bad_prediction & ~nan
+        bad_target = self._is_no_label(y, self.target) if self._kept is None else _not_whole(y, self.target)
+        expected = "that are not whole" if classes is None else f"outside 0 to {classes - 1}"
         terms: dict[str, Statistic] = {
-            "count": Count(self.counts),
-            "nan": NaNs(nan & self.counts, "predictions of NaN"),
-            "bad_prediction": Invalid(bad_prediction, f"predictions {expected}", self._y_pred),
-            "bad_target": Invalid(bad_target, f"targets {expected}", self._y),
+            "count": Count(len(y) if self._kept is None else self._kept),
+            "nan": NaNs(nan, "predictions of NaN"),
+            "bad_prediction": Invalid(bad_prediction, f"predictions {expected}", y_pred),
+            "bad_target": Invalid(bad_target, f"targets {expected}", y),
         }
-        if self._classes is None:
+        if classes is None:
             # A table cannot be sized by the labels without waiting for the device.
-            return terms | {"labels": Samples(self.predicted, self.target, ordered=False)}
-        is_in_table = self.counts & ~(nan | bad_prediction | bad_target)
+            return terms | {
+                "labels": Samples(_narrowed(self.predicted), _narrowed(self.target), ordered=False)
+            }
+        flagged = (mask for mask in (nan, bad_prediction, bad_target) if mask is not NOWHERE)
+        is_in_table = self.if_kept(~reduce(operator.or_, flagged))
         return terms | {
-            "predicted": Histogram(self.predicted, self._classes, is_in_table),
-            "actual": Histogram(self.target, self._classes, is_in_table),
+            "predicted": Histogram(self.predicted, classes, is_in_table),
+            "actual": Histogram(self.target, classes, is_in_table),
         }
 
-    def _is_no_label(self, values: torch.Tensor) -> torch.Tensor:
-        return values != (
-            values.long() if self._classes is None else values.long().clamp(0, self._classes - 1)
-        )
+    def _is_no_label(self, values: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        not_whole = _not_whole(values, labels)
+        if self._classes is None:
+            return not_whole
+        outside = ~_are_below(self._classes, labels)
+        return outside if not_whole is NOWHERE else outside | not_whole
+
+
+def _not_whole(values: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return mask_of(operator.ne, values, labels) if values.is_floating_point() else NOWHERE
+
+
+def _are_below(classes: int, labels: torch.Tensor) -> torch.Tensor:
+    return mask_of(lambda labels: (labels >= 0) & (labels < classes), labels)
+
+
+def _narrowed(labels: torch.Tensor) -> torch.Tensor:
+    """Most labels fit a byte. Concatenation widens them again beside any that do not."""
+    return labels.byte() if is_on_host(labels) and labels.numpy().view(np.uint64).max() < 256 else labels
 
 
 @dataclass(frozen=True)
@@ -93,10 +121,12 @@ class _Ratings(Inputs):
 
 def _tallies(total: Totals) -> tuple[Counter[int], Counter[int]]:
     """How often each label was predicted, and how often it was the target."""
-    if hasattr(total, "labels"):
-        predicted, actual = (_occurrences(side.numpy(), weights_of(total.labels)) for side in total.labels)
-    else:
+    if not hasattr(total, "labels"):
         predicted, actual = enumerate(total.predicted.tolist()), enumerate(total.actual.tolist())
+    elif (weights := weights_of(total.labels)) is None and all(x.dtype == torch.uint8 for x in total.labels):
+        predicted, actual = _occurrences_of_bytes(*(side.numpy() for side in total.labels))
+    else:
+        predicted, actual = (_occurrences(side.numpy(), weights) for side in total.labels)
     return Counter(dict(predicted)), Counter(dict(actual))
 
 
@@ -106,6 +136,14 @@ def _occurrences(labels: np.ndarray, weights: np.ndarray | None) -> Iterable[tup
         return zip(distinct.tolist(), counts.tolist(), strict=True)
     limbs = sum_by_group(weights, None, np.searchsorted(distinct, labels), len(distinct))
     return zip(distinct.tolist(), as_fractions(limbs, len(distinct)), strict=True)
+
+
+def _occurrences_of_bytes(first: np.ndarray, second: np.ndarray) -> list[Iterable[tuple[int, int]]]:
+    """One count of the pairs is quicker than two of their sides."""
+    rows, columns = int(first.max()) + 1, int(second.max()) + 1
+    pairs = torch.from_numpy(first.astype(np.uint16) * np.uint16(columns) + second)
+    table = Histogram(pairs, (rows, columns)).add_to(None)
+    return [enumerate(table.sum(side).tolist()) for side in (1, 0)]
 
 
 def _columns(tensor: torch.Tensor) -> int:
@@ -160,9 +198,10 @@ class CohenKappa(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: _RatingBatch) -> Terms:
-        gap = (batch.predicted - batch.target).double().abs() * batch.counts
-        weighted = gap.sign() if self.weights is None else gap if self.weights == "linear" else gap * gap
-        return {"disagreement": Sum(weighted)}
+        if self.weights is None:
+            return {"disagreement": Sum(batch.differ.view(torch.uint8).float())}
+        gap = (batch.predicted - batch.target).mul_(batch.differ).double().abs_()
+        return {"disagreement": Sum(gap if self.weights == "linear" else gap.mul_(gap))}
 
     def formula(self, total: Totals) -> Any:
         by_chance = _BY_CHANCE[self.weights](*_tallies(total), total.count)
@@ -200,7 +239,7 @@ class MatthewsCorrCoef(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: _RatingBatch) -> Terms:
-        return {"wrong": Count(batch.predicted != batch.target)}
+        return {"wrong": Count(batch.differ)}
 
     def formula(self, total: Totals) -> Any:
         (predicted, actual), n = _tallies(total), total.count

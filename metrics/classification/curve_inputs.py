@@ -1,12 +1,16 @@
 """The inputs of curves: scores, and whether each belongs to a positive."""
 
+import operator
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
 from ..core.inputs import Batch, Inputs, shapes_of
+from ..core.tensors import may_hold_nan, rows_with_nan
 from ..statistics import Count, Invalid, NaNs, Statistic, Suspect
+from ..statistics.flags import NOWHERE
+from ..statistics.masks import mask_of
 from .scores import comparable
 
 
@@ -18,32 +22,39 @@ class ScoreBatch(Batch):
         """In a float dtype that holds them exactly. NaN, which spoils the result anyway, is 0 here."""
         y_pred = self.tensors[0]
         fits_float32 = y_pred.is_floating_point() and y_pred.dtype != torch.float64
-        return (y_pred.float() if fits_float32 else y_pred.double()).nan_to_num(0.0, torch.inf, -torch.inf)
+        scores = y_pred.float() if fits_float32 else y_pred.double()
+        return scores if self._nan is NOWHERE else scores.nan_to_num(0.0, torch.inf, -torch.inf)
 
     @cached_property
     def is_positive(self) -> torch.Tensor:
         y_pred, y = self.tensors
-        return y == (1 if y.shape == y_pred.shape else torch.arange(y_pred.shape[1], device=y.device))
+        if y.shape == y_pred.shape:
+            return mask_of(lambda y: y == 1, y)
+        return mask_of(operator.eq, y, torch.arange(y_pred.shape[1], device=y.device))
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
         y_pred, y = self.tensors
-        terms: dict[str, Statistic] = {
-            "count": Count(len(y)),
-            "nan": NaNs(y_pred.isnan().any(1), "predictions of NaN"),
-        }
+        terms: dict[str, Statistic] = {"count": Count(len(y)), "nan": NaNs(self._nan, "predictions of NaN")}
         if y_pred.dtype == torch.int64:
             what = "integer scores that float64 rounds (subtract a common offset first)"
             terms["rounded"] = Suspect(self.scores.long() != y_pred, what)
         if y.shape != y_pred.shape:
-            bad = ~self.is_positive.any(1, keepdim=True)
+            bad = mask_of(lambda is_positive: ~is_positive.any(1)[:, None], self.is_positive)
             return terms | {"bad_target": Invalid(bad, f"targets outside 0 to {y_pred.shape[1] - 1}", y)}
-        zero, minus_one = y == 0, y == -1
+        zero, minus_one = mask_of(lambda y: y == 0, y), mask_of(lambda y: y == -1, y)
+        bad = mask_of(
+            lambda one, zero, minus_one: ~(one | zero | minus_one), self.is_positive, zero, minus_one
+        )
         return terms | {
-            "bad_target": Invalid(~(self.is_positive | zero | minus_one), "targets other than 0 and 1", y),
+            "bad_target": Invalid(bad, "targets other than 0 and 1", y),
             "zeros": Count(zero.flatten()),
             "minus_ones": Count(minus_one.flatten()),
         }
+
+    @cached_property
+    def _nan(self) -> torch.Tensor:
+        return rows_with_nan(self.tensors[0]) if may_hold_nan(self.tensors[0]) else NOWHERE
 
 
 @dataclass(frozen=True)

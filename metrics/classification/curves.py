@@ -13,7 +13,7 @@ from ..core.metric import Device, Metric, Terms, Totals
 from ..core.partial_results import warn_of_result
 from ..core.settings import COMPUTE_FN
 from .curve_inputs import ScoreBatch, Scores
-from .ratios import Ratios
+from .ratios import Ratios, sum_of_quotients
 from .sweep import Bins, EveryScore, Sweep
 
 
@@ -109,14 +109,14 @@ class AveragePrecision(_OverThresholds):
     inputs = Scores(takes_columns=True)
 
     def formula(self, total: Totals) -> Any:
-        sweeps, numerators, denominators = self._sweeps(total), [], []
+        sweeps, sums = self._sweeps(total), []
         for sweep in sweeps:
             gained = np.diff(sweep.positives, prepend=0)
-            steps = np.flatnonzero(gained)
-            hits, alarms = sweep.positives[steps], sweep.negatives[steps]
-            numerators += (gained[steps].astype(object) * hits).tolist()
-            denominators += ((hits + alarms).astype(object) * int(sweep.positives[-1])).tolist()
-        return Ratios(numerators, denominators).sum_over(len(sweeps))
+            steps = np.flatnonzero(gained != 0)
+            hits, positives = sweep.positives[steps], int(sweep.positives[-1])
+            gained = gained[steps].astype(np.int64 if positives < 2**31 and hits.dtype != object else object)
+            sums.append((gained * hits, hits + sweep.negatives[steps], positives * len(sweeps)))
+        return sum_of_quotients(sums)
 
 
 class RocCurve(_OverThresholds):

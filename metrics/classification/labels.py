@@ -1,12 +1,13 @@
 """A batch of predicted and true labels, and the counts that several metrics take from it."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
 from ..core.inputs import Batch
 from ..statistics import Count, Histogram, Invalid, NaNs, Statistic
+from ..statistics.flags import NOWHERE
 from ..statistics.masks import mask_of
 from .scores import comparable
 
@@ -104,25 +105,15 @@ class LabelBatch(Batch):
         if self.kind != "multiclass":
             bad = mask_of(lambda best: (best != 0) & (best != 1) & (best == best), self._best)
             masks.append(self._if_wanted(bad))
-        return {"count": Count(self.wanted_rows), **self._flags(masks, self.y, self._best)}
+        return {
+            "count": Count(self.wanted_rows),
+            **_flags(self.kind, self.classes, masks, self.y, self._best),
+        }
 
     @property
     def wanted_rows(self) -> torch.Tensor | int:
         """Those that are not wholly ignored, or the number of all."""
         return len(self.y) if self._wanted is None else self._any_in_row(self._wanted)
-
-    def _flags(self, masks: list[torch.Tensor], y: Any = None, y_pred: Any = None) -> dict[str, Statistic]:
-        nan, bad_target, *bad_prediction = masks
-        expected = f"outside 0 to {self.classes - 1}" if self.kind == "multiclass" else "other than 0 and 1"
-        flags: dict[str, Statistic] = {
-            "nan": NaNs(nan, "predictions of NaN"),
-            "bad_target": Invalid(bad_target, f"targets {expected}", y),
-        }
-        if bad_prediction:
-            flags["bad_prediction"] = Invalid(
-                bad_prediction[0], f"{self.kind} predictions {expected}", y_pred
-            )
-        return flags
 
     @cached_property
     def _best(self) -> torch.Tensor:
@@ -144,3 +135,21 @@ class LabelBatch(Batch):
         return (
             tensor.movedim(1, -1).reshape(-1, self.classes) if self.kind == "multilabel" else tensor.flatten()
         )
+
+
+@cache
+def unraised_flags(kind: str) -> dict[str, Statistic]:
+    """Those of a binary or multilabel batch that holds no bad value."""
+    return _flags(kind, 2, [NOWHERE] * 3, None, None)
+
+
+def _flags(kind: str, classes: int, masks: list[torch.Tensor], y: Any, y_pred: Any) -> dict[str, Statistic]:
+    nan, bad_target, *bad_prediction = masks
+    expected = f"outside 0 to {classes - 1}" if kind == "multiclass" else "other than 0 and 1"
+    flags: dict[str, Statistic] = {
+        "nan": NaNs(nan, "predictions of NaN"),
+        "bad_target": Invalid(bad_target, f"targets {expected}", y),
+    }
+    if bad_prediction:
+        flags["bad_prediction"] = Invalid(bad_prediction[0], f"{kind} predictions {expected}", y_pred)
+    return flags

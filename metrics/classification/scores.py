@@ -43,6 +43,23 @@ def best_of(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.from_numpy(best.reshape(shape)), torch.from_numpy(index.reshape(shape))
 
 
+def best_among(scores: torch.Tensor, is_eligible: torch.Tensor) -> torch.Tensor:
+    """The index of each row's best eligible score, or -1 if it has none. Beside a NaN it may be any of them."""
+    if not is_on_host(scores):
+        best, index = scores.where(is_eligible, -torch.inf).max(1)
+        # Eligible scores may themselves be -inf, and then the first of them is best.
+        has_any, first = is_eligible.byte().max(1)
+        return index.where(best > -torch.inf, first).where(has_any > 0, -1)
+    # Most are not eligible, as a rule, so only the others are read.
+    found, index = np.flatnonzero(is_eligible.numpy()), np.full(len(scores), -1, np.int64)
+    bounds = found.searchsorted(np.arange(len(scores) + 1) * scores.shape[1])
+    if len(rows := np.flatnonzero(counts := bounds[1:] - bounds[:-1])):
+        values, starts = as_array(scores.take(torch.from_numpy(found))), bounds[rows]
+        bests = np.flatnonzero(~(values < np.maximum.reduceat(values, starts).repeat(counts[rows])))
+        index[rows] = found[bests[bests.searchsorted(starts)]] - rows * scores.shape[1]
+    return torch.from_numpy(index)
+
+
 def place_of(index: torch.Tensor, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The score at each row's index, and how many of the row's scores are better.
 

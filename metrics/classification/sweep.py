@@ -15,6 +15,7 @@ from ...common.arguments import check_number
 from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Terms, Totals
 from ..statistics import Histogram, Samples, Suspect
+from ..statistics.masks import mask_of
 from ..statistics.weights import in_whole_numbers, weights_of
 from .curve_inputs import ScoreBatch
 
@@ -53,14 +54,13 @@ class EveryScore:
 
     @staticmethod
     def _sweep(scores: np.ndarray, is_positive: np.ndarray) -> Sweep:
-        # Sorting values is many times quicker than sorting indices, so the positives are sorted apart.
-        everyone, positives = np.sort(scores), np.sort(scores.compress(is_positive))
-        below = np.flatnonzero(np.concatenate([[True], everyone[1:] != everyone[:-1]]))
         # Which of 0.0 and -0.0 comes first depends on their arrival. Adding 0.0 turns both into 0.0.
-        thresholds = everyone[below] + 0.0
-        at_each = np.bincount(np.searchsorted(thresholds, positives), minlength=len(thresholds))
-        passed = at_each[::-1].cumsum()
-        return Sweep(thresholds[::-1], passed, len(scores) - below[::-1] - passed)
+        scores, is_positive = _falling(scores + 0.0, is_positive)
+        last = np.flatnonzero(np.append(scores[1:] != scores[:-1], True))
+        passed = is_positive.cumsum(dtype=np.int64)
+        if len(last) < len(scores):
+            scores, passed = scores[last], passed[last]
+        return Sweep(scores, passed, last + 1 - passed)
 
     @staticmethod
     def _weighted_sweep(
@@ -93,7 +93,9 @@ class Bins:
         if not self._expects_probabilities:
             return terms
         what = "scores outside 0 to 1, which its thresholds cannot tell apart"
-        return terms | {"outside": Suspect((scores < 0) | (scores > 1), what, scores)}
+        return terms | {
+            "outside": Suspect(mask_of(lambda x: (x < 0) | (x > 1), batch.scores), what, batch.scores)
+        }
 
     def sweeps(self, total: Totals) -> Iterable[Sweep]:
         thresholds = np.append(self.edges[::-1], -math.inf)
@@ -104,6 +106,26 @@ class Bins:
             length = len(thresholds) if bins[:, 0].any() else len(self.edges)
             negatives, positives = bins[:, ::-1].cumsum(1)[:, :length]
             yield Sweep(thresholds[:length], positives, negatives, scale)
+
+
+def _falling(scores: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both, by falling score. Sorting values is many times quicker than sorting indices."""
+    if scores.dtype == np.float64:
+        # The two kinds are sorted apart, and a stable sort then only has to merge them.
+        negatives, positives = np.sort(scores.compress(~is_positive)), np.sort(scores.compress(is_positive))
+        order = (both := np.concatenate([negatives, positives])).argsort(kind="stable")[::-1]
+        return both[order], order >= len(negatives)
+    # A float32 leaves room beside it in an int64.
+    keys = _as_ordered(scores.view(np.int32)).astype(np.int64)
+    keys <<= 1
+    keys |= is_positive
+    keys.sort()
+    return _as_ordered((keys >> 1).astype(np.int32)).view(np.float32)[::-1], (keys & 1)[::-1]
+
+
+def _as_ordered(bits: np.ndarray) -> np.ndarray:
+    """Turns the bits of floats into integers of the same order, and back."""
+    return bits ^ ((bits >> 31) & (2**31 - 1))
 
 
 def _check_count(name: str, count: Any, minimum: int) -> int:

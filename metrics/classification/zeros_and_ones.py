@@ -1,18 +1,20 @@
 """Binary and multilabel batches on the CPU, once a look has shown that they hold no bad value.
 
-Their counts come from one mask for each side. `LabelBatch` gives the same ones on any device.
+They are counted without int64 copies and rows. `LabelBatch` gives the same counts on any device.
 """
 
-from collections.abc import Iterator, Sequence
+import math
 from functools import cached_property
 
 import numpy as np
 import torch
 
+from ..kernels.counts import count_ones
+from ..kernels.elements import readable
+from ..kernels.loading import kernels_serve
 from ..statistics import Count, Statistic
-from ..statistics.flags import NOWHERE
 from ..statistics.masks import as_array, count_by_column, is_on_host
-from .labels import LabelBatch
+from .labels import LabelBatch, unraised_flags
 from .scores import comparable
 
 _ELEMENTS_IN_CACHE = 1 << 16
@@ -20,98 +22,140 @@ _LONG_PLANE = 1 << 11
 _EXACT_IN_FLOAT32 = 1 << 24
 
 
-def checked(batch: LabelBatch) -> LabelBatch:
-    """The quicker batch, or else this one."""
-    (y_pred, y), ignored = batch.tensors, batch._ignore_index
+def checked(plain: LabelBatch) -> LabelBatch:
+    """A quicker batch if there is one, and otherwise this one."""
+    (y_pred, y), ignored = plain.tensors, plain._ignore_index
     if not is_on_host(y) or abs(ignored or 0) > _EXACT_IN_FLOAT32:
-        return batch
-    predicted = _masks_of(y_pred, [1])
-    actual = predicted and _masks_of(y, [1] if ignored is None else [1, ignored])
-    return _ZerosAndOnes(batch, predicted[0], *actual) if predicted and actual else batch
-
-
-class _ZerosAndOnes(LabelBatch):
-    """Its masks are (samples, labels, positions). The plain batch has the rows, should a wrapper ask."""
-
-    def __init__(
-        self, plain: LabelBatch, predicted: np.ndarray, actual: np.ndarray, ignored: np.ndarray | None = None
-    ) -> None:
-        super().__init__(*plain.tensors, kind=plain.kind, ignore_index=plain._ignore_index)
-        shape = (len(actual), self.classes, -1) if self.kind == "multilabel" else (1, 1, -1)
-        self._plain, self._kept = plain, None if ignored is None else ~ignored.reshape(shape)
-        self._predicted, self._actual = (
-            mask.reshape(shape) if self._kept is None else mask.reshape(shape) & self._kept
-            for mask in (predicted, actual)
+        return plain
+    if plain.kind == "binary" and _kernel_repays(y_pred, y):
+        arrays = (readable(each.detach()).reshape(-1) for each in (y_pred, y))
+        kept, hits, predicted, actual, bad = count_ones(
+            *arrays, math.nan if ignored is None else float(ignored)
         )
-        self._row_count = actual.size // shape[1]
+        return plain if bad else _Binary(plain, kept, hits, actual, predicted)
+    hits, actual, predicted = masks = np.empty((3, y.numel()), bool)
+    kept = None if ignored is None else np.empty_like(hits)
+    if not (_mark_ones(y_pred, predicted) and _mark_ones(y, actual, ignored, kept)):
+        return plain
+    if kept is not None:
+        masks[1:] &= kept
+    np.logical_and(actual, predicted, out=hits)
+    if plain.kind == "binary":
+        return _Binary(
+            plain, len(hits) if kept is None else np.count_nonzero(kept), *map(np.count_nonzero, masks)
+        )
+    shape = (len(y), plain.classes, -1)
+    return _Multilabel(plain, masks.reshape(3, *shape), None if kept is None else kept.reshape(shape))
+
+
+class _Checked(LabelBatch):
+    """The plain batch makes the rows of its counts, should a wrapper ask for them."""
+
+    def __init__(self, plain: LabelBatch, rows_kept: int) -> None:
+        super().__init__(*plain.tensors, kind=plain.kind, ignore_index=plain._ignore_index)
+        self._plain = plain
+        self.common_terms = {
+            "count": Count._known(rows_kept, lambda: plain.wanted_rows),
+            **unraised_flags(plain.kind),
+        }
 
     @cached_property
     def wrong_rows(self) -> Count:
         plain = self._plain
-        return Count._known(_rows_with_any(self._predicted != self._actual), lambda: plain.wrong_rows._rows())
+        return Count._known(self._count_wrong_rows(), lambda: plain.wrong_rows._rows())
+
+    @cached_property
+    def outcomes(self) -> Statistic:
+        plain = self._plain
+        return Count._known(_as_outcomes(self._count_ones()), lambda: plain.outcome_masks)
+
+    def _count_wrong_rows(self) -> int:
+        raise NotImplementedError
+
+    def _count_ones(self) -> np.ndarray:
+        """For each label: in both, in the targets, and in the predictions."""
+        raise NotImplementedError
+
+
+class _Binary(_Checked):
+    def __init__(self, plain: LabelBatch, kept: int, hits: int, actual: int, predicted: int) -> None:
+        super().__init__(plain, kept)
+        self._ones = hits, actual, predicted
+
+    def _count_wrong_rows(self) -> int:
+        hits, actual, predicted = self._ones
+        return actual + predicted - 2 * hits
+
+    def _count_ones(self) -> np.ndarray:
+        return np.array(self._ones, np.int64)[:, None]
+
+
+class _Multilabel(_Checked):
+    """Each mask is (samples, labels, positions). There are three of ones, in the order of `_count_ones`."""
+
+    def __init__(self, plain: LabelBatch, ones: np.ndarray, kept: np.ndarray | None) -> None:
+        self._ones, self._kept, self._row_count = ones, kept, ones.shape[1] * ones.shape[3]
+        super().__init__(plain, self._row_count if kept is None else np.count_nonzero(kept.any(1)))
 
     @cached_property
     def counted(self) -> Count:
         plain, kept = self._plain, self._kept
-        total = np.full(self.classes, self._row_count, np.int64) if kept is None else _by_label(kept)
+        total = np.full(self.classes, self._row_count, np.int64) if kept is None else _by_label(kept[None])[0]
         return Count._known(total, lambda: plain.counts)
 
     @cached_property
-    def outcomes(self) -> Statistic:
-        plain, counts = self._plain, np.array([_by_label(mask) for mask in self._hits_and_sides()])
-        counts[1:] -= counts[0]
-        return Count._known(counts, lambda: plain.outcome_masks)
-
-    @cached_property
     def outcomes_by_row(self) -> torch.Tensor:
-        counts = np.array([mask.sum(1, np.int32).ravel() for mask in self._hits_and_sides()], np.float64)
-        counts[1:] -= counts[0]
-        return torch.from_numpy(counts.T)
+        ones = self._ones.view(np.uint8).sum(2, np.min_scalar_type(self.classes))
+        return torch.from_numpy(_as_outcomes(ones).reshape(3, -1).T.astype(np.float64))
 
-    @cached_property
-    def common_terms(self) -> dict[str, Statistic]:
-        plain, count = self._plain, self._row_count if self._kept is None else _rows_with_any(self._kept)
-        return {"count": Count._known(count, lambda: plain.wanted_rows), **self._flags([NOWHERE] * 3)}
+    def _count_wrong_rows(self) -> int:
+        return np.count_nonzero((self._ones[1] != self._ones[2]).any(1))
 
-    def _hits_and_sides(self) -> tuple[np.ndarray, ...]:
-        return self._predicted & self._actual, self._actual, self._predicted
+    def _count_ones(self) -> np.ndarray:
+        return _by_label(self._ones)
 
 
-def _masks_of(labels: torch.Tensor, values: Sequence[int]) -> list[np.ndarray]:
-    """Where they equal each of the values. Nothing, if any label is neither one of those nor 0."""
-    if labels.dtype == torch.bool and values == [1]:
-        return [labels.numpy()]
-    labels = comparable(labels)
-    if labels.dtype == torch.uint8 and values == [1]:
-        return [labels.numpy().view(bool)] if labels.numpy().max() <= 1 else []
-    masks = [np.empty(labels.shape, bool) for _ in values]
-    for piece, parts in _pieces(labels, masks):
-        is_known = piece == 0
-        for value, part in zip(values, parts, strict=True):
-            part[...] = piece == value
-            is_known |= part
-        if not is_known.all():
-            return []
-    return masks
+def _kernel_repays(*tensors: torch.Tensor) -> bool:
+    """NumPy is quicker for bytes, and the kernel would need a copy of what it cannot read in place."""
+    is_large_and_wide = tensors[0].numel() > _ELEMENTS_IN_CACHE and max(each.itemsize for each in tensors) > 1
+    are_readable = (each.is_contiguous() and each.dtype not in (torch.int8, torch.int16) for each in tensors)
+    return is_large_and_wide and all(are_readable) and kernels_serve(*map(torch.Tensor.detach, tensors))
 
 
-def _pieces(labels: torch.Tensor, masks: list[np.ndarray]) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-    """So that the labels come from memory once, however often they are compared."""
-    if labels.numel() <= 2 * _ELEMENTS_IN_CACHE or not labels.is_contiguous():
-        yield as_array(labels), masks
-        return
-    flat, masks = labels.view(-1), [mask.reshape(-1) for mask in masks]
-    for start in range(0, len(flat), _ELEMENTS_IN_CACHE):
-        piece = slice(start, start + _ELEMENTS_IN_CACHE)
-        yield as_array(flat[piece]), [mask[piece] for mask in masks]
+def _mark_ones(
+    labels: torch.Tensor, ones: np.ndarray, ignored: int | None = None, kept: np.ndarray | None = None
+) -> bool:
+    """Fills the flat masks. Returns whether every label is 0, 1 or ignored."""
+    if labels.dtype != torch.bool:
+        labels = comparable(labels)
+    if len(ones) > 2 * _ELEMENTS_IN_CACHE and labels.is_contiguous():
+        # So that they come from memory once, however often they are read.
+        flat, starts = labels.view(-1), range(0, len(ones), _ELEMENTS_IN_CACHE)
+        pieces = (slice(start, start + _ELEMENTS_IN_CACHE) for start in starts)
+        return all(
+            _mark_ones(flat[at], ones[at], ignored, None if kept is None else kept[at]) for at in pieces
+        )
+    values = as_array(labels)
+    ones = ones.reshape(values.shape)
+    if kept is None and values.dtype.kind != "f":
+        np.not_equal(unsigned := values.view(f"u{values.itemsize}"), 0, out=ones)
+        return values.dtype == bool or bool(unsigned.max() <= 1)
+    is_known = np.equal(values, 1, out=ones) | (values == 0)
+    if kept is not None:
+        is_known |= (is_ignored := values == ignored)
+        np.logical_not(is_ignored, out=kept.reshape(values.shape))
+    return bool(is_known.all())
 
 
-def _by_label(mask: np.ndarray) -> np.ndarray:
-    samples, labels, positions = mask.shape
-    if labels == 1 or (positions > 1 and samples * positions >= _LONG_PLANE):
-        return np.array([np.count_nonzero(mask[:, label]) for label in range(labels)], np.int64)
-    return count_by_column(mask).sum(1) if positions > 1 else count_by_column(mask[:, :, 0])
+def _as_outcomes(ones: np.ndarray) -> np.ndarray:
+    """A one that is no hit is a miss in the targets, and a false alarm in the predictions."""
+    ones[1:] -= ones[0]
+    return ones
 
 
-def _rows_with_any(mask: np.ndarray) -> int:
-    return int(np.count_nonzero(mask.any(1) if mask.shape[1] > 1 else mask))
+def _by_label(masks: np.ndarray) -> np.ndarray:
+    count, samples, labels, positions = masks.shape
+    if positions > 1 and samples * positions >= _LONG_PLANE:
+        return np.array([[np.count_nonzero(mask[:, i]) for i in range(labels)] for mask in masks], np.int64)
+    counts = count_by_column(masks.reshape(count, samples, -1))
+    return counts.reshape(count, labels, positions).sum(2) if positions > 1 else counts

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .elements import elements_at
 from .loading import kernel
 
 
@@ -17,3 +18,18 @@ def count_cells(table: np.ndarray, cells: np.ndarray, where: np.ndarray) -> bool
             return False
         table[cell] += one
     return True
+
+
+@kernel
+def count_ones(first: np.ndarray, second: np.ndarray, ignored: float) -> tuple[int, int, int, int, int]:
+    """Of the pairs whose second is not ignored: all, ones in both, ones in each, and those with other values."""
+    kept = both = in_first = in_second = others = 0
+    for i in range(min(len(first), len(second))):
+        a, b = elements_at((first, second), i, 0)
+        is_kept = b != ignored
+        kept += is_kept
+        both += is_kept & (a == 1) & (b == 1)
+        in_first += is_kept & (a == 1)
+        in_second += is_kept & (b == 1)
+        others += is_kept & (((a != 0) & (a != 1)) | ((b != 0) & (b != 1)))
+    return kept, both, in_first, in_second, others

@@ -11,7 +11,7 @@ import torch
 
 from ...common.arguments import check_int, check_number, identity
 from ...distributed.discovery import GroupLike
-from ..classification.scores import best_of, comparable, order_of_best, place_of
+from ..classification.scores import best_among, comparable, order_of_best, place_of
 from ..core.errors import also_value_error
 from ..core.inputs import Inputs, PairBatch, shapes_of
 from ..core.limits import cells_that_fit, check_size
@@ -96,15 +96,9 @@ class HitRate(_AtCutoffs):
 
 def _place_of_first_hit(scores: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """For a user with no relevant item it is the number of items."""
-    scores, is_relevant = (
-        scores if scores.is_floating_point() else scores.double(),
-        mask_of(lambda y: y > 0, y),
-    )
-    best, first = best_of(scores.where(is_relevant, -torch.inf))
-    # Relevant items may themselves score -inf, and then the first of them is best.
-    has_any, first_relevant = best_of(is_relevant.view(torch.uint8))
-    _, place = place_of(first.where(best > -torch.inf, first_relevant), scores)
-    return place.where(has_any > 0, scores.shape[1])
+    scores = scores.double() if scores.dtype == torch.int64 else scores
+    first = best_among(scores, mask_of(lambda y: y > 0, y))
+    return place_of(first, scores)[1].masked_fill_(first < 0, scores.shape[1])
 
 
 class NDCG(_AtCutoffs):

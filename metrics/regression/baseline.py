@@ -11,12 +11,12 @@ from ..core.metric import Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN
 from ..exact import Exact, divide, exponential
 from ..kernels.loading import load_if_large
+from ..kernels.terms import relative
 from ..statistics import Samples, Sum
 from ..statistics.limbs import only_number, sum_by_group
 from ..statistics.weights import weights_of
 from .inputs import Elements, Scalars
 from .medians import median
-from .relative import relative
 
 
 def _mean(values: torch.Tensor, total: Totals) -> Exact:

@@ -9,10 +9,10 @@ import torch
 from ..core.inputs import PairBatch
 from ..core.metric import Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN
+from ..kernels.terms import relative
 from ..statistics import Samples
 from ..statistics.weights import in_whole_numbers, weights_of
 from .inputs import Elements
-from .relative import relative
 
 
 def median(values: torch.Tensor, weights: np.ndarray | None = None) -> float:

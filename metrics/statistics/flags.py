@@ -31,7 +31,9 @@ class Flag(Gathered):
 
     def __init__(self, mask: torch.Tensor, what: str, values: torch.Tensor | None = None) -> None:
         self._mask, self._what, self._example = mask, what, None
-        if mask.dtype == torch.bool and is_on_host(mask):
+        if mask is NOWHERE:
+            self._count, values = 0, None
+        elif mask.dtype == torch.bool and is_on_host(mask):
             self._count = int(np.count_nonzero(mask.numpy()))
             values = values if self._count else None
         else:

@@ -29,24 +29,30 @@ def mask_of(condition: Callable[..., Any], *tensors: torch.Tensor) -> torch.Tens
     return condition(*tensors)
 
 
-def count_by_column(mask: np.ndarray) -> np.ndarray:
-    """``mask.sum(0)``. Bytes add up quickly, so they are widened only before they could overflow."""
-    width = math.prod(mask.shape[1:])
-    if width == 1:
+def count_rows(mask: np.ndarray) -> np.ndarray | int:
+    """``mask.sum(0)``"""
+    if mask.ndim < 2:
+        return int(np.count_nonzero(mask))
+    if mask.size == len(mask):
         return np.full(mask.shape[1:], np.count_nonzero(mask), np.int64)
     if mask.size < 8 * _LONG_ROW:
         return mask.sum(0, np.int64)
+    # A mask that is a view of other bytes, as one from PIL is, may hold 255 for true.
+    plain = mask if mask.view(np.uint8).max() <= 1 else mask.view(np.uint8) != 0
+    return count_by_column(plain.reshape(1, len(mask), -1)).reshape(mask.shape[1:])
+
+
+def count_by_column(masks: np.ndarray) -> np.ndarray:
+    """``masks.sum(1)`` of several matrices. They are added as bytes, until a byte could overflow."""
+    count, rows, width = masks.shape
     # Each row costs NumPy a call, so short ones are laid side by side.
-    abreast = max(_LONG_ROW // width, 1)
-    rows, whole = mask.reshape(len(mask), width), len(mask) - len(mask) % abreast
-    long_rows, counts = rows[:whole].reshape(-1, abreast * width), np.zeros((abreast, width), np.int64)
-    for start in range(0, len(long_rows), _MOST_IN_A_BYTE):
-        counts += _as_bytes(long_rows[start : start + _MOST_IN_A_BYTE]).sum(0, np.uint8).reshape(abreast, -1)
-    counts[: len(mask) - whole] += rows[whole:]
-    return (counts.sum(0) if abreast > 1 else counts).reshape(mask.shape[1:])
-
-
-def _as_bytes(mask: np.ndarray) -> np.ndarray:
-    """A mask that is a view of other bytes, as one from PIL is, may hold 255 for true."""
-    view = mask.view(np.uint8)
-    return view if view.max() <= 1 else (view != 0).view(np.uint8)
+    abreast = min(max(_LONG_ROW // width, 1), math.isqrt(rows))
+    whole = rows - rows % abreast
+    long_rows = masks.view(np.uint8)[:, :whole].reshape(count, -1, abreast * width)
+    counts = masks[:, whole:].sum(1, np.int64)
+    for start in range(0, long_rows.shape[1], _MOST_IN_A_BYTE):
+        as_bytes = (
+            long_rows[:, start : start + _MOST_IN_A_BYTE].sum(1, np.uint8).reshape(count, abreast, width)
+        )
+        counts += as_bytes.sum(1, np.int64) if abreast > 1 else as_bytes[:, 0]
+    return counts
