@@ -22,9 +22,10 @@ from ..core.settings import COMPUTE_FN, Setting, one_of
 from ..statistics import Count, Histogram, Invalid, NaNs, Samples, Statistic, Sum
 from ..statistics.flags import NOWHERE
 from ..statistics.limbs import as_fractions, sum_by_group
-from ..statistics.masks import is_on_host, mask_of
+from ..statistics.masks import mask_of
 from ..statistics.weights import weights_of
 from .scores import best_of, comparable
+from .zeros_and_ones import narrowed
 
 _ROOT_PLACES = 256
 
@@ -66,10 +67,9 @@ class _RatingBatch(Batch):
             "bad_target": Invalid(bad_target, f"targets {expected}", y),
         }
         if classes is None:
-            # A table cannot be sized by the labels without waiting for the device.
-            return terms | {
-                "labels": Samples(_narrowed(self.predicted), _narrowed(self.target), ordered=False)
-            }
+            # A table cannot be sized by the labels without waiting for the device. Pieces that are kept as
+            # bytes widen again when they are joined with others.
+            return terms | {"labels": Samples(narrowed(self.predicted), narrowed(self.target), ordered=False)}
         flagged = (mask for mask in (nan, bad_prediction, bad_target) if mask is not NOWHERE)
         is_in_table = self.if_kept(~reduce(operator.or_, flagged))
         return terms | {
@@ -91,11 +91,6 @@ def _not_whole(values: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 def _are_below(classes: int, labels: torch.Tensor) -> torch.Tensor:
     return mask_of(lambda labels: (labels >= 0) & (labels < classes), labels)
-
-
-def _narrowed(labels: torch.Tensor) -> torch.Tensor:
-    """Most labels fit a byte. Concatenation widens them again beside any that do not."""
-    return labels.byte() if is_on_host(labels) and labels.numpy().view(np.uint64).max() < 256 else labels
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from ..core.inputs import Inputs, shapes_of
 from ..core.tensors import unpack_pair
 from .labels import LabelBatch
 from .scores import best_of, comparable
-from .zeros_and_ones import checked
+from .zeros_and_ones import checked, narrowed
 
 _MANY_SCORES = 1 << 15
+_LABELS_TO_NARROW = range(1 << 13, 1 << 16)
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,14 @@ class Labels(Inputs):
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         """Many scores would fill the feed at once, so only each row's best and its index are held.
 
-        An empty tensor then stands in for the scores, to carry the number of classes.
+        An empty tensor then stands in for the scores, to carry the number of classes. Zeros and ones become
+        bytes where that lets the feed hold many more batches.
         """
         y_pred, y = unpack_pair(output, self.takes_extras, takes_single=True)
+        if (size := y_pred.numel()) < _LABELS_TO_NARROW.start:
+            return y_pred, y
+        if size in _LABELS_TO_NARROW and y_pred.shape == y.shape:
+            return narrowed(y_pred), narrowed(y)
         if self.is_multilabel or not are_many_plain_scores(y_pred, y):
             return y_pred, y
         return y_pred.new_empty((*y_pred.shape, 0)), y, *best_of(comparable(y_pred.detach()))

@@ -44,7 +44,7 @@ def best_of(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def best_among(scores: torch.Tensor, is_eligible: torch.Tensor) -> torch.Tensor:
-    """The index of each row's best eligible score, or -1 if it has none. Beside a NaN it may be any of them."""
+    """The index of each row's best eligible score, or -1 if it has none. A NaN makes it any of them."""
     if not is_on_host(scores):
         best, index = scores.where(is_eligible, -torch.inf).max(1)
         # Eligible scores may themselves be -inf, and then the first of them is best.
@@ -153,5 +153,8 @@ def _places_in_rows(index: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np
     if has_nan or np.count_nonzero(is_equal) > len(rows):
         columns = np.arange(rows.shape[1], dtype=np.min_scalar_type(rows.shape[1]))
         is_better |= is_equal & (columns < index.astype(columns.dtype)[:, None])
-    places = is_better.view(np.uint8).sum(1, np.min_scalar_type(rows.shape[1]))
+    starts = np.arange(0, rows.size, rows.shape[1])
+    places = np.add.reduceat(
+        is_better.view(np.uint8).ravel(), starts, dtype=np.min_scalar_type(rows.shape[1])
+    )
     return np.where(np.isnan(rows).any(1), np.nan, own) if has_nan else own, places

@@ -18,8 +18,21 @@ from .labels import LabelBatch, unraised_flags
 from .scores import comparable
 
 _ELEMENTS_IN_CACHE = 1 << 16
+_WIDE = (torch.int64, torch.int32, torch.float32, torch.float64)
 _LONG_PLANE = 1 << 11
 _EXACT_IN_FLOAT32 = 1 << 24
+
+
+def narrowed(labels: torch.Tensor) -> torch.Tensor:
+    """The same values in a byte each, if that is quickly seen to be possible."""
+    if labels.dtype not in _WIDE or labels.layout != torch.strided or not labels.is_cpu:
+        return labels
+    values = labels.numpy(force=True)
+    if values.dtype.kind == "i":
+        fits = values.view(f"u{values.itemsize}").max() < 256
+        return torch.from_numpy(values.astype(np.uint8)) if fits else labels
+    ones = values == 1
+    return torch.from_numpy(ones.view(np.uint8)) if (ones | (values == 0)).all() else labels
 
 
 def checked(plain: LabelBatch) -> LabelBatch:

@@ -22,7 +22,7 @@ def count_cells(table: np.ndarray, cells: np.ndarray, where: np.ndarray) -> bool
 
 @kernel
 def count_ones(first: np.ndarray, second: np.ndarray, ignored: float) -> tuple[int, int, int, int, int]:
-    """Of the pairs whose second is not ignored: all, ones in both, ones in each, and those with other values."""
+    """Of the pairs whose second is not ignored: all, ones in both, ones in each, and other values."""
     kept = both = in_first = in_second = others = 0
     for i in range(min(len(first), len(second))):
         a, b = elements_at((first, second), i, 0)
