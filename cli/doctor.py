@@ -14,6 +14,7 @@ from ..distributed import parallelize, world
 from ..distributed.backends.base import Launcher
 from ..distributed.launcher.job import Job
 from ..distributed.launcher.registry import BACKENDS, launcher_for
+from ..metrics.kernels.loading import why_no_kernels
 
 _PACKAGES = ("instep", "torch", "pytorch-ignite", "horovod", "torch-xla")
 _INDENT = " " * 18
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     check_number("--timeout", options.timeout, minimum=0, inclusive=False)
-    print(_versions(), flush=True)
+    print(f"{_versions()}. {_kernels()}", flush=True)
     verdicts = set()
     for backend in dict.fromkeys(options.backend or BACKENDS):
         verdict, details = _examine(backend, options.timeout)
@@ -48,6 +49,12 @@ def _versions() -> str:
         with suppress(PackageNotFoundError):
             found.append(f"{package} {version(package)}")
     return ", ".join(found)
+
+
+def _kernels() -> str:
+    if (reason := why_no_kernels()) is not None:
+        return f"Kernels are off. {reason}"
+    return f"Kernels are on, with Numba {version('numba')}."
 
 
 def _examine(backend: str, seconds: float) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import torch
 
+from .kernels.terms import product_remainder
 from .row_sums import in_pieces as in_pieces
 from .row_sums import sum_each_sample as sum_each_sample
 from .row_sums import sum_over_elements as sum_over_elements
@@ -69,17 +70,6 @@ def exponential(value: Exact) -> float:
 def product_parts(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The rounded product of float64 tensors and its rounding error, whose `Sum` is the exact product.
 
-    This is Dekker's product. The error is lost where the product overflows or is subnormal.
+    The error is lost where the product overflows or is subnormal.
     """
-    product = a * b
-    a_high, a_low = _halves(a)
-    b_high, b_low = (a_high, a_low) if b is a else _halves(b)
-    error = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
-    return product, error.nan_to_num_(0.0, 0.0, 0.0)
-
-
-def _halves(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two parts of at most 26 bits each, whose products are exact."""
-    scaled = x * (2.0**27 + 1)
-    high = scaled - (scaled - x)
-    return high, x - high
+    return a * b, product_remainder(a, b)

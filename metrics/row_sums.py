@@ -11,16 +11,19 @@ number of threads.
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 import torch
 
 from .kernels import rows as kernels
 from .kernels import terms
+from .kernels.elements import as_tuple
 from .kernels.loading import kernels_serve
 from .kernels.rows import Term
 
 _MOST_BLOCKS = 4
 _NARROWEST_BLOCK = 1 << 12
+_SHORT_ROW = 32
 _ELEMENTS_IN_CACHE = 1 << 17
 _ELEMENTS_ON_ACCELERATOR = 1 << 24
 
@@ -52,18 +55,22 @@ def sum_in_blocks(term: Term, a: torch.Tensor, b: torch.Tensor, *constants: floa
     if kernels_serve(a, b):
         return kernels.sum_rows(term, width, a.shape, a, b, *constants)
 
-    def stacked(*copies: torch.Tensor) -> torch.Tensor:
-        values = term(*copies, *constants)
-        return torch.stack(values) if isinstance(values, tuple) else values
-
-    return in_pieces(partial(_sum_blocks, stacked), [a, b], width, kernels.number_of_values(term) ** 2)
+    with_constants = partial(_sum_blocks, lambda *copies: term(*copies, *constants))
+    return in_pieces(with_constants, [a, b], width)
 
 
 def sum_terms(term: Term, *operands: torch.Tensor) -> torch.Tensor:
     """`sum_each_sample` of one of `terms`. A vector has an element for each row of the matrices."""
     if kernels_serve(*operands):
         return kernels.sum_rows(term, operands[0].shape[1], operands[0].shape, *operands)
-    return _halved(term(*map(_as_column_or_matrix, operands)))
+    return _halved(term(*map(_as_column_or_matrix, operands)), is_own=True)
+
+
+def each_term(term: Term, *vectors: torch.Tensor) -> torch.Tensor:
+    """A new float64 vector, from a term that leaves its arguments as they are."""
+    if kernels_serve(*vectors):
+        return kernels.each_term(term, *vectors)
+    return in_pieces(lambda *pieces: term(*map(torch.Tensor.double, pieces)), list(vectors), 1, copies=4)
 
 
 def in_pieces(
@@ -77,9 +84,13 @@ def in_pieces(
     rows = -(-room // elements_per_row)
     if len(tensors[0]) <= rows:
         return function(*tensors)
-    return torch.cat(
-        [function(*piece) for piece in zip(*(each.split(rows) for each in tensors), strict=True)]
-    )
+    pieces = map(function, *(each.split(rows) for each in tensors))
+    # Small results that were kept until the end would lodge in the freed memory, and keep it from reuse.
+    first = next(pieces)
+    results = first.new_empty(len(tensors[0]), *first.shape[1:])
+    for part, piece in zip(results.split(rows), chain([first], pieces), strict=True):
+        part.copy_(piece)
+    return results
 
 
 def divided(tensor: torch.Tensor, number: float) -> torch.Tensor:
@@ -91,27 +102,39 @@ def _width_of_blocks(length: int) -> int:
     return min(max(-(-length // _MOST_BLOCKS), _NARROWEST_BLOCK), length)
 
 
-def _sum_blocks(term: Callable[..., torch.Tensor], *matrices: torch.Tensor) -> torch.Tensor:
+def _sum_blocks(term: Term, *matrices: torch.Tensor) -> torch.Tensor:
     width = _width_of_blocks(matrices[0].shape[1])
     first, *others = zip(*(matrix.split(width, 1) for matrix in matrices), strict=True)
-    total = term(*(part.to(torch.float64, copy=True) for part in first))
+    totals = as_tuple(term(*(part.to(torch.float64, copy=True) for part in first)))
     # Reused memory is still in the cache.
-    copies = [total.new_empty(first[0].shape) for _ in matrices if others]
-    running = total
+    copies = [torch.empty_like(totals[0]) for _ in matrices if others]
+    running = totals
     for block in others:
         if (size := block[0].shape[1]) < width:
-            running, copies = total[..., :size], [copy[:, :size] for copy in copies]
-        running += term(*map(torch.Tensor.copy_, copies, block))
-    return _halved(total).movedim(-1, 0)
+            running, copies = ([each[:, :size] for each in group] for group in (totals, copies))
+        for total, values in zip(
+            running, as_tuple(term(*map(torch.Tensor.copy_, copies, block))), strict=True
+        ):
+            total.add_(values)
+    if len(totals) == 1:
+        return _halved(totals[0], is_own=True)
+    # Stacked, they take fewer operations, but one more pass over them.
+    if totals[0].is_cpu:
+        return torch.stack([_halved(total, is_own=True) for total in totals], 1)
+    return _halved(torch.stack(totals, 1), is_own=True)
 
 
-def _halved(rows: torch.Tensor) -> torch.Tensor:
+def _halved(rows: torch.Tensor, is_own: bool = False) -> torch.Tensor:
+    """Halves the last dimension. It works in place on what is its own, while that is large."""
     while (length := rows.shape[-1]) > 1:
-        half = length // 2
-        halved = rows[..., :half] + rows[..., half : 2 * half]
+        half, is_short = length // 2, length <= _SHORT_ROW
+        if is_short and rows.is_cpu and rows.stride(-1) == 1 and rows.shape[-2] > _SHORT_ROW:
+            # torch has a cost for each stretch of memory, so the samples are laid side by side.
+            rows = rows.mT.contiguous().mT
+        first, second, odd = rows.split_with_sizes([half, half, length % 2], -1)
+        rows, is_own = first.add_(second) if is_own and not is_short else first + second, True
         if length % 2:
-            halved[..., 0].add_(rows[..., -1])
-        rows = halved
+            rows[..., :1].add_(odd)
     return rows[..., 0]
 
 

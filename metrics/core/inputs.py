@@ -1,17 +1,18 @@
 """What a metric accepts, and how its ``terms`` sees it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..exact import product_parts
 from ..kernels import terms
-from ..row_sums import sum_in_blocks
+from ..kernels.rows import Term
+from ..row_sums import each_term, sum_in_blocks
 from ..statistics import Count, NaNs, Statistic, Sum
+from ..statistics.flags import NOWHERE
+from ..statistics.sums_of_terms import sum_of
 from .overrides import overrides
 from .tensors import may_hold_nan, rows_with_nan, unpack_pair
 
@@ -95,35 +96,57 @@ class PairBatch(Batch):
 
     @cached_property
     def sum_of_squared_errors(self) -> Sum:
-        return Sum(self.squared_errors)
+        return self._sum_of(terms.square_of_error) if self._has_scalars else Sum(self.squared_errors)
 
     @cached_property
     def moments_of_y(self) -> dict[str, Statistic]:
-        return {"y": Sum(self.y), "y_squared": self.sum_of_products(self.y, self.y)}
+        return self._moments("y", self.tensors[1])
 
     def sum_of_products(self, a: torch.Tensor, b: torch.Tensor) -> Sum:
         """The sum of a * b with no product rounded, where each of the two is `y` or `y_pred`."""
-        fits_float64 = all(t.is_floating_point() and t.element_size() <= 4 for t in self.tensors)
-        return Sum(a * b) if fits_float64 else Sum(*product_parts(a, b))
+        return self._products([terms.product, terms.product_remainder], a, b)
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
         y_pred, y = self.tensors
-        if self._may_hold_nan and (may_hold_nan(y_pred) or may_hold_nan(y)):
-            nan = rows_with_nan(y_pred) | rows_with_nan(y)
-        else:
-            nan = y.new_zeros(len(y), dtype=torch.bool)
-        return {"count": Count(len(y)), "nan": NaNs(nan)}
+        is_suspect = self._may_hold_nan and (may_hold_nan(y_pred) or may_hold_nan(y))
+        nan = rows_with_nan(y_pred) | rows_with_nan(y) if is_suspect else NOWHERE
+        return {"count": Count(y.shape[0]), "nan": NaNs(nan)}
 
-    def _sums_of(
-        self, term: Callable[..., Any], *constants: float, length: int | None = None
-    ) -> torch.Tensor:
-        """Of one of `terms`, over each sample, or over each ``length`` of its elements."""
+    @property
+    def _has_scalars(self) -> bool:
+        return self.tensors[1].ndim == 1
+
+    def _moments(self, name: str, side: torch.Tensor) -> dict[str, Statistic]:
+        squares = self._products([terms.square, terms.square_remainder], side)
+        return {name: sum_of([terms.itself], side), f"{name}_squared": squares}
+
+    def _products(self, parts: list[Term], *factors: torch.Tensor) -> Sum:
+        fits_float64 = all(t.is_floating_point() and t.element_size() <= 4 for t in self.tensors)
+        return sum_of(parts[:1] if fits_float64 else parts, *factors)
+
+    # A NaN in the inputs would show in the results of these three, which saves a pass over the inputs.
+
+    def _sum_of(self, term: Term) -> Sum:
+        """Where each sample is one number."""
+        total = sum_of([term], *self.tensors)
+        self._may_hold_nan &= not total._is_surely_finite()
+        return total
+
+    def _values_of(self, term: Term) -> torch.Tensor:
+        """Where each sample is one number."""
+        values = each_term(term, *self.tensors)
+        self._may_hold_nan &= may_hold_nan(values)
+        return values
+
+    def _sums_of(self, term: Term, *constants: float, length: int | None = None) -> torch.Tensor:
+        """Over each sample, or over each ``length`` of its elements."""
         y_pred, y = self.tensors
-        shape = (-1, length or math.prod(y.shape[1:]))
-        sums = sum_in_blocks(term, y_pred.reshape(shape), y.reshape(shape), *constants)
-        # A NaN would show in its sum, which saves a pass over large inputs.
-        self._may_hold_nan = may_hold_nan(sums)
+        length = length or math.prod(y.shape[1:])
+        if y.shape[1:] != (length,):
+            y_pred, y = y_pred.reshape(-1, length), y.reshape(-1, length)
+        sums = sum_in_blocks(term, y_pred, y, *constants)
+        self._may_hold_nan &= may_hold_nan(sums)
         return sums
 
 
@@ -155,8 +178,8 @@ class Pairs(Inputs):
     def read(self, *tensors: torch.Tensor) -> PairBatch:
         y_pred, y = tensors
         # With one number for each sample, a metric need not care whether it came as (N,) or (N, 1).
-        shape = (len(y),) if y.numel() == len(y) else y_pred.shape
-        return PairBatch(y_pred.reshape(shape), y.reshape(shape))
+        shape = y.shape[:1] if y.numel() == y.shape[0] else y_pred.shape
+        return PairBatch(_shaped(y_pred, shape), _shaped(y, shape))
 
 
 @dataclass(frozen=True)
@@ -170,11 +193,15 @@ class Vectors(Pairs):
 
     def read(self, *tensors: torch.Tensor) -> PairBatch:
         y_pred, y = tensors
-        return PairBatch(y_pred, y.reshape(y_pred.shape))
+        return PairBatch(y_pred, _shaped(y, y_pred.shape))
 
 
 def shapes_of(*tensors: torch.Tensor) -> str:
     return " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
+
+
+def _shaped(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
 def _sizes(tensor: torch.Tensor) -> list[int]:

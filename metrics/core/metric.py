@@ -65,6 +65,8 @@ class Metric(StatefulMetric):
     """If not, `terms` gives the count and the flags itself."""
     _leaves_out_nan = False
     """The result is a table of counts, from which samples with NaN are missing."""
+    _reads_tables = False
+    """Its formula takes a wide `Sum` as the table of limbs, since a fraction for each element is slow."""
     _may_lack_rows = False
     """Whether its terms are per sample shows only at an update."""
     _unfit_for: tuple[str, ...] = ()
@@ -152,7 +154,7 @@ class Metric(StatefulMetric):
         merged, state = self._over_all_ranks("compute"), self._rank_state
         state.awaits_compute = False
         state.saw_nan = results.report_flags(name, merged)
-        total = Totals(**merged.values())
+        total = Totals(**merged.values(as_tables=self._reads_tables and not overrides(type(self), "formula")))
         if not getattr(total, "count", 0):
             raise NotComputableError(f"{name} has no samples on any rank")
         self.num_samples = total.count

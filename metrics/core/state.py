@@ -56,10 +56,15 @@ class Snapshot:
         layout = other.layout if self.layout is None else self.layout
         return Snapshot(layout, tables, _merge_gathered([self.gathered, other.gathered]))
 
-    def values(self) -> dict[str, Any]:
+    def values(self, as_tables: bool = False) -> dict[str, Any]:
         """What the formula gets, by name."""
         parts = self.tables | self.gathered
-        values = {name_of(key): kind_of(key).value(part) for key, part in parts.items()}
+        values = {
+            name_of(key): part
+            if as_tables and kind_of(key) is Sum and part.ndim > 1
+            else kind_of(key).value(part)
+            for key, part in parts.items()
+        }
         if len(values) < len(parts):
             raise TypeError(f"terms must always give one kind of statistic for a name, got {sorted(parts)}")
         return values

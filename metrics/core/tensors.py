@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...distributed.backends.torch.dtensors import awaited, is_dtensor
+from ..transfers import to_device
 from .own_samples import PASS_PLAIN
 
 PICK_IT_OUT = "Pick it out before update, or by output_transform if the metric is attached to an engine."
@@ -26,7 +27,7 @@ def unpack_pair(output: Any, takes_extras: bool = False, takes_single: bool = Fa
     if isinstance(y_pred, Tensor) and y_pred.ndim == 0 and isinstance(y, Tensor) and y.shape[:1] == (1,):
         y_pred = y_pred[None]
     y_pred, y = as_batch(y_pred, "y_pred"), as_batch(y, "y")
-    return y_pred, y if y.device.type != "cpu" else y.to(y_pred.device, non_blocking=True)
+    return y_pred, y if y.device.type != "cpu" else to_device(y, y_pred.device)
 
 
 def split_pair(output: Any, takes_extras: bool = False) -> Sequence[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..core.metric import Metric, Terms, Totals
+from ..general.means import quotients
 from ..kernels.terms import expected, expected_log, expected_log_ratio
 from ..row_sums import sum_terms
 from ..statistics import Sum
@@ -45,6 +46,7 @@ class MutualInformation(Entropy):
     """
 
     inputs = Logits(fixed_classes=True)
+    _reads_tables = True
 
     def terms(self, batch: LogitBatch) -> Terms:
         logits = batch.sides[0].logits
@@ -52,7 +54,7 @@ class MutualInformation(Entropy):
         return {"entropies": Sum(over_rows(_entropies, batch.sides, p)), "probabilities": Sum(p)}
 
     def formula(self, total: Totals) -> Any:
-        means = (float(each / total.count) for each in total.probabilities)
+        means = quotients(total.probabilities, total.count).tolist()
         entropy_of_mean = -math.fsum(p * math.log(p) for p in means if p)
         return max(entropy_of_mean - super().formula(total), 0.0) + 0.0
 

@@ -11,7 +11,7 @@ from ignite.exceptions import NotComputableError
 from ...common.arguments import check_callable, identity
 from ...distributed.data.repeats import current_repeats
 from ...distributed.discovery import GroupLike, channel_of
-from ..core.feed import WITHOUT_FLOAT64
+from ..core.holding import WITHOUT_FLOAT64
 from ..core.ignite_style import value_of
 from ..core.inputs import Batch
 from ..core.metric import Device, Metric, Terms, Totals
@@ -49,6 +49,7 @@ class _Values(NumberInputs):
 
 class _MeanOfValues(Metric):
     inputs = _Values()
+    _reads_tables = True
     terms_are_per_sample = True
     required_output_keys = None
     num_examples = own_total(lambda _, own: own.get("count", 0))
@@ -122,6 +123,7 @@ class VariableAccumulation(Metric):
         num_examples: This rank's n.
     """
 
+    _reads_tables = True
     required_output_keys = None
 
     def __init__(

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..core.tensors import PICK_IT_OUT, as_tensor, describe
 from ..exact import Exact, divide, product_parts, to_float
 from ..statistics import Count, Invalid, Statistic, Sum
+from ..statistics.sums import rounded_quotients
+from ..transfers import to_device
 
 
 def as_value(output: Any, name: str, advice: str = PICK_IT_OUT) -> torch.Tensor:
@@ -24,7 +27,7 @@ def as_weight(count: Any, device: torch.device) -> torch.Tensor:
     weight = as_tensor(count, "The batch size")
     if weight.numel() != 1:
         raise ValueError(f"The batch size must be one number, got {describe(weight)}")
-    return weight.reshape(1).to(device, non_blocking=weight.is_cpu)
+    return to_device(weight.reshape(1), device)
 
 
 def weight_terms(weights: torch.Tensor) -> dict[str, Statistic]:
@@ -44,7 +47,9 @@ def times_weights(means: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Ten
 
 
 def quotients(sums: Any, divisor: Exact) -> torch.Tensor:
-    """A `Sum` of any shape over one number, each element rounded once."""
+    """A `Sum` of any shape over one number, each element rounded once. A count also divides its table."""
+    if isinstance(sums, np.ndarray):
+        return torch.from_numpy(rounded_quotients(sums, int(divisor)))
 
     def rounded(part: Any) -> Any:
         return list(map(rounded, part)) if isinstance(part, list) else to_float(divide(part, divisor))

@@ -32,8 +32,10 @@ def compiled(function: FunctionType, arguments: tuple[Any, ...]) -> Callable[...
     variant = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     # Numba numbers the variants of one name in its cache, with no lock. Two ranks that compile different
     # ones at once can take one number, and a later process then runs the wrong code. So each has a name.
-    particulars = [getattr(each, "__name__", each) for each in enclosed], signature, _PROCESSOR, _SOURCES
-    digest = hashlib.sha256(repr((particulars, numba.__version__)).encode()).hexdigest()
+    # It also tells of a change in a function that is called, which Numba would not notice.
+    sources = [*_SOURCES, *(Path(each.__code__.co_filename).read_bytes() for each in enclosed)]
+    particulars = [each.__name__ for each in enclosed], signature, _PROCESSOR, numba.__version__
+    digest = hashlib.sha256(b"".join([repr(particulars).encode(), *sources])).hexdigest()
     variant.__qualname__ = f"{function.__name__}_{digest[:16]}"
     with _compiling:
         _allow_calls_from(function)
@@ -117,6 +119,8 @@ _define(elements.elements_at)(lambda *_: lambda operands, row, column: _read(ope
 _define(elements.bits_of)(lambda _: lambda value: _bits_of(value))
 _define(elements.from_bits)(lambda _: lambda bits: _from_bits(bits))
 _define(elements.absolute)(lambda _: lambda values: abs(values))
+_define(elements.larger)(lambda *_: lambda a, b: a if a > b else b)
+_define(elements.zero_unless_finite)(lambda _: lambda values: values if abs(values) < np.inf else 0.0)
 _define(elements.zero_where)(lambda *_: lambda mask, values: 0.0 if mask else values)
 _define(elements.as_tuple)(
     lambda kind: (lambda values: values) if isinstance(kind, types.BaseTuple) else lambda values: (values,)

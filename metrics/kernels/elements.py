@@ -12,7 +12,8 @@ _READ_AS_THEY_ARE = (torch.float32, torch.float64, torch.uint8, torch.int32, tor
 
 def readable(tensor: torch.Tensor) -> np.ndarray:
     """A contiguous array for `widened` and `elements_at`. It shares the tensor's memory where it can."""
-    tensor = tensor.contiguous().resolve_neg()
+    if not tensor.is_contiguous() or tensor.is_neg():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
     if tensor.dtype not in _READ_AS_THEY_ARE:
         tensor = tensor.view(_CARRIERS[tensor.dtype]) if tensor.dtype in _CARRIERS else tensor.double()
     return tensor.numpy()
@@ -37,11 +38,20 @@ def from_bits(bits: int) -> float:
     raise NotImplementedError
 
 
-# These take numbers in a kernel. Outside they take tensors, and work in place.
+# These take numbers in a kernel. Outside they take tensors, and change ``values`` in place.
 
 
 def absolute(values: Any) -> Any:
     return values.abs_()
+
+
+def larger(a: Any, b: Any) -> Any:
+    """If one is NaN, it may give either."""
+    return torch.maximum(a, b)
+
+
+def zero_unless_finite(values: Any) -> Any:
+    return values.nan_to_num_(0.0, 0.0, 0.0)
 
 
 def zero_where(mask: Any, values: Any) -> Any:

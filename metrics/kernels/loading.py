@@ -25,16 +25,17 @@ def load_if_large(elements: int) -> None:
 
 def kernels_serve(*tensors: torch.Tensor) -> bool:
     """Whether they are loaded, and can read these."""
-    return _compiler is not None and all(
-        type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.requires_grad for tensor in tensors
-    )
+    for tensor in tensors:
+        if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.requires_grad:
+            return False
+    return _compiler is not None
 
 
 def kernel(function: Function) -> Function:
     """Compiles it at the first call with each kind of arguments. Call it only if `kernels_serve`.
 
     It takes NumPy arrays, numbers and tuples of them. It may call the plain functions of this folder,
-    also one that it encloses. Nothing checks its indices, so it must check those that come from data.
+    and a term that it encloses. Nothing checks its indices, so it must check those that come from data.
     """
     compiled: dict[Any, Callable[..., Any]] = {}
 
@@ -54,12 +55,20 @@ def _kind_of(value: Any) -> Any:
 
 
 @cache
-def _import_compiler() -> Any:
+def why_no_kernels() -> str | None:
+    """Imports Numba to find out."""
     if find_spec("numba") is None:
-        return None
+        return 'Run: pip install "instep[fast]"'
     try:
-        compiler = importlib.import_module(".compiler", __package__)
-    except ImportError as error:
+        return (
+            None
+            if importlib.import_module(".compiler", __package__).IS_ENABLED
+            else "NUMBA_DISABLE_JIT is set."
+        )
+    except (ImportError, OSError) as error:
         warnings.warn(f"Numba does not load, so large inputs take longer: {error}", stacklevel=1)
-        return None
-    return compiler if compiler.IS_ENABLED else None
+        return f"Numba does not load: {error}"
+
+
+def _import_compiler() -> Any:
+    return None if why_no_kernels() else importlib.import_module(".compiler", __package__)

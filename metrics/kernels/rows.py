@@ -17,7 +17,14 @@ Operand = torch.Tensor | float
 
 def fill(out: torch.Tensor, term: Term, *operands: Operand) -> None:
     """Writes the terms to a contiguous float64 matrix."""
-    _filling(term)(out.numpy(), _arrays(operands, out.shape))
+    array = out.numpy()
+    _filling(term)(array, _arrays(operands, array.shape))
+
+
+def each_term(term: Term, *vectors: torch.Tensor) -> torch.Tensor:
+    values = np.empty((1, len(vectors[0])))
+    _filling(term)(values, tuple(each[None] for each in _arrays(vectors, vectors[0].shape)))
+    return torch.from_numpy(values[0])
 
 
 def sum_rows(term: Term, width: int, shape: torch.Size, *operands: Operand) -> torch.Tensor:
@@ -26,21 +33,18 @@ def sum_rows(term: Term, width: int, shape: torch.Size, *operands: Operand) -> t
     if not 0 < width <= length:
         raise ValueError(f"Rows of {length} have no blocks of {width}")
     sums = np.empty((values := number_of_values(term), rows))
-    if length == values == 1 and all(isinstance(each, float) or each.ndim == 2 for each in operands):
-        _filling(term)(sums, tuple(each.T if np.ndim(each) else each for each in _arrays(operands, shape)))
-    else:
-        partial_sums = np.empty((values, width if width < length else -(-length // 2)))
-        _summing(term)(sums, partial_sums, length, width < length, _arrays(operands, shape))
+    # One halving is the same as blocks of half the width.
+    partial_sums = np.empty((values, width if width < length else max(length // 2, 1)))
+    _summing(term)(sums, partial_sums, length, _arrays(operands, (rows, length)))
     return torch.from_numpy(sums.T if values > 1 else sums[0])
 
 
-def _arrays(operands: tuple[Operand, ...], shape: torch.Size) -> tuple[Any, ...]:
-    for each in operands:
-        if not isinstance(each, float) and each.shape not in (shape, shape[:1]):
-            raise ValueError(
-                f"A tensor of shape {tuple(each.shape)} has no element for each of {tuple(shape)}"
-            )
-    return tuple(each if isinstance(each, float) else readable(each) for each in operands)
+def _arrays(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> tuple[Any, ...]:
+    arrays = tuple([each if isinstance(each, float) else readable(each) for each in operands])
+    for each in arrays:
+        if not isinstance(each, float) and each.shape != shape and each.shape != shape[:1]:
+            raise ValueError(f"A tensor of shape {each.shape} has no element for each of {tuple(shape)}")
+    return arrays
 
 
 @cache
@@ -62,31 +66,20 @@ def _filling(term: Term) -> Callable[..., None]:
 @cache
 def _summing(term: Term) -> Callable[..., None]:
     @kernel
-    def sum_rows(
-        sums: np.ndarray, partial_sums: np.ndarray, length: int, has_blocks: bool, operands: tuple[Any, ...]
-    ) -> None:
+    def sum_rows(sums: np.ndarray, partial_sums: np.ndarray, length: int, operands: tuple[Any, ...]) -> None:
         width = partial_sums.shape[1]
         for row in range(sums.shape[1]):
-            # The first two blocks, or else the two halves, are added as they are read.
-            step = width if has_blocks else max(length // 2, 1)
-            paired = min(step, length - step)
-            for i in range(paired):
-                first = as_tuple(term(*elements_at(operands, row, i)))
-                second = as_tuple(term(*elements_at(operands, row, step + i)))
-                for k in range(len(first)):
-                    partial_sums[k, i] = first[k] + second[k]
-            for i in range(step - paired):
-                unpaired = as_tuple(term(*elements_at(operands, row, paired + i)))
-                for k in range(len(unpaired)):
-                    partial_sums[k, paired + i] = unpaired[k]
-            # The further blocks follow, or else an odd last element.
-            for start in range(2 * step, length, width):
+            for i in range(width):
+                values = as_tuple(term(*elements_at(operands, row, i)))
+                for k in range(len(values)):
+                    partial_sums[k, i] = values[k]
+            for start in range(width, length, width):
                 for i in range(min(width, length - start)):
-                    further = as_tuple(term(*elements_at(operands, row, start + i)))
-                    for k in range(len(further)):
-                        partial_sums[k, i] += further[k]
+                    values = as_tuple(term(*elements_at(operands, row, start + i)))
+                    for k in range(len(values)):
+                        partial_sums[k, i] += values[k]
             for k in range(len(sums)):
-                sums[k, row] = _halved(partial_sums, k, step)
+                sums[k, row] = _halved(partial_sums, k, width)
 
     return sum_rows
 

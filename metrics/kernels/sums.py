@@ -6,6 +6,8 @@ and is peeled again. So this looks at values, and serves only on the host.
 """
 
 import math
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 
 from .elements import bits_of, elements_at, from_bits, readable
 from .loading import kernel, kernels_serve
+from .rows import Term
 
 _LOW_BITS = 2**32 - 1
 _FRACTION_BITS = 2**52 - 1
@@ -23,16 +26,27 @@ _ROWS_IN_AN_INT64 = 1 << 10
 _FEWEST_LANES, _MOST_LANES = 128, 1024
 
 
-def add_by_peeling(limbs: np.ndarray, terms: torch.Tensor) -> bool:
-    """``limbs`` has a column for each of those of the matrix ``terms``.
+def add_by_peeling(table: np.ndarray, terms: torch.Tensor) -> bool:
+    """Each limb of the table has the shape of a row of the terms.
 
     It adds nothing and returns False if a term is NaN, infinite or nearly so.
     """
-    if terms.shape[1] != limbs.shape[1]:
-        raise ValueError(f"A Sum has had {limbs.shape[1]} terms for each sample, and now {terms.shape[1]}")
+    if terms.shape[1:] != table.shape[1:]:
+        raise ValueError(f"Sums of shape {table.shape[1:]} take no terms of shape {tuple(terms.shape)}")
+    limbs = table.reshape(len(table), -1)
     if kernels_serve(terms):
         return _peel_twice(limbs, readable(terms).reshape(1, -1))
-    return _peel_with_numpy(limbs, terms.to(torch.float64, copy=True).numpy())
+    return _peel_with_numpy(limbs, terms.to(torch.float64, copy=True).numpy().reshape(-1, limbs.shape[1]))
+
+
+def add_terms(limbs: np.ndarray, term: Term, vectors: Sequence[torch.Tensor]) -> int:
+    """Adds a function of the vectors' elements to one sum, and returns how many it has done.
+
+    It stops ahead of a term that is NaN, infinite or nearly so.
+    """
+    if len({vector.shape for vector in vectors}) > 1 or vectors[0].ndim != 1:
+        raise ValueError(f"Expected vectors of one length, got {[tuple(each.shape) for each in vectors]}")
+    return _peeling(term)(limbs[:, None], tuple(readable(vector)[None] for vector in vectors))
 
 
 def _peel_with_numpy(limbs: np.ndarray, rest: np.ndarray) -> bool:
@@ -86,6 +100,33 @@ def _peel_twice(limbs: np.ndarray, terms: np.ndarray) -> bool:
                     if units[peel, lane]:
                         _add_units(limbs, column, units[peel, lane], field)
     return True
+
+
+@cache
+def _peeling(term: Term) -> Callable[..., int]:
+    @kernel
+    def peel_terms(limbs: np.ndarray, operands: tuple[np.ndarray, ...]) -> int:
+        count, rests = operands[0].shape[1], np.empty(_ROWS_IN_AN_INT64)
+        for start in range(0, count, len(rests)):
+            length, sizes = min(len(rests), count - start), 0
+            for i in range(length):
+                rests[i] = term(*elements_at(operands, 0, start + i))
+                sizes = max(sizes, bits_of(rests[i]) & (2**63 - 1))
+            while sizes:
+                upper, high_sum, low_sum = (sizes >> 52) + _ABOVE, 0, 0
+                if upper > _HIGHEST_FIELD:
+                    return start
+                lower, sizes = max(upper - 52, 1), 0
+                for i in range(length):
+                    high, rest = _peeled(rests[i], upper)
+                    low, rests[i] = _peeled(rest, lower)
+                    high_sum, low_sum = high_sum + high, low_sum + low
+                    sizes = max(sizes, bits_of(rests[i]) & (2**63 - 1))
+                _add_units(limbs, 0, high_sum, upper)
+                _add_units(limbs, 0, low_sum, lower)
+        return count
+
+    return peel_terms
 
 
 def _bits_of_large(field: int) -> int:

@@ -5,14 +5,65 @@ They may use + - * / and abs, which round alike everywhere. The last bit of exp 
 
 from typing import Any
 
-from .elements import absolute, zero_where
+from .elements import absolute, zero_unless_finite, zero_where
 
 
 def itself(x: Any) -> Any:
     return x
 
 
-# These are for `sum_over_elements`, which gives them copies to work on in place.
+def square(x: Any) -> Any:
+    return x * x
+
+
+def product(a: Any, b: Any) -> Any:
+    return a * b
+
+
+def square_remainder(x: Any) -> Any:
+    high, low = _halves(x)
+    return zero_unless_finite(_remainder(x * x, high, low, high, low))
+
+
+def product_remainder(a: Any, b: Any) -> Any:
+    """What rounding takes from a * b, by Dekker's method. It is lost where that overflows or is subnormal."""
+    return zero_unless_finite(_remainder(a * b, *_halves(a), *_halves(b)))
+
+
+def remainder_if_exact(a: Any, b: Any) -> Any:
+    """As `product_remainder`, but it is not finite where it would be lost."""
+    return _remainder(a * b, *_halves(a), *_halves(b)) / ((abs(a * b) > 2.0**-900) | (a == 0))
+
+
+def _remainder(rounded: Any, a_high: Any, a_low: Any, b_high: Any, b_low: Any) -> Any:
+    return ((a_high * b_high - rounded) + a_high * b_low + a_low * b_high) + a_low * b_low
+
+
+def _halves(x: Any) -> tuple[Any, Any]:
+    """Two parts of at most 26 bits each, whose products are exact."""
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def relative(error: Any, scale: Any) -> Any:
+    """error / scale, where an exact prediction has no error even on a scale of 0."""
+    return zero_where(error == 0, error / scale)
+
+
+def error(y_pred: Any, y: Any) -> Any:
+    return y - y_pred
+
+
+def size_of_error(y_pred: Any, y: Any) -> Any:
+    return absolute(y - y_pred)
+
+
+def square_of_error(y_pred: Any, y: Any) -> Any:
+    return square(y - y_pred)
+
+
+# These are for `sum_in_blocks`, which gives them copies to work on in place.
 
 
 def squared_error(y_pred: Any, y: Any) -> Any:
@@ -40,10 +91,13 @@ def absolute_gap(y_pred: Any, y: Any, eps: float) -> Any:
 
 
 def squares_and_product(a: Any, b: Any) -> Any:
-    return a * a, b * b, a * b
+    both = a * b
+    a *= a
+    b *= b
+    return a, b, both
 
 
-# These are for `sum_terms`, and leave their arguments as they are. A class of probability 0 adds 0.
+# These are for the softmax. A class of probability 0 adds 0.
 
 
 def difference(a: Any, b: Any) -> Any:

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ...common.arguments import check_choice, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch, Pairs
 from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import square_root
-from ..kernels.terms import absolute_error
+from ..kernels.terms import absolute_error, size_of_error
 from ..statistics import Count, NaNs, Sum
+from ..statistics.flags import NOWHERE
 
 
 class _MeanOfErrors(Metric):
@@ -34,12 +33,12 @@ class _MeanOfErrors(Metric):
         self._divide_by = divide_by
         super().__init__(output_transform, device, skip_unrolling, metrics_result_mode, group=group)
 
-    def _terms_of(self, errors: torch.Tensor, total: Sum, batch: PairBatch) -> Terms:
+    def _terms_of(self, errors: Sum, batch: PairBatch) -> Terms:
         return {
-            "errors": total,
-            "count": Count(len(errors)),
+            "errors": errors,
+            "count": Count(batch.tensors[0].shape[0]),
             "elements": Count(batch.tensors[0].numel()),
-            "nan": NaNs(errors.isnan()),
+            "nan": NaNs(NOWHERE if errors._is_surely_finite() else errors._terms[0].isnan()),
         }
 
     def formula(self, total: Totals) -> Any:
@@ -56,8 +55,8 @@ class MeanAbsoluteError(_MeanOfErrors):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        errors = batch._sums_of(absolute_error)
-        return self._terms_of(errors, Sum(errors), batch)
+        errors = batch._sum_of(size_of_error) if batch._has_scalars else Sum(batch._sums_of(absolute_error))
+        return self._terms_of(errors, batch)
 
 
 class MeanSquaredError(_MeanOfErrors):
@@ -70,7 +69,7 @@ class MeanSquaredError(_MeanOfErrors):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        return self._terms_of(batch.squared_errors, batch.sum_of_squared_errors, batch)
+        return self._terms_of(batch.sum_of_squared_errors, batch)
 
 
 class RootMeanSquaredError(MeanSquaredError):

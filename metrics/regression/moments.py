@@ -14,7 +14,7 @@ from ..core.metric import Device, Metric, Terms, Totals
 from ..core.partial_results import warn_of_result
 from ..core.settings import Setting
 from ..exact import Exact, divide, square_root
-from ..statistics import Sum, Suspect
+from ..statistics import Suspect
 from .inputs import Scalars
 
 _DEFAULT_EPS = 1e-8
@@ -114,9 +114,8 @@ class PearsonCorrelation(Metric):
         return {
             **batch.moments_of_y,
             **_rounded_integers(batch),
-            "y_pred": Sum(batch.y_pred),
-            "y_pred_squared": batch.sum_of_products(batch.y_pred, batch.y_pred),
-            "products": batch.sum_of_products(batch.y_pred, batch.y),
+            **batch._moments("y_pred", batch.tensors[0]),
+            "products": batch.sum_of_products(*batch.tensors),
         }
 
     def formula(self, total: Totals) -> Any:

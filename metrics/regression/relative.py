@@ -6,21 +6,51 @@ import torch
 
 from ..core.inputs import PairBatch
 from ..core.metric import Metric, Terms, Totals
-from ..statistics import Invalid, Sum, Suspect
+from ..kernels.elements import larger
+from ..kernels.rows import Term
+from ..kernels.terms import relative, size_of_error
+from ..statistics import Invalid, Suspect
+from ..statistics.flags import NOWHERE
 from .inputs import Scalars
 
 
-def relative(error: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """error / scale, where an exact prediction has no error even on a scale of 0."""
-    return (error / scale).masked_fill_(error == 0, 0.0)
+def _fractional_bias(y_pred: Any, y: Any) -> Any:
+    return 2 * relative(y - y_pred, y + y_pred)
 
 
-def _poles(error: torch.Tensor, scale: torch.Tensor, what: str) -> Suspect:
-    return Suspect((scale == 0) & (error != 0), what)
+def _canberra(y_pred: Any, y: Any) -> Any:
+    return relative(size_of_error(y_pred, y), abs(y) + abs(y_pred))
 
 
-def _zero_targets(batch: PairBatch) -> Invalid:
-    return Invalid(batch.y == 0, "targets of 0, by which it cannot divide")
+def _fractional_error(y_pred: Any, y: Any) -> Any:
+    return 2 * _canberra(y_pred, y)
+
+
+def _normalized_bias(y_pred: Any, y: Any) -> Any:
+    return (y - y_pred) / y
+
+
+def _relative_error(y_pred: Any, y: Any) -> Any:
+    return abs(_normalized_bias(y_pred, y))
+
+
+def _wave_hedges(y_pred: Any, y: Any) -> Any:
+    # Adding 0.0 turns -0.0 into 0.0, so that the sign of a zero does not pick that of the infinity.
+    return relative(size_of_error(y_pred, y), larger(y, y_pred) + 0.0)
+
+
+def _with_poles(batch: PairBatch, term: Term, scale: Term, what: str) -> Terms:
+    ratios = batch._sum_of(term)
+    is_pole = (
+        NOWHERE if ratios._is_surely_finite() else (scale(batch.y, batch.y_pred) == 0) & (batch.error != 0)
+    )
+    return {"ratios": ratios, "poles": Suspect(is_pole, what)}
+
+
+def _with_zero_targets(batch: PairBatch, term: Term) -> Terms:
+    ratios = batch._sum_of(term)
+    is_zero = NOWHERE if ratios._is_surely_finite() else batch.y == 0
+    return {"ratios": ratios, "zeros": Invalid(is_zero, "targets of 0, by which it cannot divide")}
 
 
 class _MeanOfRatios(Metric):
@@ -51,11 +81,9 @@ class FractionalBias(_MeanOfRatios):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        both = batch.y + batch.y_pred
-        return {
-            "ratios": Sum(2 * relative(batch.error, both)),
-            "poles": _poles(batch.error, both, "pairs with y = -y_pred, whose bias is infinite"),
-        }
+        return _with_poles(
+            batch, _fractional_bias, torch.add, "pairs with y = -y_pred, whose bias is infinite"
+        )
 
 
 class FractionalAbsoluteError(_MeanOfRatios):
@@ -68,7 +96,7 @@ class FractionalAbsoluteError(_MeanOfRatios):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"ratios": Sum(2 * relative(batch.error.abs(), batch.y.abs() + batch.y_pred.abs()))}
+        return {"ratios": batch._sum_of(_fractional_error)}
 
 
 class MeanNormalizedBias(_MeanOfRatios):
@@ -81,7 +109,7 @@ class MeanNormalizedBias(_MeanOfRatios):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"ratios": Sum(batch.error / batch.y), "zeros": _zero_targets(batch)}
+        return _with_zero_targets(batch, _normalized_bias)
 
 
 class MeanAbsoluteRelativeError(_MeanOfRatios):
@@ -94,7 +122,7 @@ class MeanAbsoluteRelativeError(_MeanOfRatios):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"ratios": Sum((batch.error / batch.y).abs()), "zeros": _zero_targets(batch)}
+        return _with_zero_targets(batch, _relative_error)
 
 
 class CanberraMetric(_SumOfRatios):
@@ -107,7 +135,7 @@ class CanberraMetric(_SumOfRatios):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"ratios": Sum(relative(batch.error.abs(), batch.y.abs() + batch.y_pred.abs()))}
+        return {"ratios": batch._sum_of(_canberra)}
 
 
 class WaveHedgesDistance(_SumOfRatios):
@@ -122,9 +150,5 @@ class WaveHedgesDistance(_SumOfRatios):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        # Adding 0.0 turns -0.0 into 0.0, so that the sign of a zero does not pick that of the infinity.
-        larger = torch.maximum(batch.y, batch.y_pred) + 0.0
-        return {
-            "ratios": Sum(relative(batch.error.abs(), larger)),
-            "poles": _poles(batch.error, larger, "pairs whose maximum is 0, and whose distance is infinite"),
-        }
+        what = "pairs whose maximum is 0, and whose distance is infinite"
+        return _with_poles(batch, _wave_hedges, torch.maximum, what)

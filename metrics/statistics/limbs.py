@@ -78,6 +78,14 @@ def as_fractions(limbs: Limbs, size: int) -> list[Exact]:
     return sums
 
 
+def limbs_of(number: Fraction | int) -> Limbs:
+    """Of one number, whose denominator is a power of two."""
+    lowest = -(number.denominator.bit_length() - 1) // 32
+    size, sign = abs(int(number * (1 << -32 * lowest))), -1 if number < 0 else 1
+    parts = (size >> shift & _LOW_BITS for shift in range(0, size.bit_length(), 32))
+    return {place: np.array([sign * part]) for place, part in enumerate(parts, lowest) if part}
+
+
 def only_number(limbs: Limbs) -> Exact:
     """As `as_fractions` gives it, but sooner, and as an int if no limb lies after the point."""
     if not limbs.keys().isdisjoint(_NOT_FINITE):

@@ -8,7 +8,7 @@ apart, in three counts that matter only as zero or not.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -23,22 +23,25 @@ from .base import Additive, Statistic
 
 _LOW_BITS = 2**32 - 1
 _LIMBS = 68
-_NAN, _PLUS_INF, _MINUS_INF = range(_LIMBS, _LIMBS + 3)
+LENGTH_OF_TABLE = _LIMBS + 3
+_NAN, _PLUS_INF, _MINUS_INF = range(_LIMBS, LENGTH_OF_TABLE)
 _UNIT_EXPONENT = 1075
-_TERMS_IN_CACHE = 1 << 15
+TERMS_IN_CACHE = 1 << 15
 _TERMS_IN_KERNEL = 1 << 20
 _TERMS_ON_ACCELERATOR = 1 << 25
+# Each pass goes over some limbs of every column.
+_FEWEST_ROWS_IN_A_PASS = 8
 # A term adds less than 2**33 to a limb.
 _ROWS_BETWEEN_CARRIES = 1 << 29
 
 
 @dataclass
-class _Accumulator:
-    table: torch.Tensor
-    """The limbs and the three counts, along the first dimension."""
+class Accumulator:
+    table: Any
+    """The limbs and the three counts, along the first dimension. On the host it is NumPy's."""
     rows_since_carry: int = 0
 
-    def make_room(self, rows: int) -> torch.Tensor:
+    def make_room(self, rows: int) -> Any:
         """The table, with enough spare bits for that many more rows."""
         if self.rows_since_carry + rows > _ROWS_BETWEEN_CARRIES:
             _carry(self.table)
@@ -57,11 +60,12 @@ class Sum(Additive):
     def __init__(self, *terms: torch.Tensor) -> None:
         self._terms = terms
 
-    def add_to(self, state: _Accumulator | None) -> _Accumulator:
+    def add_to(self, state: Accumulator | None) -> Accumulator:
         state = state or self._zero()
         if state.table.ndim == 1:
             # Several metrics may add this same object. Only a wide table is too large to make twice.
-            state.make_room(self._alone.rows_since_carry).add_(self._alone.table)
+            table = state.make_room(self._alone.rows_since_carry)
+            table += self._alone.table
             return state
         return self._add_terms_to(state)
 
@@ -84,36 +88,38 @@ class Sum(Additive):
                 tables = together.table.split([len(each._terms) for each in sums], 1)
                 for each, table in zip(sums, tables, strict=True):
                     own = table.sum(1) if (parts := table.shape[1]) > 1 else table[:, 0]
-                    each._alone = _Accumulator(own, parts * (together.rows_since_carry + 1))
+                    each._alone = Accumulator(own, parts * (together.rows_since_carry + 1))
 
     @cached_property
-    def _alone(self) -> _Accumulator:
+    def _alone(self) -> Accumulator:
         return self._add_terms_to(self._zero())
 
-    def _zero(self) -> _Accumulator:
+    def _is_surely_finite(self) -> bool:
+        """Whether all terms are, if that can be seen without waiting for a device."""
+        is_on_host = type(self) is not Sum or self._terms[0].is_cpu
+        return is_on_host and not any(self._alone.table[_NAN:].tolist())
+
+    def _zero(self) -> Accumulator:
         first = self._terms[0]
-        shape = (_LIMBS + 3, *first.shape[1:])
+        shape = (LENGTH_OF_TABLE, *first.shape[1:])
         # Most limbs are never used, and NumPy's zeros take no memory until they are.
         if first.is_cpu:
-            return _Accumulator(torch.from_numpy(np.zeros(shape, np.int64)))
-        return _Accumulator(first.new_zeros(shape, dtype=torch.int64))
+            return Accumulator(np.zeros(shape, np.int64))
+        return Accumulator(first.new_zeros(shape, dtype=torch.int64))
 
-    def _add_terms_to(self, state: _Accumulator) -> _Accumulator:
+    def _add_terms_to(self, state: Accumulator) -> Accumulator:
         for terms in self._terms:
-            room = _TERMS_IN_KERNEL if kernels_serve(terms) else _TERMS_IN_CACHE
-            room = room if terms.is_cpu else _TERMS_ON_ACCELERATOR
-            columns = math.prod(terms.shape[1:])
-            for rows in (terms,) if terms.numel() <= room else terms.split(max(room // columns, 8)):
-                table = state.make_room(len(rows))
-                if not (
-                    _can_peel(table, rows) and add_by_peeling(_as_matrix(table), rows.reshape(-1, columns))
-                ):
-                    _accumulate(table, rows.double())
+            for rows in _in_passes(terms):
+                table = state.make_room(rows.shape[0])
+                if not (_can_peel(table, rows) and add_by_peeling(table, rows)):
+                    _accumulate(
+                        torch.from_numpy(table) if isinstance(table, np.ndarray) else table, rows.double()
+                    )
         return state
 
     @staticmethod
-    def export(state: _Accumulator) -> np.ndarray:
-        running = state.table.cpu().numpy()
+    def export(state: Accumulator) -> np.ndarray:
+        running = state.table if isinstance(state.table, np.ndarray) else state.table.cpu().numpy()
         if running.ndim == 1:
             table = running.copy()
             _carry(table)
@@ -190,19 +196,18 @@ def _carry(table: Any, start: int = 0, stop: int = _LIMBS - 1) -> None:
     table[start + 1 : stop + 1] += excess
 
 
-def _can_peel(table: torch.Tensor, terms: torch.Tensor) -> bool:
-    is_plain = type(terms) is torch.Tensor and not terms.requires_grad
-    return (
-        is_plain
-        and terms.is_cpu
-        and table.is_cpu
-        and terms.numel() > 0
-        and terms.shape[1:] == table.shape[1:]
-    )
+def _in_passes(terms: torch.Tensor) -> Sequence[torch.Tensor]:
+    room = _TERMS_ON_ACCELERATOR
+    if terms.is_cpu:
+        room = _TERMS_IN_KERNEL if kernels_serve(terms) else TERMS_IN_CACHE
+    if terms.numel() <= room:
+        return [terms]
+    return terms.split(max(room // math.prod(terms.shape[1:]), _FEWEST_ROWS_IN_A_PASS))
 
 
-def _as_matrix(table: torch.Tensor) -> np.ndarray:
-    return table.numpy().reshape(len(table), -1)
+def _can_peel(table: Any, terms: torch.Tensor) -> bool:
+    is_plain = type(terms) is torch.Tensor and terms.is_cpu and not terms.requires_grad
+    return is_plain and type(table) is np.ndarray and terms.numel() > 0 and terms.shape[1:] == table.shape[1:]
 
 
 def _rows_in_use(table: np.ndarray) -> list[int]:

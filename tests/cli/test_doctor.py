@@ -1,9 +1,12 @@
 import multiprocessing
 import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from instep.metrics.kernels.loading import why_no_kernels
 
 
 def test_version(instep):
@@ -27,6 +30,19 @@ def test_a_missing_backend_says_what_to_install(instep, monkeypatch):
     assert status == 1
     assert horovod.split()[:2] == ["horovod", "missing"] and "build_horovod.sh" in horovod
     assert xla.split()[:2] == ["xla", "missing"] and "pip install" in xla
+
+
+def test_it_says_whether_kernels_are_on(instep, monkeypatch):
+    def first_line():
+        why_no_kernels.cache_clear()
+        line = instep("doctor", "--backend", "nccl", "--timeout", "0.001")[1].splitlines()[0]
+        why_no_kernels.cache_clear()
+        return line
+
+    if find_spec("numba"):
+        assert first_line().endswith(f"Kernels are on, with Numba {version('numba')}.")
+    monkeypatch.setitem(sys.modules, "numba", None)
+    assert first_line().endswith('Kernels are off. Run: pip install "instep[fast]"')
 
 
 def test_a_backend_that_is_installed_but_broken(instep, monkeypatch):

@@ -11,6 +11,7 @@ from instep import metrics
 from instep.metrics.statistics import Sum
 
 from catalogue import seeded
+from helpers import rise_in_memory
 
 inf, nan = math.inf, math.nan
 OF_LOGITS = [metrics.Entropy, metrics.JSDivergence, metrics.KLDivergence, metrics.MutualInformation]
@@ -65,6 +66,16 @@ def test_one_nan_gives_nan_and_a_warning_and_inputs_stay_as_they_were(make):
     torch.testing.assert_close(pair, before, rtol=0, atol=0, equal_nan=True)
     with pytest.warns(RuntimeWarning, match="NaN.*: 1 on rank 0"):
         assert math.isnan(computed(metric, *pair))
+
+
+@pytest.mark.parametrize(
+    "kind", [metrics.KLDivergence, metrics.JSDivergence, metrics.Entropy, metrics.Perplexity]
+)
+def test_a_language_models_logits_are_never_copied_whole(kind):
+    y_pred, y = torch.randn(2, 1, 128_000, generator=seeded(0)).bfloat16().repeat(1, 256, 1)
+    y = torch.arange(256) if kind is metrics.Perplexity else y
+    computed(kind(), y_pred[:2], y[:2])
+    assert rise_in_memory(lambda: computed(kind(), y_pred, y)) < y_pred.nbytes / 2**20
 
 
 @pytest.mark.parametrize("kind", OF_LOGITS)

@@ -145,7 +145,8 @@ class RowCollector(Collector):
     def _own_terms(self, tensors: Sequence[torch.Tensor]) -> Terms:
         metric = self._metric
         batch = metric.inputs.read(*tensors)
-        return {**(batch.common_terms if metric._takes_common_terms else {}), **metric.terms(batch)}
+        terms = metric.terms(batch)
+        return {**(batch.common_terms if metric._takes_common_terms else {}), **terms}
 
     def _tables(self, terms: Terms, samples: KeyedSamples, is_weighted: bool) -> dict[str, Table]:
         tables = {}
@@ -224,6 +225,7 @@ def _rows_in(parts: Sequence[tuple[torch.Tensor, ...]]) -> int:
 def _product_of(factors: list[torch.Tensor]) -> tuple[np.ndarray, Invalid]:
     """The weights, with 0 for those that are flagged. One bad factor makes the product bad."""
     weights = reduce(lambda a, b: torch.where((a < 0) | (b < 0), torch.minimum(a, b), a * b), factors)
-    is_bad = ~(weights.isfinite() & (weights >= 0))
-    flag = Invalid(is_bad, "weights that are negative or not finite", weights)
-    return weights.masked_fill(is_bad, 0.0).numpy(), flag
+    values = weights.numpy(force=True)
+    is_bad = ~((values >= 0) & (values < np.inf))
+    flag = Invalid(torch.from_numpy(is_bad), "weights that are negative or not finite", weights)
+    return np.where(is_bad, 0.0, values) if flag._count else values, flag

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...core.errors import NoRowsError
+from ...kernels.terms import itself, product, remainder_if_exact
 from ...statistics import Count, Histogram, Max, Min, Samples, Statistic, Sum
 from ...statistics.counts import cells_and_ones
 from ...statistics.flags import Flag
 from ...statistics.keys import key_of, kind_of
-from ...statistics.limbs import sum_by_group
-from .grouping import grouped
+from ...statistics.limbs import limbs_of, sum_by_group
+from ...statistics.sums_of_terms import sum_of
+from .grouping import Groups, grouped
 from .tables import Rows, Sums, Table
 
 _Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -28,11 +32,16 @@ class KeyedSamples:
 
     def __init__(self, count: int, keys: Sequence[np.ndarray], weights: np.ndarray | None = None) -> None:
         self._count, self._keys, self._weights = count, list(keys), weights
-        self._groups = grouped(keys, count)
         self._distinct_keys = [key[self._groups.examples] for key in keys]
+
+    @cached_property
+    def _groups(self) -> Groups:
+        return grouped(self._keys, self._count)
 
     def tally(self, is_counted: np.ndarray) -> Sums:
         """How many samples count, for each key that occurs."""
+        if not self._keys:
+            return Sums(Count, (), [], {0: np.array([np.count_nonzero(is_counted)], np.int64)}, 1)
         size = len(self._groups.examples)
         counts = np.bincount(self._groups.of_rows[is_counted], minlength=size)
         return Sums(Count, (), self._distinct_keys, {0: counts}, size)
@@ -46,6 +55,8 @@ class KeyedSamples:
             return self._rows(kind, name, [statistic._terms.double()], False, None)
         if kind is Histogram:
             return self._sums(kind, tuple(statistic._shape), [self._cells_named(name, statistic)], weights)
+        if kind in (Sum, Count) and not self._keys and (total := self._total(statistic, weights)):
+            return Sums(kind, (), [], limbs_of(total), 1)
         if kind is Sum:
             parts = [self._by_sample(name, terms.double()) for terms in statistic._terms]
         elif kind is Count:
@@ -53,6 +64,26 @@ class KeyedSamples:
         else:
             parts = [self._counts(name, torch.atleast_1d(statistic._mask).bool()).flatten(1).sum(1, True)]
         return self._sums(kind, tuple(parts[0].shape[2:]), list(map(_nonzero, parts)), weights)
+
+    def _total(self, statistic: Any, weights: np.ndarray | None) -> Fraction | None:
+        """Without keys, one number for each sample needs no table. None if it is not that simple."""
+        parts: Any = statistic._terms if isinstance(statistic, Sum) else [statistic._rows()]
+        if isinstance(parts[0], int):
+            each, rest = divmod(parts[0], self._count)
+            return None if rest else each * (Fraction(self._count) if weights is None else self._total_weight)
+        # Without weights, counts are not rounded to float64.
+        if any(part.shape != (self._count,) for part in parts) or (
+            weights is None and isinstance(statistic, Count)
+        ):
+            return None
+        factors = [] if weights is None else [torch.from_numpy(weights)]
+        terms = [itself] if weights is None else [product, remainder_if_exact]
+        totals = [sum_of(terms, part.cpu(), *factors).total() for part in parts]
+        return sum(totals, Fraction(0)) if all(isinstance(each, Fraction) for each in totals) else None
+
+    @cached_property
+    def _total_weight(self) -> Fraction:
+        return sum_of([itself], torch.as_tensor(self._weights, device="cpu")).total()
 
     def _by_sample(self, name: str, terms: torch.Tensor) -> torch.Tensor:
         """As (samples, rows of each, ...)."""

@@ -117,7 +117,7 @@ class Ledger:
 class _Tally(Snapshot):
     by_name: dict[str, Any] = field(default_factory=dict)
 
-    def values(self) -> dict[str, Any]:
+    def values(self, as_tables: bool = False) -> dict[str, Any]:
         return self.by_name
 
 

@@ -265,3 +265,15 @@ def test_a_matrix_of_a_thousand_classes_is_small():
     assert rise_in_memory(lambda: results.append(computed(metric, *batches))) < 200
     assert results[0].count_nonzero() > 999_000
     assert results[0][7, 0] == batches[7][2][0]
+
+
+@pytest.mark.parametrize(
+    ("error", "weight"),
+    [(0.1, 0.3), (-1e-160, 1e-160), (1e-300, 1e-300), (1e300, 1e300), (1e305, 1e-5), (5e-324, 0.3)],
+)
+def test_no_product_with_a_weight_is_rounded(error, weight):
+    errors, weights = [error, 3 * error, 0.0], [weight, 7 * weight, weight]
+    metric = Weighted(m.regression.MeanError(), 2)
+    metric.update(([0.0] * 3, errors, weights))
+    total = sum(Fraction(e) * Fraction(w) for e, w in zip(errors, weights, strict=True))
+    assert metric.compute() == float(total / sum(map(Fraction, weights)))

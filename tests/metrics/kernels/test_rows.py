@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instep import metrics
-from instep.metrics import row_sums
+from instep.metrics import regression, row_sums
 from instep.metrics.kernels import rows, terms
-from instep.metrics.statistics import Sum
+from instep.metrics.statistics import Sum, sums
 
 from catalogue import seeded
 from kernel_paths import with_kernels, without_kernels
@@ -100,6 +101,34 @@ def test_the_terms_of_each_sample(make, pair):
         return total._terms[0].tolist(), batch.common_terms["nan"]._mask.tolist()
 
     assert_same_on_both_paths(terms_and_nans)
+
+
+OF_SCALARS = [metrics.MeanSquaredError, metrics.MeanAbsoluteError] + [
+    kind
+    for name in regression.__all__
+    if "Median" not in name and "Rank" not in name and "MeanRelative" not in name
+    for kind in [getattr(regression, name)]
+]
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [*((each, torch.float32) for each in OF_SCALARS), (regression.PearsonCorrelation, torch.float64)],
+)
+@quick
+@given(st.data())
+def test_sums_of_terms_that_are_never_held(make, dtype, data):
+    y_pred, y = (side[0] for side in data.draw(pairs(dtype)))
+    y = torch.where(torch.arange(len(y)) == 2, data.draw(st.sampled_from([y, y_pred, -y_pred, 0.0])), y)
+
+    def totals():
+        (metric := make()).update((y_pred, y))
+        return metric._rank_state.snapshot(with_restored=False).values()
+
+    with with_kernels():
+        quickly = totals()
+    with without_kernels(), mock.patch.object(sums, "_can_peel", lambda *_: False):
+        assert repr(quickly) == repr(totals())
 
 
 def test_operands_of_another_shape_are_refused():

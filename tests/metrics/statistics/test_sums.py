@@ -128,7 +128,7 @@ def test_carries_keep_limbs_small_and_the_sum_exact(monkeypatch, shape, value):
     state = None
     for _ in range(50):
         state = Sum(torch.full((4, *shape), value, dtype=torch.float64)).add_to(state)
-        assert state.table.abs().max() < (8 + 2) * 2**32
+        assert abs(state.table).max() < (8 + 2) * 2**32
     total = 200 * Fraction(value)
     assert Sum.value(Sum.export(state)) == ([total] * 2 if shape else total)
 
