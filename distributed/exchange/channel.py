@@ -29,6 +29,8 @@ AT_DIFFERENT_OPERATIONS = "The ranks are at different operations"
 
 _HEADER = struct.Struct("<16s8sI?Q")
 _ANNOUNCE_SECONDS = 2.0
+# The payload of a merge starts with the number of its parts instead.
+_SHORT_CUT = b"\xff"
 
 
 class Channel:
@@ -74,25 +76,28 @@ class Channel:
             offer = Offer.of(tables, facts or {})
         with self._exchanging(tag) as waiting:
             payload = wire.join([encoded, *offer.parts(self._room - len(encoded))])
-            parts = [wire.split(each) for each in self._gather_payloads(waiting, tag, payload, True)]
-            if all(len(each) > 1 for each in parts):
+            payloads = self._gather_payloads(waiting, tag, payload, True)
+            if not any(each[:1] == _SHORT_CUT for each in payloads):
+                parts = [*map(wire.split, payloads)]
                 offers = [each[1:] for each in parts]
-                sums, agreed = add_offers(tag, offer, offers, partial(self._add, waiting))
+                merged = add_offers(tag, offer, offers, partial(self._add, waiting))
+                values = [each[0] for each in parts]
             else:
-                sums = agreed = None
-        if sums is None or agreed is None:
+                merged, values = None, []
+        if merged is None:
             # Some ranks have tried the short cut, and now come to the merge.
             return self.merge(tag, tables, value, facts)
-        return sums, self._decode([each[0] for each in parts]), agreed
+        return merged[0], self._decode(values), merged[1]
 
-    def short_cut(self, tag: str, data: bytes) -> list[memoryview] | None:
+    def short_cut(self, tag: str, data: bytes) -> list[wire.Bytes] | None:
         """In place of the `merge` with that tag: every rank's bytes, if all of them come this way.
 
         Otherwise it returns None, and the rank must go on to that merge, in which the others wait for it.
         """
         with self._exchanging(tag) as waiting:
-            parts = [*map(wire.split, self._gather_payloads(waiting, tag, wire.join([data]), True))]
-        return [each[0] for each in parts] if all(len(each) == 1 for each in parts) else None
+            payloads = self._gather_payloads(waiting, tag, _SHORT_CUT + data, True)
+        by_rank = [each[1:] for each in payloads if each[:1] == _SHORT_CUT]
+        return by_rank if len(by_rank) == self.size else None
 
     @contextmanager
     def guard(self, doing: str) -> Iterator[None]:
@@ -162,9 +167,10 @@ class Channel:
     ) -> list[wire.Bytes]:
         if self.size == 1:
             return [payload]
-        assumed = assumptions.encode(self._claims).encode()
+        assumed = assumptions.encode(self._claims).encode() if self._claims else b""
         self._owed.append(self._frame(tag, False, payload, assumed))
-        frames = [row.data for row in waiting.wait(self._send_owed, has_deadline)]
+        rows, width = waiting.wait(self._send_owed, has_deadline).ravel().data, self._frame_bytes
+        frames = [rows[start : start + width] for start in range(0, len(rows), width)]
         headers = map(_HEADER.unpack_from, frames)
         digests, assumed_digests, assumed_lengths, failed, lengths = zip(*headers, strict=True)
         bodies = [frame[_HEADER.size :][:length] for frame, length in zip(frames, lengths, strict=True)]

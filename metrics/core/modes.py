@@ -28,7 +28,7 @@ def keep_from_compiler(cls: type) -> None:
     It would compile anew for each batch that is held, and its fused arithmetic has other bits. These are
     marks on the functions, since ``torch.compiler.disable`` imports the compiler and slows every call.
     """
-    frames: Any = torch._C._dynamo.eval_frame
+    frames: Any = torch._C._dynamo.eval_frame  # pyright: ignore[reportAttributeAccessIssue]
     skip = frames._FrameAction.SKIP
     for method in map(vars(cls).get, _ENTRY_POINTS):
         while isinstance(method, FunctionType) and is_ours(method.__module__):

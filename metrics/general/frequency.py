@@ -10,7 +10,7 @@ from ignite.engine.events import CallableEventWithFilter
 from ignite.metrics import MetricUsage
 
 from ...distributed.data.repeats import current_repeats
-from ...distributed.discovery import channel_of
+from ...distributed.discovery import channel_of, is_alone
 from ..core.inputs import Batch, Inputs
 from ..core.metric import Metric, Terms, Totals
 from ..core.numbers import EXACT_INTEGERS, Numbers, columns_of
@@ -59,7 +59,9 @@ class Frequency(Metric):
 
     def compute(self) -> Any:
         has_only_tally = self._updates and self._rank_state.is_blank and not overrides(type(self), "formula")
-        if not has_only_tally or channel_of(self._group).size > 1:
+        # The first result looks the ranks up in full, which warns of a job that has not been joined.
+        has_others = not is_alone(self._group) if self.num_samples else channel_of(self._group).size > 1
+        if has_others or not has_only_tally:
             return super().compute()
         self._rank_state.awaits_compute, self.num_samples = False, self._updates
         return (EXACT_INTEGERS - self._room) * 10**9 / max(self._updated_at - self._started_at, 1)

@@ -55,6 +55,7 @@ class RunningAverage(Metric):
 
     required_output_keys = None
     _exchanges_in_update = True
+    _around_step: Sequence[str] = ()
 
     def __init__(
         self,
@@ -84,9 +85,9 @@ class RunningAverage(Metric):
         if epoch_bound is not None:
             warnings.warn("epoch_bound is deprecated. Give attach a usage instead.", stacklevel=2)
         self._window = Window(src, group)
-        self._source: Any = src
-        device = src._device if device is None else device
-        super().__init__(src._output_transform, device, skip_unrolling, group=self._window._group)
+        source = self._window.source
+        device = source._device if device is None else device
+        super().__init__(source._output_transform, device, skip_unrolling, group=self._window._group)
 
     def reset(self) -> None:
         self._window.reset()
@@ -97,7 +98,7 @@ class RunningAverage(Metric):
     def update(self, output: Any) -> None:
         """One step. The output goes to ``src``, or is None if that has been updated already."""
         if output is not None or self.src is None:
-            self._source.update(output)
+            self._window.source.update(output)
         self._step(None)
         self._rank_state.awaits_compute = True
 
@@ -116,7 +117,7 @@ class RunningAverage(Metric):
     def iteration_completed(self, engine: Engine) -> None:
         has_own_update = overrides(type(self), "update")
         if not (has_own_update if self.src is None else self._feeds_source(engine)):
-            self._source.iteration_completed(engine)
+            self._window.source.iteration_completed(engine)
         if not has_own_update:
             self._step(engine.state.epoch)
         elif self.src is None:
@@ -136,7 +137,7 @@ class RunningAverage(Metric):
 
     def detach(self, engine: Engine, usage: str | MetricUsage = _EVERY_STEP) -> None:
         if self._feeds_source(engine):
-            engine.remove_event_handler(self._source.iteration_completed, Events.ITERATION_COMPLETED)
+            engine.remove_event_handler(self._window.source.iteration_completed, Events.ITERATION_COMPLETED)
         super().detach(engine, usage)
 
     def is_attached(self, engine: Engine, usage: str | MetricUsage = _EVERY_STEP) -> bool:
@@ -173,7 +174,7 @@ class RunningAverage(Metric):
         self._go_on_from(value, steps=int(value is not None), steps_in_window=0)
 
     def _go_on_from(self, value: Any, steps: int, steps_in_window: int) -> None:
-        self._value = results.finish(value, self._source._device)
+        self._value = results.finish(value, self._window.source._device)
         self._steps, self._steps_in_window = steps, steps_in_window
         self._was_just_loaded = True
 
@@ -189,14 +190,15 @@ class RunningAverage(Metric):
         self._was_just_loaded = False
         if steps > 1 and steps % self._every:
             return
-        source, kept = self._source, self.alpha**steps_in_window
+        source, kept = self._window.source, self.alpha**steps_in_window
         numbers = own = source.numbers if type(source) is OutputMean else []
         # The first step always looks the ranks up, which warns of a job that has not been joined.
         if not (own and steps > 1 and is_alone(source._group)):
             # Ranks that take unequally many steps get an error, and not the mean of different steps.
-            when = "" if epoch is None else f" in epoch {epoch}"
-            self._window.title = f"step {steps}{when} of {self._describe()}"
-            numbers = own and source.numbers_of_all_ranks(self._window._tag("compute"))
+            step = f"step {steps}" if epoch is None else f"step {steps} in epoch {epoch}"
+            numbers = own and source.numbers_of_all_ranks(self._tag_of(step))
+            if not numbers:
+                self._window.title = f"{step} of {self._describe()}"
         if numbers:
             mean, self.num_samples, is_tensor = mean_of(numbers)
             self._value = _moved_by_number(self._value, mean, is_tensor, kept)
@@ -204,6 +206,20 @@ class RunningAverage(Metric):
         else:
             self._take_window(kept)
         self._steps_in_window = 0
+
+    def _tag_of(self, step: str) -> str:
+        """That of the window's ``compute``. Spelling it all out anew would take as long as the exchange."""
+        if not self._around_step:
+            self._window.title = f"\0 of {self._describe()}"
+            self._around_step = self._window._tag("compute").split("\0", 1)
+        return step.join(self._around_step)
+
+    def _stop_matching_by_line(self) -> None:
+        super()._stop_matching_by_line()
+        self._around_step = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_around_step": ()}
 
     def _take_window(self, kept: float) -> None:
         self._window.warn_if_shared()
@@ -216,7 +232,7 @@ class RunningAverage(Metric):
         self._window.reset()
 
     def _feeds_source(self, engine: Engine) -> bool:
-        return engine.has_event_handler(self._source.iteration_completed, Events.ITERATION_COMPLETED)
+        return engine.has_event_handler(self._window.source.iteration_completed, Events.ITERATION_COMPLETED)
 
     def _check_usage(self, usage: str | MetricUsage) -> MetricUsage:
         if self.epoch_bound is None:

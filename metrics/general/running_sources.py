@@ -101,7 +101,7 @@ class OutputMean(Metric):
         except MismatchError as error:
             name_the_cure(error)
             raise
-        return by_rank and [*_NUMBER.iter_unpack(b"".join(by_rank))]
+        return None if by_rank is None else [*_NUMBER.iter_unpack(b"".join(by_rank))]
 
     def terms(self, batch: Batch) -> Terms:
         values, weights, were_tensors = batch.tensors
@@ -143,11 +143,15 @@ def mean_of(numbers: Sequence[Number]) -> Number:
         value, weight, is_tensor = numbers[0]
         # An exact sum has no -0.0.
         return value + 0.0, weight, is_tensor
-    values, weights, were_tensors = zip(*numbers, strict=True)
-    ratios = [value.as_integer_ratio() for value in values]
-    scale = max(denominator for _, denominator in ratios)
-    total = sum(n * (scale // d) * weight for (n, d), weight in zip(ratios, weights, strict=True))
-    return total / (scale * sum(weights)), sum(weights), any(were_tensors)
+    total, scale, weights, were_tensors = 0, 1, 0, False
+    for value, weight, is_tensor in numbers:
+        numerator, denominator = value.as_integer_ratio()
+        # Both are powers of two.
+        if denominator > scale:
+            total, scale = total * (denominator // scale), denominator
+        total += numerator * (scale // denominator) * weight
+        weights, were_tensors = weights + weight, were_tensors or is_tensor
+    return total / (scale * weights), weights, were_tensors
 
 
 class Window(Composite):

@@ -4,31 +4,34 @@ Floats are compared by their bits, which tells -0.0 from 0.0 and gives each NaN 
 integers many times faster than it finds their order, so whatever must move with them goes into their bits.
 """
 
-import sys
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from ..kernels.loading import kernels_serve
+from ..kernels.pairs import pack, packed, unpack, unpacked
+
 _FEWEST_ROWS = 1 << 9
-# The index of a row and that of its run of ties must leave room in 64 bits.
-_MOST_ROWS = 1 << 31
-_ROWS_IN_CACHE = 1 << 16
+_ROWS_IN_CACHE = 1 << 14
+_FLOATS_LIKE = {torch.int32: torch.float32, torch.int64: torch.float64}
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def sorted_rows(columns: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """The tensors are on the host, and stay as they were."""
-    if not _FEWEST_ROWS <= len(columns[0]) < _MOST_ROWS:
-        order = np.lexsort([key for column in columns for key in _keys_of(column)][::-1])
+    if len(columns[0]) < _FEWEST_ROWS or not columns[0].numel():
+        order = _order_by_all_keys(columns)
     elif len(columns) == 1 and _is_sorted_as_integers(columns[0]):
         return (_sorted_alone(columns[0]),)
     elif len(columns) == 2 and all(map(_fits_32_bits, columns)):
         return _sorted_pairs(*columns)
     else:
-        order = _order_by_refining(columns)
-    return tuple(column.index_select(0, torch.from_numpy(order)) for column in columns)
+        firsts = columns[0].reshape(len(columns[0]), -1)[:, 0]
+        order = _order_by_first_key(firsts, columns) if _has_few_ties(firsts) else _order_by_all_keys(columns)
+    return tuple(column[torch.from_numpy(order)] for column in columns)
 
 
 def _keys_of(column: torch.Tensor) -> np.ndarray:
@@ -61,66 +64,68 @@ def _fits_32_bits(column: torch.Tensor) -> bool:
 
 
 def _sorted_alone(column: torch.Tensor) -> torch.Tensor:
-    return _from_keys(np.sort(_as_keys(column, is_wide=column.element_size() == 8)), column)
+    bits = _bits_of(column, torch.int64 if column.element_size() == 8 else torch.int32)
+    keys = _flipped(bits) if column.is_floating_point() else bits.copy()
+    keys.sort()
+    # A copy is aligned as torch's tensors are, which the last bits of a matrix product may depend on.
+    return _from_bits(
+        torch.from_numpy(_flipped(keys) if column.is_floating_point() else keys).clone(), column
+    )
 
 
 def _sorted_pairs(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    pairs = np.empty((len(first), 2), np.int32)
-    low, high = pairs.T if sys.byteorder == "little" else pairs.T[::-1]
-    pieces = [slice(start, start + _ROWS_IN_CACHE) for start in range(0, len(pairs), _ROWS_IN_CACHE)]
-    for rows in pieces:
-        # The low half counts as unsigned.
-        high[rows] = _as_keys(first[rows], is_wide=False)
-        low[rows] = _as_keys(second[rows], is_wide=False) ^ -(2**31)
-    pairs.view(np.int64).reshape(-1).sort()
-    results = first.new_empty(first.shape), second.new_empty(second.shape)
-    for rows in pieces:
-        for result, keys in zip(results, (high[rows].copy(), low[rows] ^ -(2**31)), strict=True):
-            result[rows] = _from_keys(keys, result[rows])
-    return results
+    highs, lows = _bits_of(first, torch.int32), _bits_of(second, torch.int32)
+    flips = (2**31 - 1) * first.is_floating_point(), (2**31 - 1) * second.is_floating_point()
+    pairs = np.empty(len(first), np.int64)
+    results = [first.new_empty(len(pairs), dtype=torch.int32) for _ in range(2)]
+    sorted_highs, sorted_lows = (result.numpy() for result in results)
+    if kernels_serve(first, second):
+        pack(highs, lows, flips, pairs)
+        pairs.sort()
+        unpack(pairs, flips, sorted_highs, sorted_lows)
+    else:
+        pieces = [slice(start, start + _ROWS_IN_CACHE) for start in range(0, len(pairs), _ROWS_IN_CACHE)]
+        for rows in pieces:
+            pairs[rows] = packed(highs[rows].astype(np.int64), lows[rows].astype(np.int64), flips)
+        pairs.sort()
+        for rows in pieces:
+            sorted_highs[rows], sorted_lows[rows] = unpacked(pairs[rows], flips)
+    return tuple(map(_from_bits, results, (first, second)))
 
 
-def _as_keys(column: torch.Tensor, is_wide: bool) -> np.ndarray:
-    integers = torch.int64 if is_wide else torch.int32
-    if column.is_floating_point():
-        return _flipped((column if is_wide else column.float()).reshape(-1).view(integers).numpy())
-    return column.reshape(-1).to(integers).numpy()
+def _bits_of(column: torch.Tensor, integers: torch.dtype) -> np.ndarray:
+    values = column.to(_FLOATS_LIKE[integers] if column.is_floating_point() else integers)
+    return values.reshape(-1).contiguous().view(integers).numpy()
 
 
-def _from_keys(keys: np.ndarray, like: torch.Tensor) -> torch.Tensor:
-    values = _flipped(keys).view(f"f{keys.itemsize}") if like.is_floating_point() else keys
-    return torch.from_numpy(values).to(like.dtype).view(like.shape)
+def _from_bits(bits: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    values = bits.view(_FLOATS_LIKE[bits.dtype]) if like.is_floating_point() else bits
+    return values.to(like.dtype).view(like.shape)
 
 
-def _order_by_refining(columns: Sequence[torch.Tensor]) -> np.ndarray:
-    """Sorts by as many leading bits as fit beside an index, and then only the ties by the next ones."""
-    order = np.arange(len(columns[0]))
-    # The places in the order that are not settled, and for each the number of its run of ties.
-    places, runs = order.copy(), np.zeros(len(order), np.uint64)
-    for elements in _elements_of(columns):
-        keys = _keys_of(elements[torch.from_numpy(order[places])])[0].astype(np.int64)
-        if elements.dtype is torch.uint64:
-            keys ^= -(2**63)
-        keys = (keys - keys.min()).view(np.uint64)
-        bits_left = int(keys.max()).bit_length()
-        while bits_left:
-            index_bits = len(places).bit_length()
-            taken = min(bits_left, 64 - index_bits - int(runs[-1]).bit_length())
-            bits_left -= taken
-            packed = (runs << taken | keys >> bits_left) << index_bits | np.arange(len(keys), dtype=np.uint64)
-            packed.sort()
-            moves = (packed & (1 << index_bits) - 1).view(np.int64)
-            order[places] = order[places[moves]]
-            packed >>= index_bits
-            is_first = np.concatenate([[True], packed[1:] != packed[:-1], [True]])
-            if not len(ties := np.flatnonzero(~(is_first[:-1] & is_first[1:]))):
-                return order
-            places, runs = places[ties], is_first[ties].cumsum(dtype=np.uint64) - 1
-            keys = keys[moves[ties]] & (1 << bits_left) - 1
+def _order_by_all_keys(columns: Sequence[torch.Tensor]) -> np.ndarray:
+    return np.lexsort([key for column in columns for key in _keys_of(column)][::-1])
+
+
+def _has_few_ties(firsts: torch.Tensor) -> bool:
+    """Among 8 * sqrt(n) values, about 32 are repeats if each of the n has one equal."""
+    sample = _keys_of(firsts[:: max(math.isqrt(len(firsts)) // 8, 1)])[0]
+    return len(sample) - len(np.unique(sample)) < 32
+
+
+def _order_by_first_key(firsts: torch.Tensor, columns: Sequence[torch.Tensor]) -> np.ndarray:
+    """Sorts by as many of its bits as fit beside an index. Only the ties need the other keys."""
+    keys = _keys_of(firsts)[0]
+    keys = keys if keys.itemsize == 8 else keys.astype(np.int64)
+    words, index_bits = (keys - keys.min()).view(np.uint64), len(keys).bit_length()
+    words >>= max(int(words.max()).bit_length() + index_bits - 64, 0)
+    words <<= index_bits
+    words |= np.arange(len(words), dtype=np.uint64)
+    words.sort()
+    order = (words & (1 << index_bits) - 1).view(np.int64)
+    words >>= index_bits
+    is_like_next = np.concatenate([[False], words[1:] == words[:-1], [False]])
+    if len(ties := np.flatnonzero(is_like_next[1:] | is_like_next[:-1])):
+        rows = order[ties]
+        order[ties] = rows[_order_by_all_keys([column[torch.from_numpy(rows)] for column in columns])]
     return order
-
-
-def _elements_of(columns: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    for column in columns:
-        rows = column.reshape(len(column), -1)
-        yield from (rows[:, index] for index in range(rows.shape[1]))

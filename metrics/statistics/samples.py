@@ -34,8 +34,7 @@ class _Kept:
 
     def add(self, piece: _Columns) -> None:
         self.newest.append(piece)
-        # A meta tensor takes no memory, and has nothing to move.
-        self.bytes_on_device += sum(each.nbytes for each in piece if not (each.is_cpu or each.is_meta))
+        self.bytes_on_device += sum(map(_bytes_on_device, piece))
         if self.bytes_on_device >= _MOST_BYTES_ON_DEVICE:
             self.send_to_host()
 
@@ -92,6 +91,10 @@ class Samples(Gathered):
     @staticmethod
     def value(merged: _Rows) -> tuple[torch.Tensor, ...]:
         return sorted_rows(merged["columns"]) if merged["ordered"] else tuple(merged["columns"])
+
+
+def _bytes_on_device(column: torch.Tensor) -> int:
+    return 0 if column.is_cpu or column.is_meta else column.nbytes
 
 
 def _joined(pieces: Sequence[_Columns]) -> _Columns:

@@ -69,13 +69,9 @@ class TorchBackend(Backend):
         return dist.get_process_group_ranks(self._group())
 
     def gather(self, data: np.ndarray) -> Pending:
+        if self.size * len(data) <= _MOST_BYTES_SENT_TO_EACH:
+            return self._link().send_to_each(data)
         rows = np.empty((self.size, len(data)), np.uint8)
-        if rows.nbytes <= _MOST_BYTES_SENT_TO_EACH:
-            copies = data[None].repeat(self.size, 0)
-            return self._link().start(
-                lambda gloo: gloo.alltoall_base(torch.from_numpy(rows), torch.from_numpy(copies), [], []),
-                rows,
-            )
         return self._link().start(
             lambda gloo: gloo.allgather([list(map(torch.from_numpy, rows))], [torch.from_numpy(data)]), rows
         )
@@ -144,10 +140,12 @@ def _without_sparse_buffers(model: Module) -> Iterator[None]:
 
 
 def current() -> Backend | None:
+    if not dist.is_available() or (group := dist.group.WORLD) is None:
+        return None
+    if (backend := _backends.get(group)) is not None and backend.name != "xla":
+        return backend
     # A process group of the "xla" kind is a front for XLA's own collectives.
-    if dist.is_available() and dist.is_initialized() and dist.get_backend() != "xla":
-        return from_group(dist.group.WORLD)
-    return None
+    return from_group(group) if dist.get_backend() != "xla" else None
 
 
 def from_group(group: object) -> Backend | None:

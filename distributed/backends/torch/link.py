@@ -3,9 +3,9 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -40,6 +40,7 @@ class Link:
         self._gloo: Future[Any] = Future()
         self._lifeline, self._pid = Lifeline(), os.getpid()
         self._work: Any = None
+        self._buffers: Any = None
         self._is_closed = self._have_all_arrived = False
         self.board = RemoteBoard(self._board, self._why_no_board)
         self._thread = threading.Thread(
@@ -99,6 +100,17 @@ class Link:
             return NoBoardError("rank 0 has not come to its first exchange")
         return TransportError("the job's store does not answer")
 
+    def send_to_each(self, data: np.ndarray) -> Pending:
+        """Gathers in one step. Nearly all data has one length, so the buffers are kept."""
+        if self._buffers is None or self._buffers[0].shape[1] != len(data):
+            arrays = np.empty((2, self._size, len(data)), np.uint8)
+            with torch.inference_mode(False):
+                self._buffers = arrays[0], arrays[1], torch.from_numpy(arrays[0]), torch.from_numpy(arrays[1])
+        received, sent, *tensors = self._buffers
+        sent[:] = data
+        pending = self.start(lambda gloo: gloo.alltoall_base(*tensors, [], []), received)
+        return lambda seconds: None if pending(seconds) is None else received.copy()
+
     def start(self, operation: Callable[[Any], Any], result: np.ndarray) -> Pending:
         self._work = None
 
@@ -106,9 +118,12 @@ class Link:
             if self._work is None:
                 if not self._gloo.done() and not wait([self._gloo], seconds).done:
                     return None
-                # Gloo's threads cannot write to tensors that were made in inference mode.
-                with _as_transport_error(), torch.inference_mode(False):
-                    self._work = operation(self._gloo.result())
+                try:
+                    # Gloo's threads cannot write to tensors that were made in inference mode.
+                    with torch._C._InferenceMode(False):
+                        self._work = operation(self._gloo.result())
+                except RuntimeError as error:
+                    raise TransportError(first_line(error)) from error
             return result if _finished(self._work, seconds) else None
 
         return pending
@@ -135,13 +150,7 @@ def _finished(work: Any, seconds: float) -> bool:
     except RuntimeError:
         if not work.is_completed():
             return False
-    with _as_transport_error():
-        return work.wait()
-
-
-@contextmanager
-def _as_transport_error() -> Iterator[None]:
     try:
-        yield
+        return work.wait()
     except RuntimeError as error:
         raise TransportError(first_line(error)) from error
