@@ -42,6 +42,8 @@ class Wrapper(Composite):
 
     def update(self, output: Any) -> None:
         """Reads the column, and hands the output on to the metric's ``output_transform``."""
+        if len(self._collectors) == 1 and self._collectors[0].take_as_before(output):
+            return
         output = own_part(output, [each._route for each in self._collectors], self._collectors[0]._group)
         if output is not NOTHING:
             collect(self._collectors, output)

@@ -19,6 +19,7 @@ from ..core.inputs import Batch, Inputs, shapes_of
 from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN, Setting, one_of
+from ..core.tensors import may_hold_nan
 from ..statistics import Count, Histogram, Invalid, NaNs, Samples, Statistic, Sum
 from ..statistics.flags import NOWHERE
 from ..statistics.limbs import as_fractions, sum_by_group
@@ -34,29 +35,38 @@ class _RatingBatch(Batch):
     """Pairs of labels. Its common terms include how often each label occurs, which `_tallies` reads.
 
     Attributes:
-        predicted, target: The labels, as int64.
+        predicted, target: The labels, as int64. On the CPU they are bytes if they fit.
     """
 
     def __init__(self, y_pred: torch.Tensor, y: torch.Tensor, num_classes: int | None) -> None:
         super().__init__(y_pred, y)
         self._classes = _columns(y_pred) if _columns(y_pred) > 1 else num_classes
         self._y_pred, self._y = _labels(y_pred), _labels(y)
-        self.predicted, self.target = self._y_pred.long(), self._y.long()
+        self.predicted, self.target = narrowed(self._y_pred.long()), narrowed(self._y.long())
         self._kept = None if num_classes is None else _are_below(num_classes, self.target)
 
-    def if_kept(self, mask: torch.Tensor) -> torch.Tensor:
+    def _if_kept(self, mask: torch.Tensor) -> torch.Tensor:
         """With ``num_classes``, the rows whose target is out of range do not count."""
         return mask if self._kept is None or mask is NOWHERE else mask & self._kept
 
     @cached_property
     def differ(self) -> torch.Tensor:
-        return self.if_kept(mask_of(operator.ne, self.predicted, self.target))
+        return self._if_kept(mask_of(operator.ne, self.predicted, self.target))
+
+    @cached_property
+    def gaps(self) -> torch.Tensor:
+        """predicted - target where a row counts, and else 0, in a float dtype that also holds the squares."""
+        if self.predicted.dtype == self.target.dtype == torch.uint8:
+            gaps = self.predicted.float().sub_(self.target.float())
+        else:
+            gaps = (self.predicted - self.target).double()
+        return gaps if self._kept is None else gaps.mul_(self._kept.view(torch.uint8))
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
         y_pred, y, classes = self._y_pred, self._y, self._classes
-        nan = self.if_kept(mask_of(operator.ne, y_pred, y_pred)) if y_pred.is_floating_point() else NOWHERE
-        bad_prediction = self.if_kept(self._is_no_label(y_pred, self.predicted))
+        nan = self._if_kept(mask_of(operator.ne, y_pred, y_pred)) if y_pred.is_floating_point() else NOWHERE
+        bad_prediction = self._if_kept(self._is_no_label(y_pred, self.predicted))
         bad_prediction = bad_prediction if nan is NOWHERE else bad_prediction & ~nan
         bad_target = self._is_no_label(y, self.target) if self._kept is None else _not_whole(y, self.target)
         expected = "that are not whole" if classes is None else f"outside 0 to {classes - 1}"
@@ -69,9 +79,9 @@ class _RatingBatch(Batch):
         if classes is None:
             # A table cannot be sized by the labels without waiting for the device. Pieces that are kept as
             # bytes widen again when they are joined with others.
-            return terms | {"labels": Samples(narrowed(self.predicted), narrowed(self.target), ordered=False)}
+            return terms | {"labels": Samples(self.predicted, self.target, ordered=False)}
         flagged = (mask for mask in (nan, bad_prediction, bad_target) if mask is not NOWHERE)
-        is_in_table = self.if_kept(~reduce(operator.or_, flagged))
+        is_in_table = self._if_kept(~reduce(operator.or_, flagged))
         return terms | {
             "predicted": Histogram(self.predicted, classes, is_in_table),
             "actual": Histogram(self.target, classes, is_in_table),
@@ -151,7 +161,7 @@ def _labels(tensor: torch.Tensor) -> torch.Tensor:
     if _columns(tensor) == 1:
         return (tensor.double() if tensor.is_floating_point() else tensor).flatten()
     best, index = best_of(tensor)
-    return index.double().masked_fill(best.isnan(), torch.nan)
+    return index.double().masked_fill_(best.isnan(), torch.nan) if may_hold_nan(best) else index
 
 
 class CohenKappa(Metric):
@@ -195,8 +205,7 @@ class CohenKappa(Metric):
     def terms(self, batch: _RatingBatch) -> Terms:
         if self.weights is None:
             return {"disagreement": Sum(batch.differ.view(torch.uint8).float())}
-        gap = (batch.predicted - batch.target).mul_(batch.differ).double().abs_()
-        return {"disagreement": Sum(gap if self.weights == "linear" else gap.mul_(gap))}
+        return {"disagreement": Sum(batch.gaps.abs() if self.weights == "linear" else batch.gaps.square())}
 
     def formula(self, total: Totals) -> Any:
         by_chance = _BY_CHANCE[self.weights](*_tallies(total), total.count)

@@ -10,7 +10,7 @@ from ..core.inputs import Batch, Inputs, shapes_of
 from ..core.tensors import may_hold_nan, rows_with_nan
 from ..statistics import Count, Invalid, NaNs, Statistic, Suspect
 from ..statistics.flags import NOWHERE
-from ..statistics.masks import mask_of
+from ..statistics.masks import any_in_rows, mask_of
 from .scores import comparable
 
 
@@ -40,7 +40,7 @@ class ScoreBatch(Batch):
             what = "integer scores that float64 rounds (subtract a common offset first)"
             terms["rounded"] = Suspect(self.scores.long() != y_pred, what)
         if y.shape != y_pred.shape:
-            bad = mask_of(lambda is_positive: ~is_positive.any(1)[:, None], self.is_positive)
+            bad = ~any_in_rows(self.is_positive)[:, None]
             return terms | {"bad_target": Invalid(bad, f"targets outside 0 to {y_pred.shape[1] - 1}", y)}
         zero, minus_one = mask_of(lambda y: y == 0, y), mask_of(lambda y: y == -1, y)
         bad = mask_of(

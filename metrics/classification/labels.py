@@ -8,7 +8,7 @@ import torch
 from ..core.inputs import Batch
 from ..statistics import Count, Histogram, Invalid, NaNs, Statistic
 from ..statistics.flags import NOWHERE
-from ..statistics.masks import mask_of
+from ..statistics.masks import any_in_rows, mask_of
 from .scores import comparable
 
 
@@ -128,7 +128,7 @@ class LabelBatch(Batch):
         return mask if self._wanted is None else mask & self._wanted
 
     def _any_in_row(self, mask: torch.Tensor) -> torch.Tensor:
-        return mask_of(lambda labels: labels.any(1), mask) if self.kind == "multilabel" else mask
+        return any_in_rows(mask) if self.kind == "multilabel" else mask
 
     def _in_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = comparable(tensor)

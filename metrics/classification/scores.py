@@ -1,5 +1,6 @@
 """Ranks scores along dimension 1. Ties break in one way everywhere: of equal scores, the first is best."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from ..kernels.elements import readable
 from ..kernels.loading import kernels_serve
 from ..kernels.ranks import find_best, find_places
-from ..statistics.masks import as_array, is_on_host
+from ..statistics.masks import as_array, columns_first, is_on_host
 
 _FULLY_SUPPORTED = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -31,14 +32,15 @@ def best_of(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The best score and its index. If any score is NaN so is the best, and its index means nothing."""
     if not is_on_host(scores):
         return scores.max(dim=1)
-    classes = scores.shape[1]
     if scores.ndim == 2:
         best, index = _best_in_rows(scores)
         return torch.from_numpy(best), torch.from_numpy(index)
-    if scores.stride(1) == 1 or scores[0, 0].numel() < _LONG_ENOUGH:
-        best, index = _best_in_rows(scores.movedim(1, -1).reshape(-1, classes))
-    else:
+    if scores.stride(1) == 1:
+        best, index = _best_in_rows(scores.movedim(1, -1).flatten(0, -2))
+    elif math.prod(scores.shape[2:]) >= _LONG_ENOUGH:
         best, index = _best_in_planes(scores.flatten(2))
+    else:
+        return scores.max(dim=1)
     shape = (len(scores), *scores.shape[2:])
     return torch.from_numpy(best.reshape(shape)), torch.from_numpy(index.reshape(shape))
 
@@ -147,14 +149,13 @@ def _best_in_planes(scores: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _places_in_rows(index: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    own = rows[np.arange(len(rows)), index]
+    own, rows = rows[np.arange(len(rows)), index], columns_first(rows)
+    narrow = np.min_scalar_type(rows.shape[1])
     is_better, is_equal = rows > own[:, None], rows == own[:, None]
     has_nan = np.isnan(rows.max())
     if has_nan or np.count_nonzero(is_equal) > len(rows):
-        columns = np.arange(rows.shape[1], dtype=np.min_scalar_type(rows.shape[1]))
-        is_better |= is_equal & (columns < index.astype(columns.dtype)[:, None])
-    starts = np.arange(0, rows.size, rows.shape[1])
-    places = np.add.reduceat(
-        is_better.view(np.uint8).ravel(), starts, dtype=np.min_scalar_type(rows.shape[1])
-    )
+        is_earlier = np.empty_like(is_equal)
+        np.less(np.arange(rows.shape[1], dtype=narrow), index.astype(narrow)[:, None], out=is_earlier)
+        is_better |= is_equal & is_earlier
+    places = is_better.view(np.uint8).sum(1, narrow)
     return np.where(np.isnan(rows).any(1), np.nan, own) if has_nan else own, places

@@ -1,6 +1,7 @@
 """What a falling threshold lets through: from all the scores, or from counts of them in bins."""
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -88,7 +89,7 @@ class Bins:
         scores, bins = batch.scores.double().contiguous(), len(self.edges) + 1
         edges = torch.from_numpy(self.edges).to(scores.device, non_blocking=True)
         rows = 2 * torch.arange(scores.shape[1], device=scores.device) + batch.is_positive
-        cells = torch.bucketize(scores, edges, right=True).add_(rows, alpha=bins)
+        cells = self._edges_reached(scores, edges).add_(rows, alpha=bins)
         terms = {"bins": Histogram(cells, (scores.shape[1], 2, bins))}
         if not self._expects_probabilities:
             return terms
@@ -96,6 +97,13 @@ class Bins:
         return terms | {
             "outside": Suspect(mask_of(lambda x: (x < 0) | (x > 1), batch.scores), what, batch.scores)
         }
+
+    def _edges_reached(self, scores: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
+        if not self._expects_probabilities:
+            return torch.bucketize(scores, edges, right=True)
+        # Among even edges only the nearest is in doubt, so there is no need to search.
+        nearest = scores.clamp(0, 1).mul_(len(edges) - 1).add_(0.5).long()
+        return nearest.add_(mask_of(operator.ge, scores, edges.take(nearest)))
 
     def sweeps(self, total: Totals) -> Iterable[Sweep]:
         thresholds = np.append(self.edges[::-1], -math.inf)

@@ -13,11 +13,12 @@ from ..kernels.counts import count_ones
 from ..kernels.elements import readable
 from ..kernels.loading import kernels_serve
 from ..statistics import Count, Statistic
-from ..statistics.masks import as_array, count_by_column, is_on_host
+from ..statistics.masks import as_array, columns_first, count_by_column, is_on_host
 from .labels import LabelBatch, unraised_flags
 from .scores import comparable
 
-_ELEMENTS_IN_CACHE = 1 << 16
+_BYTES_IN_CACHE = 1 << 19
+_FEWEST_FOR_KERNEL = 1 << 14
 _WIDE = (torch.int64, torch.int32, torch.float32, torch.float64)
 _LONG_PLANE = 1 << 11
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -40,25 +41,13 @@ def checked(plain: LabelBatch) -> LabelBatch:
     (y_pred, y), ignored = plain.tensors, plain._ignore_index
     if not is_on_host(y) or abs(ignored or 0) > _EXACT_IN_FLOAT32:
         return plain
-    if plain.kind == "binary" and _kernel_repays(y_pred, y):
-        arrays = (readable(each.detach()).reshape(-1) for each in (y_pred, y))
-        kept, hits, predicted, actual, bad = count_ones(
-            *arrays, math.nan if ignored is None else float(ignored)
-        )
-        return plain if bad else _Binary(plain, kept, hits, actual, predicted)
-    hits, actual, predicted = masks = np.empty((3, y.numel()), bool)
-    kept = None if ignored is None else np.empty_like(hits)
-    if not (_mark_ones(y_pred, predicted) and _mark_ones(y, actual, ignored, kept)):
-        return plain
-    if kept is not None:
-        masks[1:] &= kept
-    np.logical_and(actual, predicted, out=hits)
     if plain.kind == "binary":
-        return _Binary(
-            plain, len(hits) if kept is None else np.count_nonzero(kept), *map(np.count_nonzero, masks)
-        )
-    shape = (len(y), plain.classes, -1)
-    return _Multilabel(plain, masks.reshape(3, *shape), None if kept is None else kept.reshape(shape))
+        counts = _count_binary(y_pred.detach(), y.detach(), ignored)
+        return plain if counts is None else _Binary(plain, *counts)
+    if (masks := _masks_of(y_pred, y, ignored)) is None:
+        return plain
+    masks = masks.reshape(len(masks), len(y), plain.classes, -1)
+    return _Multilabel(plain, masks[:3], None if ignored is None else masks[3])
 
 
 class _Checked(LabelBatch):
@@ -91,7 +80,7 @@ class _Checked(LabelBatch):
 
 
 class _Binary(_Checked):
-    def __init__(self, plain: LabelBatch, kept: int, hits: int, actual: int, predicted: int) -> None:
+    def __init__(self, plain: LabelBatch, hits: int, actual: int, predicted: int, kept: int) -> None:
         super().__init__(plain, kept)
         self._ones = hits, actual, predicted
 
@@ -108,7 +97,7 @@ class _Multilabel(_Checked):
 
     def __init__(self, plain: LabelBatch, ones: np.ndarray, kept: np.ndarray | None) -> None:
         self._ones, self._kept, self._row_count = ones, kept, ones.shape[1] * ones.shape[3]
-        super().__init__(plain, self._row_count if kept is None else np.count_nonzero(kept.any(1)))
+        super().__init__(plain, self._row_count if kept is None else _rows_with_any(kept))
 
     @cached_property
     def counted(self) -> Count:
@@ -118,37 +107,67 @@ class _Multilabel(_Checked):
 
     @cached_property
     def outcomes_by_row(self) -> torch.Tensor:
-        ones = self._ones.view(np.uint8).sum(2, np.min_scalar_type(self.classes))
-        return torch.from_numpy(_as_outcomes(ones).reshape(3, -1).T.astype(np.float64))
+        dtype = np.min_scalar_type(self.classes)
+        ones = np.array([columns_first(mask.view(np.uint8)).sum(1, dtype).ravel() for mask in self._ones])
+        return torch.from_numpy(_as_outcomes(ones).astype(np.float64).T)
 
     def _count_wrong_rows(self) -> int:
-        return np.count_nonzero((self._ones[1] != self._ones[2]).any(1))
+        return _rows_with_any(self._ones[1] != self._ones[2])
 
     def _count_ones(self) -> np.ndarray:
         return _by_label(self._ones)
 
 
+def _count_binary(y_pred: torch.Tensor, y: torch.Tensor, ignored: int | None) -> list[int] | None:
+    """How many are true in each of `_masks_of`."""
+    if _kernel_repays(y_pred, y):
+        arrays = (readable(each).reshape(-1) for each in (y_pred, y))
+        *counts, others = count_ones(*arrays, math.nan if ignored is None else float(ignored))
+        return None if others else counts
+    counts = [0, 0, 0, y.numel() if ignored is None else 0]
+    for _, pair in _pieces(y_pred, y):
+        if (masks := _masks_of(*pair, ignored)) is None:
+            return None
+        for index, mask in enumerate(masks):
+            counts[index] += int(np.count_nonzero(mask))
+    return counts
+
+
 def _kernel_repays(*tensors: torch.Tensor) -> bool:
     """NumPy is quicker for bytes, and the kernel would need a copy of what it cannot read in place."""
-    is_large_and_wide = tensors[0].numel() > _ELEMENTS_IN_CACHE and max(each.itemsize for each in tensors) > 1
+    is_large_and_wide = tensors[0].numel() > _FEWEST_FOR_KERNEL and max(each.itemsize for each in tensors) > 1
     are_readable = (each.is_contiguous() and each.dtype not in (torch.int8, torch.int16) for each in tensors)
-    return is_large_and_wide and all(are_readable) and kernels_serve(*map(torch.Tensor.detach, tensors))
+    return is_large_and_wide and all(are_readable) and kernels_serve(*tensors)
+
+
+def _masks_of(y_pred: torch.Tensor, y: torch.Tensor, ignored: int | None) -> np.ndarray | None:
+    """Flat rows for hits, actual ones, predicted ones and, if any may be ignored, the labels that are kept."""
+    masks = np.empty((3 if ignored is None else 4, y.numel()), bool)
+    for place, (own_y_pred, own_y) in _pieces(y_pred, y):
+        hits, actual, predicted, *kept = masks[:, place]
+        if not (_mark_ones(own_y_pred, predicted) and _mark_ones(own_y, actual, ignored, *kept)):
+            return None
+        if kept:
+            masks[1:3, place] &= kept[0]
+        np.logical_and(actual, predicted, out=hits)
+    return masks
+
+
+def _pieces(y_pred: torch.Tensor, y: torch.Tensor) -> list[tuple[slice, tuple[torch.Tensor, torch.Tensor]]]:
+    """So that the labels come from memory once, however often they are read."""
+    step = _BYTES_IN_CACHE // max(y_pred.itemsize, y.itemsize, 2)
+    if y.numel() <= step or not (y_pred.is_contiguous() and y.is_contiguous()):
+        return [(slice(None), (y_pred, y))]
+    y_pred, y = y_pred.view(-1), y.view(-1)
+    places = (slice(start, start + step) for start in range(0, len(y), step))
+    return [(place, (y_pred[place], y[place])) for place in places]
 
 
 def _mark_ones(
     labels: torch.Tensor, ones: np.ndarray, ignored: int | None = None, kept: np.ndarray | None = None
 ) -> bool:
     """Fills the flat masks. Returns whether every label is 0, 1 or ignored."""
-    if labels.dtype != torch.bool:
-        labels = comparable(labels)
-    if len(ones) > 2 * _ELEMENTS_IN_CACHE and labels.is_contiguous():
-        # So that they come from memory once, however often they are read.
-        flat, starts = labels.view(-1), range(0, len(ones), _ELEMENTS_IN_CACHE)
-        pieces = (slice(start, start + _ELEMENTS_IN_CACHE) for start in starts)
-        return all(
-            _mark_ones(flat[at], ones[at], ignored, None if kept is None else kept[at]) for at in pieces
-        )
-    values = as_array(labels)
+    values = as_array(labels if labels.dtype == torch.bool else comparable(labels))
     ones = ones.reshape(values.shape)
     if kept is None and values.dtype.kind != "f":
         np.not_equal(unsigned := values.view(f"u{values.itemsize}"), 0, out=ones)
@@ -158,6 +177,10 @@ def _mark_ones(
         is_known |= (is_ignored := values == ignored)
         np.logical_not(is_ignored, out=kept.reshape(values.shape))
     return bool(is_known.all())
+
+
+def _rows_with_any(mask: np.ndarray) -> int:
+    return int(np.count_nonzero(columns_first(mask).any(1)))
 
 
 def _as_outcomes(ones: np.ndarray) -> np.ndarray:

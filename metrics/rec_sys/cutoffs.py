@@ -9,6 +9,8 @@ import torch
 from ..exact import sum_each_sample
 from ..row_sums import in_pieces
 
+_FEW_ON_HOST = 8
+
 
 def sums_up_to(rows: torch.Tensor, cutoffs: Sequence[int]) -> torch.Tensor:
     """A column for each k, with the bits of ``sum_each_sample(rows[:, :k])``.
@@ -16,11 +18,13 @@ def sums_up_to(rows: torch.Tensor, cutoffs: Sequence[int]) -> torch.Tensor:
     All are halved together, so the number of operations follows the largest k, and not how many there are.
     """
     lengths = tuple(min(k, rows.shape[1]) for k in cutoffs)
-    if len(lengths) == 1:
-        return sum_each_sample(rows[:, : lengths[0]])[:, None]
+    if len(distinct := set(lengths)) <= (_FEW_ON_HOST if rows.is_cpu else 1):
+        sums = {length: sum_each_sample(rows[:, :length]) for length in distinct}
+        return torch.stack([sums[length] for length in lengths], dim=1)
     plan, sizes = _halvings(lengths, rows.shape[1])
     *steps, last = torch.from_numpy(plan).to(rows.device, non_blocking=True).split(sizes)
-    return in_pieces(partial(_follow, steps, last), [rows], max(sizes) // 8 + 1)
+    # An accelerator takes larger pieces than usual, since each of them repeats all the halvings.
+    return in_pieces(partial(_follow, steps, last), [rows], max(sizes) // (2 if rows.is_cpu else 8) + 1)
 
 
 def _follow(steps: Sequence[torch.Tensor], last: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting, one_of
 from ..row_sums import in_pieces
 from ..statistics import Count, Invalid, Sum
-from ..statistics.masks import mask_of
+from ..statistics.masks import any_in_rows, mask_of
 from .cutoffs import sums_up_to
 
 
@@ -139,12 +139,12 @@ class NDCG(_AtCutoffs):
     def terms(self, batch: PairBatch) -> Terms:
         scores, y = batch.tensors
         ranked = in_pieces(self._ranked, [scores, y], scores.shape[1])
-        relevance, is_relevant = ranked[:, :-1].double().reshape(2 * len(y), -1), ranked[:, -1] > 0
-        dcg, ideal = self._dcg(relevance).reshape(len(y), 2, -1).unbind(1)
+        depth = ranked.shape[1] // 2
+        shares = in_pieces(self._shares, [ranked[:, :-1]], depth, copies=4)
         return {
-            "count": Count(is_relevant if self.ignore_zero_hits else len(scores)),
-            "shares": Sum((dcg / ideal).where(ideal > 0, 0.0)),
-            "overflow": Invalid(ideal[:, -1].isinf(), "relevances of infinite gain", relevance[1::2, 0]),
+            "count": Count(ranked[:, -1] > 0 if self.ignore_zero_hits else len(scores)),
+            "shares": Sum(shares[:, :-1]),
+            "overflow": Invalid(shares[:, -1].isinf(), "relevances of infinite gain", ranked[:, depth]),
         }
 
     def formula(self, total: Totals) -> Any:
@@ -158,8 +158,15 @@ class NDCG(_AtCutoffs):
         order = torch.cat(
             [order_of_best(scores, depth), order_of_best(relevance, depth, breaks_ties=False)], 1
         )
-        has_any = mask_of(lambda mask: mask.any(1), is_relevant)
+        has_any = any_in_rows(is_relevant)
         return torch.cat([relevance.gather(1, order), has_any[:, None]], 1)
+
+    def _shares(self, ranked: torch.Tensor) -> torch.Tensor:
+        """A column for each k, and last the largest ideal DCG."""
+        dcg, ideal = (
+            self._dcg(ranked.double().reshape(2 * len(ranked), -1)).reshape(len(ranked), 2, -1).unbind(1)
+        )
+        return torch.cat([(dcg / ideal).where(ideal > 0, 0.0), ideal[:, -1:]], 1)
 
     def _dcg(self, relevance: torch.Tensor) -> torch.Tensor:
         """A column for each k, from the relevances in their ranked order."""

@@ -9,7 +9,7 @@ from ..kernels.counts import count_cells
 from ..kernels.elements import readable
 from ..kernels.loading import kernels_serve
 from .base import Additive
-from .masks import count_rows, is_on_host
+from .masks import count_true, is_on_host
 
 _ENTRIES_IN_CACHE = 1 << 15
 _ALL = np.empty(0, np.uint8)
@@ -102,7 +102,7 @@ def cells_and_ones(cells: torch.Tensor, where: torch.Tensor | None) -> tuple[tor
 def _total_of(terms: torch.Tensor) -> torch.Tensor | int:
     if terms.dtype != torch.bool or not is_on_host(terms):
         return terms.sum(0)
-    total = count_rows(terms.numpy())
+    total = count_true(terms.numpy())
     return total if isinstance(total, int) else torch.from_numpy(total)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 _MOST_IN_A_BYTE = 255
+_SHORT_ROW = 24
 _LONG_ROW = 512
 
 
@@ -29,7 +30,18 @@ def mask_of(condition: Callable[..., Any], *tensors: torch.Tensor) -> torch.Tens
     return condition(*tensors)
 
 
-def count_rows(mask: np.ndarray) -> np.ndarray | int:
+def any_in_rows(mask: torch.Tensor) -> torch.Tensor:
+    """``mask.any(1)``"""
+    return torch.from_numpy(columns_first(mask.numpy()).any(1)) if is_on_host(mask) else mask.any(1)
+
+
+def columns_first(array: np.ndarray) -> np.ndarray:
+    """NumPy makes a call for each row. So where those are short, this copy has its columns contiguous."""
+    is_narrow = array.shape[1] < _SHORT_ROW and array.strides[1] == array.itemsize
+    return np.asfortranarray(array) if is_narrow else array
+
+
+def count_true(mask: np.ndarray) -> np.ndarray | int:
     """``mask.sum(0)``"""
     if mask.ndim < 2:
         return int(np.count_nonzero(mask))

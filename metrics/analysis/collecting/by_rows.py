@@ -22,6 +22,7 @@ from ..ledger.tables import Table
 from .collector import Collector, Columns, in_words
 from .columns import Role, Use
 from .routes import Delivery
+from .shortcut import Shortcut
 
 MOST_BYTES = 1 << 30
 _LEDGER = "ledger"
@@ -50,6 +51,14 @@ class _WithColumns(Inputs):
 class RowCollector(Collector):
     """Its state is a `Ledger`."""
 
+    _shortcut: Shortcut | None = None
+
+    def take_as_before(self, output: Any) -> bool:
+        if (batch := self._shortcut and self._shortcut.batch_in(output, self._metric)) is None:
+            return False
+        self._add([self._own_feed().accept(batch)], batch[0].shape[0])
+        return True
+
     def prepare(
         self, delivery: Delivery, columns: Columns, count: int | None
     ) -> tuple[int, Callable[[], None]]:
@@ -70,6 +79,7 @@ class RowCollector(Collector):
         ]
         for batch in batches:
             self._own_feed().accept(batch)
+        self._shortcut = Shortcut.of(self._route, delivery.output, batches[0]) if len(batches) == 1 else None
         return count, lambda: self._add(batches, count)
 
     def terms(self, batch: Batch) -> Terms:

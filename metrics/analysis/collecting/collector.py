@@ -86,6 +86,10 @@ class Collector(Metric):
                     columns.values[use], columns.kinds[use] = self._codes.read(values, use.name)
         return columns
 
+    def take_as_before(self, output: Any) -> bool:
+        """Adds an output that is like the last one, if it knows a shorter way for that."""
+        return False
+
     def prepare(
         self, delivery: Delivery, columns: Columns, count: int | None
     ) -> tuple[int, Callable[[], None]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class Ledger:
     numbered: int | None = None
     samples: int = 0
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(table.nbytes for table in self.tables.values())
 
