@@ -110,7 +110,8 @@ def _elements_at(typing_context: Any, operands: Any, row: Any, column: Any) -> A
 
 def _define(function: Callable[..., Any]) -> Any:
     """Takes a function that gives its body for the types of the arguments."""
-    return overload(function, jit_options={"forceinline": True, **_OPTIONS}, strict=False)
+    options: Any = {"forceinline": True, **_OPTIONS}
+    return overload(function, jit_options=options, strict=False)
 
 
 _read: Any = _elements_at

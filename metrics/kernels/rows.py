@@ -40,9 +40,9 @@ def sum_rows(term: Term, width: int, shape: torch.Size, *operands: Operand) -> t
 
 
 def _arrays(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> tuple[Any, ...]:
-    arrays = tuple([each if isinstance(each, float) else readable(each) for each in operands])
+    arrays = tuple([readable(each) if isinstance(each, torch.Tensor) else each for each in operands])
     for each in arrays:
-        if not isinstance(each, float) and each.shape != shape and each.shape != shape[:1]:
+        if isinstance(each, np.ndarray) and each.shape != shape and each.shape != shape[:1]:
             raise ValueError(f"A tensor of shape {each.shape} has no element for each of {tuple(shape)}")
     return arrays
 

@@ -28,7 +28,6 @@ _NAN, _PLUS_INF, _MINUS_INF = range(_LIMBS, LENGTH_OF_TABLE)
 _UNIT_EXPONENT = 1075
 TERMS_IN_CACHE = 1 << 15
 _TERMS_IN_KERNEL = 1 << 20
-_TERMS_ON_ACCELERATOR = 1 << 25
 # Each pass goes over some limbs of every column.
 _FEWEST_ROWS_IN_A_PASS = 8
 # A term adds less than 2**33 to a limb.
@@ -57,6 +56,9 @@ class Sum(Additive):
     that met NaN or an infinity is that float instead.
     """
 
+    _terms_on_accelerator = 1 << 24
+    """In one pass, whose temporaries take about 40 bytes for each."""
+
     def __init__(self, *terms: torch.Tensor) -> None:
         self._terms = terms
 
@@ -84,7 +86,9 @@ class Sum(Additive):
                     by_length.setdefault(shape[0], []).append(each)
         for sums in by_length.values():
             if len(columns := [terms.double() for each in sums for terms in each._terms]) > 1:
-                together = Sum(torch.stack(columns, 1))._alone
+                stacked = Sum(torch.stack(columns, 1))
+                stacked._terms_on_accelerator *= min(len(columns), 4)
+                together = stacked._alone
                 tables = together.table.split([len(each._terms) for each in sums], 1)
                 for each, table in zip(sums, tables, strict=True):
                     own = table.sum(1) if (parts := table.shape[1]) > 1 else table[:, 0]
@@ -109,7 +113,7 @@ class Sum(Additive):
 
     def _add_terms_to(self, state: Accumulator) -> Accumulator:
         for terms in self._terms:
-            for rows in _in_passes(terms):
+            for rows in _in_passes(terms, self._terms_on_accelerator):
                 table = state.make_room(rows.shape[0])
                 if not (_can_peel(table, rows) and add_by_peeling(table, rows)):
                     _accumulate(
@@ -196,8 +200,8 @@ def _carry(table: Any, start: int = 0, stop: int = _LIMBS - 1) -> None:
     table[start + 1 : stop + 1] += excess
 
 
-def _in_passes(terms: torch.Tensor) -> Sequence[torch.Tensor]:
-    room = _TERMS_ON_ACCELERATOR
+def _in_passes(terms: torch.Tensor, room_on_accelerator: int) -> Sequence[torch.Tensor]:
+    room = room_on_accelerator
     if terms.is_cpu:
         room = _TERMS_IN_KERNEL if kernels_serve(terms) else TERMS_IN_CACHE
     if terms.numel() <= room:

@@ -56,7 +56,8 @@ class RowCollector(Collector):
     def take_as_before(self, output: Any) -> bool:
         if (batch := self._shortcut and self._shortcut.batch_in(output, self._metric)) is None:
             return False
-        self._add([self._own_feed().accept(batch)], batch[0].shape[0])
+        self._own_feed().accept(batch)
+        self._add([batch], batch[0].shape[0])
         return True
 
     def prepare(

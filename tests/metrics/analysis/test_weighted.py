@@ -277,3 +277,16 @@ def test_no_product_with_a_weight_is_rounded(error, weight):
     metric.update(([0.0] * 3, errors, weights))
     total = sum(Fraction(e) * Fraction(w) for e, w in zip(errors, weights, strict=True))
     assert metric.compute() == float(total / sum(map(Fraction, weights)))
+
+
+def test_batches_that_are_like_the_last_one_count_as_any_other():
+    y_pred, y, weights = torch.rand(3, 8, 4, generator=seeded(9))
+    # The first has one tensor twice, which says nothing of the places in the next.
+    batches = [(y[0], y[0], weights[0]), *zip(y_pred[1:], y[1:], weights[1:], strict=True)]
+    metric = Weighted(inner := m.regression.MeanError(), 2)
+    assert computed(metric, *batches) == computed(Weighted(m.regression.MeanError(), 2), *map(list, batches))
+    with pytest.raises(ValueError, match="4 rows for 3 samples"):
+        metric.update((y_pred[0], y[0], weights[0, :3]))
+    metric.reset()
+    inner._output_transform = lambda output: (output[1], output[0])
+    assert computed(metric, batches[1]) == -computed(Weighted(m.regression.MeanError(), 2), batches[1])
