@@ -102,8 +102,9 @@ class Frequency(Metric):
         if self._updates:
             tally = Numbers((EXACT_INTEGERS - self._room, self._updated_at - self._started_at))
             with torch.inference_mode():
-                terms = self.terms(Batch(*columns_of([tally])))
-                self._rank_state.add({**terms, "count": Count(self._updates)})
+                batch = Batch(*columns_of([tally]))
+                terms = {**batch.common_terms, **self.terms(batch), "count": Count(self._updates)}
+                self._rank_state.add(terms)
             self._rank_state.layout, self._room, self._updates = "", EXACT_INTEGERS, 0
         return self._rank_state
 

@@ -86,8 +86,8 @@ class RunningAverage(Metric):
             warnings.warn("epoch_bound is deprecated. Give attach a usage instead.", stacklevel=2)
         self._window = Window(src, group)
         source = self._window.source
-        device = source._device if device is None else device
-        super().__init__(source._output_transform, device, skip_unrolling, group=self._window._group)
+        place: Any = source._device if device is None else device
+        super().__init__(source._output_transform, place, skip_unrolling, group=self._window._group)
 
     def reset(self) -> None:
         self._window.reset()

@@ -63,9 +63,12 @@ def test_nor_is_that_of_frequency():
 
 def test_the_compiler_is_not_imported():
     program = """
-import sys, instep.metrics
+import sys, ignite.metrics
+# ignite imports torch-xla wherever that is installed, and that imports the compiler.
+before = set(sys.modules)
+import instep.metrics
 metric = instep.metrics.Accuracy()
 metric.update(([1], [1]))
-print(metric.compute(), "torch._dynamo" in sys.modules)
+print(metric.compute(), "torch._dynamo" in sys.modules.keys() - before)
 """
     assert run_python("-c", program).split() == ["1.0", "False"]
