@@ -93,7 +93,7 @@ class RunningAverage(Metric):
         self._window.reset()
         self._value: Any = None
         self._steps = self._steps_in_window = 0
-        self._was_just_loaded = False
+        self._was_just_loaded = self._was_alone = False
 
     def update(self, output: Any) -> None:
         """One step. The output goes to ``src``, or is None if that has been updated already."""
@@ -192,11 +192,12 @@ class RunningAverage(Metric):
             return
         source, kept = self._window.source, self.alpha**steps_in_window
         numbers = own = source.numbers if type(source) is OutputMean else []
-        # The first step always looks the ranks up, which warns of a job that has not been joined.
-        if not (own and steps > 1 and is_alone(source._group)):
+        # The first step looks the ranks up in full, which warns of a job that has not been joined.
+        if not (own and self._was_alone and is_alone(source._group)):
             # Ranks that take unequally many steps get an error, and not the mean of different steps.
             step = f"step {steps}" if epoch is None else f"step {steps} in epoch {epoch}"
             numbers = own and source.numbers_of_all_ranks(self._tag_of(step))
+            self._was_alone = len(numbers or ()) == len(own)
             if not numbers:
                 self._window.title = f"{step} of {self._describe()}"
         if numbers:

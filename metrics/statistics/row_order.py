@@ -77,7 +77,7 @@ def _sorted_pairs(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tens
     highs, lows = _bits_of(first, torch.int32), _bits_of(second, torch.int32)
     flips = (2**31 - 1) * first.is_floating_point(), (2**31 - 1) * second.is_floating_point()
     pairs = np.empty(len(first), np.int64)
-    results = [first.new_empty(len(pairs), dtype=torch.int32) for _ in range(2)]
+    results = [_new_bits(len(pairs)) for _ in range(2)]
     sorted_highs, sorted_lows = (result.numpy() for result in results)
     if kernels_serve(first, second):
         pack(highs, lows, flips, pairs)
@@ -91,6 +91,13 @@ def _sorted_pairs(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tens
         for rows in pieces:
             sorted_highs[rows], sorted_lows[rows] = unpacked(pairs[rows], flips)
     return tuple(map(_from_bits, results, (first, second)))
+
+
+def _new_bits(length: int) -> torch.Tensor:
+    """Aligned as torch's memory is. NumPy's has huge pages, so it is filled in a fraction of the time."""
+    room = np.empty(length + 16, np.int32)
+    start = -room.ctypes.data % 64 // 4
+    return torch.from_numpy(room[start : start + length])
 
 
 def _bits_of(column: torch.Tensor, integers: torch.dtype) -> np.ndarray:
