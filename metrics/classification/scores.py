@@ -1,7 +1,7 @@
 """Ranks scores along dimension 1. Ties break in one way everywhere: of equal scores, the first is best."""
 
-import math
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 import torch
@@ -37,10 +37,8 @@ def best_of(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.from_numpy(best), torch.from_numpy(index)
     if scores.stride(1) == 1:
         best, index = _best_in_rows(scores.movedim(1, -1).flatten(0, -2))
-    elif math.prod(scores.shape[2:]) >= _LONG_ENOUGH:
-        best, index = _best_in_planes(scores.flatten(2))
     else:
-        return scores.max(dim=1)
+        best, index = _best_in_planes(scores.flatten(2))
     shape = (len(scores), *scores.shape[2:])
     return torch.from_numpy(best.reshape(shape)), torch.from_numpy(index.reshape(shape))
 
@@ -55,10 +53,12 @@ def best_among(scores: torch.Tensor, is_eligible: torch.Tensor) -> torch.Tensor:
     # Most are not eligible, as a rule, so only the others are read.
     found, index = np.flatnonzero(is_eligible.numpy()), np.full(len(scores), -1, np.int64)
     bounds = found.searchsorted(np.arange(len(scores) + 1) * scores.shape[1])
-    if len(rows := np.flatnonzero(counts := bounds[1:] - bounds[:-1])):
+    rows = np.flatnonzero((counts := bounds[1:] - bounds[:-1]) > 0)
+    if len(found) > len(rows):
         values, starts = as_array(scores.take(torch.from_numpy(found))), bounds[rows]
         bests = np.flatnonzero(~(values < np.maximum.reduceat(values, starts).repeat(counts[rows])))
-        index[rows] = found[bests[bests.searchsorted(starts)]] - rows * scores.shape[1]
+        found = found[bests[bests.searchsorted(starts)]]
+    index[rows] = found - rows * scores.shape[1]
     return torch.from_numpy(index)
 
 
@@ -83,21 +83,29 @@ def place_of(index: torch.Tensor, scores: torch.Tensor) -> tuple[torch.Tensor, t
     return torch.from_numpy(own), torch.from_numpy(places)
 
 
-def order_of_best(scores: torch.Tensor, depth: int, *, breaks_ties: bool = True) -> torch.Tensor:
+def order_of_best(scores: torch.Tensor, depth: int) -> torch.Tensor:
     """The indices of that many of each row's scores, from the best down. A NaN may stand anywhere."""
     if depth <= _MOST_TO_INSERT and _kernels_rank(scores):
         order = np.empty((len(scores), min(depth, scores.shape[1])), np.int64)
         find_best(order, readable(scores))
         return torch.from_numpy(order)
-    if not breaks_ties:
-        return scores.topk(depth).indices
-    if not is_on_host(scores) or 4 * depth > scores.shape[1]:
+    if not is_on_host(scores) or 4 * depth > scores.shape[1] or scores.itemsize <= 2:
         return scores.argsort(dim=1, descending=True, stable=True)[:, :depth]
-    # topk is much quicker than a sort, but breaks ties as it likes.
+    # topk is much quicker than a sort, but breaks ties as it likes. Narrow dtypes nearly always have some.
     best, order = scores.topk(depth + 1)
     if (has_ties := (best[:, 1:] == best[:, :-1]).any(1)).any():
         order[has_ties] = scores[has_ties].argsort(dim=1, descending=True, stable=True)[:, : depth + 1]
     return order[:, :depth]
+
+
+def best_few(scores: torch.Tensor, depth: int) -> torch.Tensor:
+    """That many of each row's scores, from the best down. None may be NaN."""
+    if is_on_host(scores) and 16 * depth > scores.shape[1]:
+        rising = np.sort(as_array(scores))
+        return torch.from_numpy(rising[:, : -depth - 1 : -1].copy()).to(scores.dtype)
+    if depth <= _MOST_TO_INSERT and _kernels_rank(scores):
+        return scores.gather(1, order_of_best(scores, depth))
+    return scores.topk(depth).values
 
 
 def _kernels_rank(scores: torch.Tensor) -> bool:
@@ -119,8 +127,8 @@ def _empty_results(scores: torch.Tensor, shape: int | tuple[int, ...]) -> tuple[
 def _best_in_rows(scores: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     count, classes = scores.shape
     if classes < _LONG_ENOUGH and count > 32 * _LONG_ENOUGH:
-        best, index = _best_in_planes(scores.T[None])
-        return best[0], index[0]
+        best, index = _best_in_planes(scores[:, :, None])
+        return best[:, 0], index[:, 0]
     if (
         count > 1
         and count * classes > _SCORES_IN_CACHE
@@ -135,27 +143,40 @@ def _best_in_rows(scores: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _best_in_planes(scores: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Of (samples, classes, positions). Unlike argmax, a maximum vectorises along the positions."""
+    """Of (samples, classes, positions)."""
     count, classes, positions = scores.shape
     best, index = _empty_results(scores, (count, positions))
-    countdown = np.arange(classes, 0, -1, np.min_scalar_type(classes))[:, None]
-    for samples in _pieces(count, classes * positions):
-        for part in _pieces(positions, min(classes, _LONG_ENOUGH)):
-            planes = np.ascontiguousarray(as_array(scores[samples, :, part]))
-            highest = planes.max(1, out=best[samples, part])
-            from_end = ((planes == highest[:, None]).view(np.uint8) * countdown).max(1)
-            index[samples, part] = classes - from_end
+    depth = min(classes, _LONG_ENOUGH)
+    for samples, part in product(_pieces(count, depth * positions), _pieces(positions, depth)):
+        own_best, own_index = best[samples, part], index[samples, part]
+        for some in _pieces(classes, own_best.size):
+            highest, first = _best_in_columns(as_array(scores[samples, some, part]).transpose(1, 0, 2))
+            if some.start:
+                np.copyto(own_index, first.astype(np.int64) + some.start, where=highest > own_best)
+                np.maximum(own_best, highest, out=own_best)
+            else:
+                own_best[...], own_index[...] = highest, first
     return best, index
+
+
+def _best_in_columns(planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Along the first dimension, where a maximum is vectorised and argmax is not."""
+    classes, shape = len(planes), planes.shape[1:]
+    rows = np.ascontiguousarray(planes).reshape(classes, -1)
+    countdown, highest = np.arange(classes, 0, -1).astype(np.min_scalar_type(classes)), rows.max(0)
+    from_end = ((rows == highest).view(np.uint8) * countdown[:, None]).max(0)
+    return highest.reshape(shape), (classes - from_end).reshape(shape)
 
 
 def _places_in_rows(index: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     own, rows = rows[np.arange(len(rows)), index], columns_first(rows)
     narrow = np.min_scalar_type(rows.shape[1])
-    is_better, is_equal = rows > own[:, None], rows == own[:, None]
-    has_nan = np.isnan(rows.max())
-    if has_nan or np.count_nonzero(is_equal) > len(rows):
-        is_earlier = np.empty_like(is_equal)
+    is_better = rows > own[:, None]
+    # Scores that are neither above nor below are ties or NaN.
+    if np.count_nonzero(is_better) + np.count_nonzero(rows < own[:, None]) < rows.size - len(rows):
+        is_earlier = np.empty_like(is_better)
         np.less(np.arange(rows.shape[1], dtype=narrow), index.astype(narrow)[:, None], out=is_earlier)
-        is_better |= is_equal & is_earlier
-    places = is_better.view(np.uint8).sum(1, narrow)
-    return np.where(np.isnan(rows).any(1), np.nan, own) if has_nan else own, places
+        is_better |= (rows == own[:, None]) & is_earlier
+        if np.isnan(rows.max()):
+            own[np.isnan(rows).any(1)] = np.nan
+    return own, is_better.view(np.uint8).sum(1, narrow)

@@ -43,7 +43,7 @@ def checked(plain: LabelBatch) -> LabelBatch:
         return plain
     if plain.kind == "binary":
         counts = _count_binary(y_pred.detach(), y.detach(), ignored)
-        return plain if counts is None else _Binary(plain, *counts)
+        return plain if counts is None else _Binary(plain, counts[:3], counts[3])
     if (masks := _masks_of(y_pred, y, ignored)) is None:
         return plain
     masks = masks.reshape(len(masks), len(y), plain.classes, -1)
@@ -80,9 +80,9 @@ class _Checked(LabelBatch):
 
 
 class _Binary(_Checked):
-    def __init__(self, plain: LabelBatch, hits: int, actual: int, predicted: int, kept: int) -> None:
+    def __init__(self, plain: LabelBatch, ones: list[int], kept: int) -> None:
         super().__init__(plain, kept)
-        self._ones = hits, actual, predicted
+        self._ones = ones
 
     def _count_wrong_rows(self) -> int:
         hits, actual, predicted = self._ones
@@ -141,14 +141,14 @@ def _kernel_repays(*tensors: torch.Tensor) -> bool:
 
 
 def _masks_of(y_pred: torch.Tensor, y: torch.Tensor, ignored: int | None) -> np.ndarray | None:
-    """Flat rows for hits, actual ones, predicted ones and, if any may be ignored, the labels that are kept."""
+    """Flat rows for hits, actual ones, predicted ones and, if any may be ignored, the kept labels."""
     masks = np.empty((3 if ignored is None else 4, y.numel()), bool)
     for place, (own_y_pred, own_y) in _pieces(y_pred, y):
-        hits, actual, predicted, *kept = masks[:, place]
-        if not (_mark_ones(own_y_pred, predicted) and _mark_ones(own_y, actual, ignored, *kept)):
+        (hits, actual, predicted), kept = masks[:3, place], None if ignored is None else masks[3, place]
+        if not (_mark_ones(own_y_pred, predicted) and _mark_ones(own_y, actual, ignored, kept)):
             return None
-        if kept:
-            masks[1:3, place] &= kept[0]
+        if kept is not None:
+            masks[1:3, place] &= kept
         np.logical_and(actual, predicted, out=hits)
     return masks
 

@@ -11,7 +11,7 @@ import torch
 
 from ...common.arguments import check_int, check_number, identity
 from ...distributed.discovery import GroupLike
-from ..classification.scores import best_among, comparable, order_of_best, place_of
+from ..classification.scores import best_among, best_few, comparable, order_of_best, place_of
 from ..core.errors import also_value_error
 from ..core.inputs import Inputs, PairBatch, shapes_of
 from ..core.limits import cells_that_fit, check_size
@@ -155,11 +155,8 @@ class NDCG(_AtCutoffs):
         # Compared in y's own dtype, a float32 relevance of 0.7 reaches a threshold of 0.7.
         is_relevant, depth = y >= self.relevance_threshold, min(self.top_k[-1], y.shape[1])
         relevance = (y.double() if y.dtype == torch.int64 else y).where(is_relevant, 0)
-        order = torch.cat(
-            [order_of_best(scores, depth), order_of_best(relevance, depth, breaks_ties=False)], 1
-        )
-        has_any = any_in_rows(is_relevant)
-        return torch.cat([relevance.gather(1, order), has_any[:, None]], 1)
+        found, ideal = relevance.gather(1, order_of_best(scores, depth)), best_few(relevance, depth)
+        return torch.cat([found, ideal, any_in_rows(is_relevant)[:, None].to(found.dtype)], 1)
 
     def _shares(self, ranked: torch.Tensor) -> torch.Tensor:
         """A column for each k, and last the largest ideal DCG."""

@@ -84,7 +84,8 @@ def assert_like_torch(path, make, *batches):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8, torch.int64])
 @pytest.mark.parametrize(
-    "shape", [(1, 2), (7, 33), (1501, 3), (3, 50001), (5, 4, 3), (3, 300, 41), (1, 3, 301, 199)]
+    "shape",
+    [(1, 2), (7, 33), (1501, 3), (3, 50001), (5, 4, 3), (3, 300, 41), (2, 9001, 17), (1, 3, 301, 199)],
 )
 def test_the_best_score(shape, dtype):
     for scores in layouts(hard_scores(shape, dtype, 0)):
@@ -117,10 +118,11 @@ def test_integers_that_float64_cannot_tell_apart_keep_their_places(path):
 @on_each_path
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_order_of_the_best_few(path, dtype):
-    for length, depth in (1, 1), (9, 9), (101, 1), (101, 7), (1300, 300):
+    for length, depth in (1, 1), (9, 9), (101, 1), (101, 5), (1300, 300):
         for scores in layouts(hard_scores((9, length), dtype, depth, has_nan=False)):
             with path():
-                order = ranks.order_of_best(scores, depth)
+                order, best = ranks.order_of_best(scores, depth), ranks.best_few(scores, depth)
+            assert torch.equal(best, scores.topk(depth).values)
             assert torch.equal(order, scores.argsort(dim=1, descending=True, stable=True)[:, :depth])
 
 
