@@ -121,8 +121,8 @@ class _Multilabel(_Checked):
 def _count_binary(y_pred: torch.Tensor, y: torch.Tensor, ignored: int | None) -> list[int] | None:
     """How many are true in each of `_masks_of`."""
     if _kernel_repays(y_pred, y):
-        arrays = (readable(each).reshape(-1) for each in (y_pred, y))
-        *counts, others = count_ones(*arrays, math.nan if ignored is None else float(ignored))
+        first, second = (readable(each).reshape(-1) for each in (y_pred, y))
+        *counts, others = count_ones(first, second, math.nan if ignored is None else float(ignored))
         return None if others else counts
     counts = [0, 0, 0, y.numel() if ignored is None else 0]
     for _, pair in _pieces(y_pred, y):
