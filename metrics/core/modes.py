@@ -1,6 +1,7 @@
 """Keeps a metric's work apart from the caller's autograd and torch.compile, at next to no cost."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -28,8 +29,6 @@ def keep_from_compiler(cls: type) -> None:
     It would compile anew for each batch that is held, and its fused arithmetic has other bits. These are
     marks on the functions, since ``torch.compiler.disable`` imports the compiler and slows every call.
     """
-    frames: Any = torch._C._dynamo.eval_frame  # pyright: ignore[reportAttributeAccessIssue]
-    skip = frames._FrameAction.SKIP
     for method in map(vars(cls).get, _ENTRY_POINTS):
         while isinstance(method, FunctionType) and is_ours(method.__module__):
             # The first keeps it out of a caller's graph, and the second from getting a graph of its own.
@@ -38,5 +37,13 @@ def keep_from_compiler(cls: type) -> None:
                 # A decorator's code may also serve a user's method.
                 method = wrapped
             else:
-                frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))
+                _skip_frames_of(method)
                 break
+
+
+def _skip_frames_of(function: FunctionType) -> None:
+    # This runs at import, which a later torch without these private names must not break.
+    with suppress(AttributeError, TypeError):
+        frames: Any = torch._C._dynamo.eval_frame  # pyright: ignore[reportAttributeAccessIssue]
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

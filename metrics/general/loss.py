@@ -117,9 +117,9 @@ def _are_samples(value: Any) -> bool:
 class Loss(Metric):
     """The mean loss: sum(loss) / sum(batch_size(y)).
 
-    ``loss_fn`` may give a loss for each sample (``reduction="none"``), and the result is then the same
-    at any batch size. A batch's mean has been rounded already, so that gives the same result only
-    over the same batches, which `eval_loader` deals at any world size.
+    ``loss_fn`` may give a loss for each sample (``reduction="none"``), or the batch's mean. Either gives
+    the same result over the same batches, which `eval_loader` deals at any world size. Over other batches
+    that holds only if each sample's own loss keeps its bits: torch's ``sigmoid``, for one, does not.
 
     Where some targets do not count, as with ``ignore_index``, let ``batch_size`` give how many do:
 
