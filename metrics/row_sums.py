@@ -50,13 +50,14 @@ def sum_over_elements(term: Callable[..., torch.Tensor], *tensors: torch.Tensor)
 
 
 def sum_in_blocks(term: Term, a: torch.Tensor, b: torch.Tensor, *constants: float) -> torch.Tensor:
-    """`sum_over_elements` for one of `terms`, and two matrices. Several values give a column for each."""
+    """`sum_over_elements` for one of `terms`, and two matrices. Several values give a row for each."""
     width = _width_of_blocks(a.shape[1])
     if kernels_serve(a, b):
         return kernels.sum_rows(term, width, a.shape, a, b, *constants)
 
     with_constants = partial(_sum_blocks, lambda *copies: term(*copies, *constants))
-    return in_pieces(with_constants, [a, b], width)
+    sums = in_pieces(with_constants, [a, b], width)
+    return sums if sums.ndim == 1 else sums.T.contiguous()
 
 
 def sum_terms(term: Term, *operands: torch.Tensor) -> torch.Tensor:
@@ -105,7 +106,7 @@ def _width_of_blocks(length: int) -> int:
 def _sum_blocks(term: Term, *matrices: torch.Tensor) -> torch.Tensor:
     width = _width_of_blocks(matrices[0].shape[1])
     first, *others = zip(*(matrix.split(width, 1) for matrix in matrices), strict=True)
-    totals = as_tuple(term(*(part.to(torch.float64, copy=True) for part in first)))
+    totals = as_tuple(term(*map(_in_float64, first)))
     # Reused memory is still in the cache.
     copies = [torch.empty_like(totals[0]) for _ in matrices if others]
     running = totals
@@ -122,6 +123,13 @@ def _sum_blocks(term: Term, *matrices: torch.Tensor) -> torch.Tensor:
     if totals[0].is_cpu:
         return torch.stack([_halved(total, is_own=True) for total in totals], 1)
     return _halved(torch.stack(totals, 1), is_own=True)
+
+
+def _in_float64(matrix: torch.Tensor) -> torch.Tensor:
+    """A copy, laid out as `_halved` would."""
+    if matrix.is_cpu and matrix.shape[1] <= _SHORT_ROW < len(matrix):
+        return matrix.T.to(torch.float64, copy=True, memory_format=torch.contiguous_format).T
+    return matrix.to(torch.float64, copy=True)
 
 
 def _halved(rows: torch.Tensor, is_own: bool = False) -> torch.Tensor:

@@ -140,7 +140,8 @@ class State:
                     f"terms must give statistics such as Sum(...), got {type(statistic)} for {name!r}"
                 )
         self._is_on_host &= is_on_host
-        Sum.total_together(terms.values())
+        if not is_on_host:
+            Sum.total_together(terms.values())
         for name, statistic in terms.items():
             key = (name, type(statistic))
             self._running[key] = statistic.add_to(self._running.get(key))

@@ -72,7 +72,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
 def may_hold_nan(values: Tensor) -> bool:
     """It looks only where that needs no wait for a device."""
     if values.is_cpu and values.dtype in (torch.float32, torch.float64) and values.numel():
-        return math.isnan(values.numpy(force=True).max())
+        return math.isnan(np.maximum.reduce(values.numpy(force=True), None))
     return values.is_floating_point()
 
 

@@ -11,7 +11,6 @@ from ..kernels.terms import expected, expected_log, expected_log_ratio
 from ..row_sums import sum_terms
 from ..statistics import Sum
 from .logits import LogitBatch, LogitPairs, Logits
-from .softmax import Softmax, over_rows
 
 
 class Entropy(Metric):
@@ -29,7 +28,7 @@ class Entropy(Metric):
     required_output_keys = ("y_pred",)
 
     def terms(self, batch: LogitBatch) -> Terms:
-        return {"entropies": Sum(over_rows(_entropies, batch.sides))}
+        return {"entropies": Sum(-batch.softmax.sum_of(expected_log))}
 
     def formula(self, total: Totals) -> Any:
         return total.entropies / total.count
@@ -49,9 +48,9 @@ class MutualInformation(Entropy):
     _reads_tables = True
 
     def terms(self, batch: LogitBatch) -> Terms:
-        logits = batch.sides[0].logits
+        logits = batch.softmax.logits[0]
         p = logits.new_empty(logits.shape, dtype=torch.float64)
-        return {"entropies": Sum(over_rows(_entropies, batch.sides, p)), "probabilities": Sum(p)}
+        return {"entropies": Sum(-batch.softmax.sum_of(expected_log, p)), "probabilities": Sum(p)}
 
     def formula(self, total: Totals) -> Any:
         means = quotients(total.probabilities, total.count).tolist()
@@ -72,7 +71,7 @@ class KLDivergence(Metric):
     terms_are_per_sample = True
 
     def terms(self, batch: LogitBatch) -> Terms:
-        return {"divergences": Sum(over_rows(_kullback_leibler, batch.sides))}
+        return {"divergences": Sum(batch.softmax.sum_of(expected_log_ratio))}
 
     def formula(self, total: Totals) -> Any:
         return total.divergences / total.count
@@ -88,25 +87,11 @@ class JSDivergence(KLDivergence):
     """
 
     def terms(self, batch: LogitBatch) -> Terms:
-        return {"divergences": Sum(over_rows(_jensen_shannon, batch.sides))}
+        return {"divergences": Sum(batch.softmax.over_rows(_jensen_shannon))}
 
 
-def _entropies(softmax: Softmax, probabilities: torch.Tensor | None = None) -> torch.Tensor:
-    """Also writes the probabilities, if it is given room for them."""
-    (weights,), (totals,), (side,) = softmax
-    if probabilities is not None:
-        torch.div(weights, totals[:, None], out=probabilities)
-    return -sum_terms(expected_log, weights, totals, *side, totals.log())
-
-
-def _kullback_leibler(softmax: Softmax) -> torch.Tensor:
-    weights, totals, (predicted, target) = softmax
-    logs = totals.log()
-    return sum_terms(expected_log_ratio, weights[1], totals[1], *target, logs[1], *predicted, logs[0])
-
-
-def _jensen_shannon(softmax: Softmax) -> torch.Tensor:
-    p = softmax.weights.div_(softmax.totals[..., None])
+def _jensen_shannon(weights: torch.Tensor, totals: torch.Tensor, *_: Any) -> torch.Tensor:
+    p = weights.div_(totals[..., None])
     logs = (2 * p).div_(p[0] + p[1]).log_()
     first, second = sum_terms(expected, p.flatten(0, 1), logs.flatten(0, 1)).view(2, -1)
     return (first + second) / 2

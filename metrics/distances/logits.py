@@ -1,9 +1,9 @@
 """The inputs of metrics that read logits as probability distributions."""
 
-import operator
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,20 +11,21 @@ import torch
 from ..core.inputs import Batch, Inputs, shapes_of
 from ..core.tensors import as_batch, split_pair
 from ..statistics import Count, NaNs, Statistic
-from .softmax import Rows, rows_of
+from ..statistics.masks import mask_of
+from .softmax import Softmax
 
 
 class LogitBatch(Batch):
     """Each position of logits of shape (N, classes, ...) is a sample."""
 
     @cached_property
-    def sides(self) -> list[Rows]:
-        """Those of y_pred, and those of y if it is read."""
-        return list(map(rows_of, self.tensors))
+    def softmax(self) -> Softmax:
+        """Of y if it is read, and of y_pred."""
+        return Softmax(*reversed(self.tensors))
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
-        is_undefined = reduce(operator.or_, (~side.largest.isfinite() for side in self.sides))
+        is_undefined = mask_of(lambda largest: ~(abs(largest) < math.inf).all(0), self.softmax.largest)
         return {
             "count": Count(len(is_undefined)),
             "nan": NaNs(is_undefined, "samples whose logits hold NaN, inf, or nothing but -inf"),

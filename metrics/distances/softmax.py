@@ -1,60 +1,82 @@
-"""The softmax in float64. The last bits of torch's own depend on the shape of the batch."""
+"""The softmax in float64. The last bits of torch's own depend on the shape of the batch.
+
+With weights = exp(logits - largest), p is weights / total, and log p is logits - largest - log(total).
+"""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import cached_property, partial
 
 import torch
 
 from ..classification.scores import comparable
-from ..kernels import rows as kernels
 from ..kernels.loading import kernels_serve
-from ..kernels.terms import difference
-from ..row_sums import in_pieces, sum_each_sample
+from ..kernels.rows import Term
+from ..kernels.softmax import sum_over_softmax
+from ..row_sums import in_pieces, sum_each_sample, sum_terms
 
 
-class Rows(NamedTuple):
-    """Logits with a row for each sample, in their own dtype, and each row's largest in float64."""
+class Softmax:
+    """Of one or two sides of logits (N, classes, ...), with a row for each position.
 
-    logits: torch.Tensor
-    largest: torch.Tensor
-
-
-class Softmax(NamedTuple):
-    """Of some rows of each side. p is weights / totals, and log p is logits - largest - log(totals)."""
-
-    weights: torch.Tensor
-    totals: torch.Tensor
-    sides: Sequence[Rows]
-
-
-def rows_of(logits: torch.Tensor) -> Rows:
-    """From (N, classes, ...)."""
-    matrix = comparable(logits).movedim(1, -1).reshape(-1, logits.shape[1])
-    return Rows(matrix, matrix.amax(1).double())
-
-
-def over_rows(
-    function: Callable[..., torch.Tensor], sides: Sequence[Rows], *others: torch.Tensor
-) -> torch.Tensor:
-    """Calls it with a `Softmax` of a few rows at a time, and with those rows of the others.
-
-    A whole batch of a language model's logits would not fit in memory as float64.
+    It works on a few rows at a time: a language model's whole batch would not fit in memory as float64.
     """
 
-    def of_piece(*tensors: torch.Tensor) -> torch.Tensor:
-        pieces = [Rows(*tensors[2 * side : 2 * side + 2]) for side in range(len(sides))]
-        return function(_softmax(pieces), *tensors[2 * len(sides) :])
+    def __init__(self, *sides: torch.Tensor) -> None:
+        self.logits = [*map(_in_rows, sides)]
 
-    tensors = [*(tensor for side in sides for tensor in side), *others]
-    return in_pieces(of_piece, tensors, sides[0].logits.shape[1], copies=len(sides))
+    @cached_property
+    def largest(self) -> torch.Tensor:
+        """By side and row. Where it is not finite, there is no distribution."""
+        return torch.stack([side.amax(1).double() for side in self.logits])
+
+    def totals(self) -> torch.Tensor:
+        """Of the first side."""
+        if kernels_serve(*self.logits):
+            return self._by_kernels(None)[0]
+        return self.over_rows(lambda weights, totals, *_: totals[0])
+
+    def sum_of(self, term: Term, probabilities: torch.Tensor | None = None) -> torch.Tensor:
+        """Over each row. `sum_over_softmax` tells what the term gets, and what is written."""
+        if kernels_serve(*self.logits):
+            return self._by_kernels(term, probabilities)[1]
+        return self.over_rows(partial(_sum_of, term), *([] if probabilities is None else [probabilities]))
+
+    def over_rows(self, function: Callable[..., torch.Tensor], *others: torch.Tensor) -> torch.Tensor:
+        """It gets the weights, totals, largest and logits of some rows, by side, and those of the others."""
+        sides = len(self.logits)
+
+        def of_piece(largest: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+            largest, logits = largest.T, tensors[:sides]
+            # The sides share their operations.
+            weights = largest.new_empty(sides, *logits[0].shape)
+            for copy, side in zip(weights, logits, strict=True):
+                copy.copy_(side)
+            totals = sum_each_sample(weights.sub_(largest[..., None]).exp_().flatten(0, 1)).view(sides, -1)
+            return function(weights, totals, largest, logits, *tensors[sides:])
+
+        tensors = [self.largest.T, *self.logits, *others]
+        return in_pieces(of_piece, tensors, self.logits[0].shape[1], copies=sides)
+
+    def _by_kernels(self, term: Term | None, *probabilities: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        largest, totals, sums = sum_over_softmax(term, self.logits, *probabilities)
+        self.largest = torch.from_numpy(largest)
+        return torch.from_numpy(totals[0]), torch.from_numpy(sums)
 
 
-def _softmax(sides: Sequence[Rows]) -> Softmax:
-    """The sides share their operations."""
-    weights = sides[0].largest.new_empty(len(sides), *sides[0].logits.shape)
-    for shifted, (logits, largest) in zip(weights, sides, strict=True):
-        if kernels_serve(logits):
-            kernels.fill(shifted, difference, logits, largest)
-        else:
-            shifted.copy_(logits).sub_(largest[:, None])
-    return Softmax(weights, sum_each_sample(weights.exp_().flatten(0, 1)).view(len(sides), -1), sides)
+def _in_rows(logits: torch.Tensor) -> torch.Tensor:
+    logits = comparable(logits)
+    return logits if logits.ndim == 2 else logits.movedim(1, -1).reshape(-1, logits.shape[1])
+
+
+def _sum_of(
+    term: Term,
+    weights: torch.Tensor,
+    totals: torch.Tensor,
+    largest: torch.Tensor,
+    logits: Sequence[torch.Tensor],
+    probabilities: torch.Tensor | None = None,
+) -> torch.Tensor:
+    if probabilities is not None:
+        torch.div(weights[0], totals[0, :, None], out=probabilities)
+    by_side = zip(logits, largest, totals.log(), strict=True)
+    return sum_terms(term, weights[0], totals[0], *(each for side in by_side for each in side))

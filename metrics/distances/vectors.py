@@ -85,9 +85,8 @@ class CosineSimilarity(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: PairBatch) -> Terms:
-        sums = batch._sums_of(squares_and_product).T.contiguous()
-        a, b = sums[:2].sqrt_().clamp_(min=self.eps)
-        cosines = sums[2] / (a * b)
+        a, b, products = batch._sums_of(squares_and_product).unbind()
+        cosines = products.div_(a.sqrt_().clamp_(min=self.eps).mul_(b.sqrt_().clamp_(min=self.eps)))
         # Rounding can leave the cosine of parallel vectors just beyond 1.
         return {"cosines": Sum(cosines.clamp_(-1, 1))}
 

@@ -13,6 +13,7 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LARGE = 1 << 16
+_LAYOUT_AND_WRITABLE = 0x403
 _compiler: Any = None
 
 
@@ -41,17 +42,21 @@ def kernel(function: Function) -> Function:
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
-        if (kinds := _kind_of(arguments)) not in compiled:
-            compiled[kinds] = _compiler.compiled(function, arguments)
-        return compiled[kinds](*arguments)
+        if (variant := compiled.get(kinds := _kinds_of(arguments))) is None:
+            variant = compiled[kinds] = _compiler.compiled(function, arguments)
+        return variant(*arguments)
 
     return call  # pyright: ignore[reportReturnType]
 
 
-def _kind_of(value: Any) -> Any:
-    if type(value) is np.ndarray:
-        return value.dtype, value.ndim, value.flags.num & 0x403  # Its layout, and whether it is writable.
-    return tuple(map(_kind_of, value)) if type(value) is tuple else type(value)
+def _kinds_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    kinds = []
+    for value in values:
+        if (kind := type(value)) is np.ndarray:
+            kinds.append((value.dtype, value.ndim, value.flags.num & _LAYOUT_AND_WRITABLE))
+        else:
+            kinds.append(_kinds_of(value) if kind is tuple else kind)
+    return tuple(kinds)
 
 
 @cache

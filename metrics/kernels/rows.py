@@ -15,28 +15,20 @@ Operand = torch.Tensor | float
 """A matrix, a vector with an element for each of its rows, or a float. The first is a matrix."""
 
 
-def fill(out: torch.Tensor, term: Term, *operands: Operand) -> None:
-    """Writes the terms to a contiguous float64 matrix."""
-    array = out.numpy()
-    _filling(term)(array, _arrays(operands, array.shape))
-
-
 def each_term(term: Term, *vectors: torch.Tensor) -> torch.Tensor:
     values = np.empty((1, len(vectors[0])))
-    _filling(term)(values, tuple(each[None] for each in _arrays(vectors, vectors[0].shape)))
+    filling(term)(values, tuple(each[None] for each in _arrays(vectors, vectors[0].shape)))
     return torch.from_numpy(values[0])
 
 
 def sum_rows(term: Term, width: int, shape: torch.Size, *operands: Operand) -> torch.Tensor:
-    """Takes the width of the blocks. Gives a vector, or a column for each of a term's several values."""
+    """Takes the width of the blocks. Gives a vector, or a row for each of a term's several values."""
     rows, length = shape
     if not 0 < width <= length:
         raise ValueError(f"Rows of {length} have no blocks of {width}")
     sums = np.empty((values := number_of_values(term), rows))
-    # One halving is the same as blocks of half the width.
-    partial_sums = np.empty((values, width if width < length else max(length // 2, 1)))
-    _summing(term)(sums, partial_sums, length, _arrays(operands, (rows, length)))
-    return torch.from_numpy(sums.T if values > 1 else sums[0])
+    summing(term)(sums, length, width, _arrays(operands, (rows, length)))
+    return torch.from_numpy(sums if values > 1 else sums[0])
 
 
 def _arrays(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> tuple[Any, ...]:
@@ -53,7 +45,9 @@ def number_of_values(term: Term) -> int:
 
 
 @cache
-def _filling(term: Term) -> Callable[..., None]:
+def filling(term: Term) -> Callable[..., None]:
+    """The kernel that writes the terms. Its caller checks the shapes."""
+
     @kernel
     def fill(out: np.ndarray, operands: tuple[Any, ...]) -> None:
         for row in range(out.shape[0]):
@@ -64,10 +58,15 @@ def _filling(term: Term) -> Callable[..., None]:
 
 
 @cache
-def _summing(term: Term) -> Callable[..., None]:
+def summing(term: Term) -> Callable[..., None]:
+    """The kernel that adds them in blocks of that width. Its caller checks the shapes."""
+
     @kernel
-    def sum_rows(sums: np.ndarray, partial_sums: np.ndarray, length: int, operands: tuple[Any, ...]) -> None:
-        width = partial_sums.shape[1]
+    def sum_rows(sums: np.ndarray, length: int, width: int, operands: tuple[Any, ...]) -> None:
+        # One halving is the same as blocks of half the width.
+        width = width if width < length else max(length // 2, 1)
+        # Numba aligns it for vectors, and so each of its rows.
+        partial_sums = np.empty((len(sums), -(-width // 4) * 4))
         for row in range(sums.shape[1]):
             for i in range(width):
                 values = as_tuple(term(*elements_at(operands, row, i)))
@@ -85,11 +84,22 @@ def _summing(term: Term) -> Callable[..., None]:
 
 
 def _halved(partial_sums: np.ndarray, k: int, length: int) -> float:
+    operands = (partial_sums,)
     while length > 1:
-        half = length >> 1
-        for i in range(half):
-            partial_sums[k, i] += elements_at((partial_sums,), k, half + i)[0]
-        if length & 1:
-            partial_sums[k, 0] += partial_sums[k, length - 1]
-        length = half
+        half, quarter = length >> 1, length >> 2
+        if length & 3 == 0:
+            # Two halvings in one pass.
+            for i in range(quarter):
+                first = partial_sums[k, i] + elements_at(operands, k, half + i)[0]
+                second = (
+                    elements_at(operands, k, quarter + i)[0] + elements_at(operands, k, half + quarter + i)[0]
+                )
+                partial_sums[k, i] = first + second
+            length = quarter
+        else:
+            for i in range(half):
+                partial_sums[k, i] += elements_at(operands, k, half + i)[0]
+            if length & 1:
+                partial_sums[k, 0] += partial_sums[k, length - 1]
+            length = half
     return partial_sums[k, 0]

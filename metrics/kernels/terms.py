@@ -100,8 +100,8 @@ def squares_and_product(a: Any, b: Any) -> Any:
 # These are for the softmax. A class of probability 0 adds 0.
 
 
-def difference(a: Any, b: Any) -> Any:
-    return a - b
+def quotient(weight: Any, total: Any) -> Any:
+    return weight / total
 
 
 def expected(p: Any, value: Any) -> Any:

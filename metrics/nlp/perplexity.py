@@ -10,7 +10,7 @@ from ...common.arguments import check_int, identity
 from ...distributed.discovery import GroupLike
 from ..core.inputs import Batch, Inputs, shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
-from ..distances.softmax import over_rows, rows_of
+from ..distances.softmax import Softmax
 from ..exact import exponential
 from ..statistics import Count, Invalid, NaNs, Sum
 
@@ -64,9 +64,9 @@ class Perplexity(Metric):
         logits, y = batch.tensors
         vocabulary, counted = logits.shape[1], y != self._ignore_index
         ids = y.clamp(0, vocabulary - 1)
-        rows = rows_of(logits)
-        own = rows.logits.gather(1, ids[:, None])[:, 0] - rows.largest
-        losses = torch.where(counted, over_rows(lambda softmax: softmax.totals[0], [rows]).log() - own, 0.0)
+        log_totals = (softmax := Softmax(logits)).totals().log()
+        own = softmax.logits[0].gather(1, ids[:, None])[:, 0] - softmax.largest[0]
+        losses = torch.where(counted, log_totals - own, 0.0)
         return {
             "losses": Sum(losses),
             "count": Count(counted),

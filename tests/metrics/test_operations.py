@@ -100,6 +100,11 @@ def test_images(shape):
     assert_few_operations(metrics.Average(), meta(*shape))
 
 
+@pytest.mark.parametrize("kind", [metrics.HitRate, metrics.NDCG])
+def test_many_cutoffs(kind):
+    assert_few_operations(kind(range(1, 101)), meta(256, 1000), meta(256, 1000))
+
+
 @pytest.mark.parametrize("tokens", [40, 4096])
 def test_tokens(tokens):
     assert_few_operations(metrics.Perplexity(), meta(8, 50257, tokens), meta(8, tokens, dtype=torch.int64))

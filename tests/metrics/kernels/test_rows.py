@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from instep import metrics
 from instep.metrics import regression, row_sums
+from instep.metrics.distances.softmax import Softmax
 from instep.metrics.kernels import rows, terms
 from instep.metrics.statistics import Sum, sums
 
@@ -68,9 +69,9 @@ def test_any_dtype(dtypes, data):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_number_of_16_bits_is_read_as_torch_reads_it(dtype):
-    numbers = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[None]
+    numbers = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     with with_kernels():
-        rows.fill(out := torch.empty(numbers.shape, dtype=torch.float64), terms.itself, numbers)
+        out = rows.each_term(terms.itself, numbers)
     assert repr(out.tolist()) == repr(numbers.tolist())
 
 
@@ -101,6 +102,21 @@ def test_the_terms_of_each_sample(make, pair):
         return total._terms[0].tolist(), batch.common_terms["nan"]._mask.tolist()
 
     assert_same_on_both_paths(terms_and_nans)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(150, 1001), (3, 70_001), (9, 5, 41, 43), (2, 7, 0)])
+def test_a_softmax_of_several_pieces(shape, dtype):
+    logits = (20 * torch.randn(shape, generator=seeded(0))).to(dtype)
+    logits[0, 1], logits[1, 2] = -math.nan, -math.inf
+
+    def results():
+        softmax = Softmax(logits)
+        p = torch.empty(softmax.logits[0].shape, dtype=torch.float64)
+        entropies = softmax.sum_of(terms.expected_log, p)
+        return [each.tolist() for each in (entropies, p, softmax.totals(), softmax.largest)]
+
+    assert_same_on_both_paths(results)
 
 
 OF_SCALARS = [metrics.MeanSquaredError, metrics.MeanAbsoluteError] + [
