@@ -1,6 +1,7 @@
 """The softmax of many rows, a few at a time. torch's exp and log run between the kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,29 +27,33 @@ def sum_over_softmax(
         raise ValueError(f"Expected matrices of one shape, got {[each.shape for each in logits]}")
     step = min(-(-_WEIGHTS_IN_CACHE // (len(sides) * classes)), count or 1)
     largest, totals, sums = np.empty((len(sides), count)), np.empty((len(sides), count)), np.empty((1, count))
-    weights = None
+    weights, logs, exp_of_weights, log_of_totals = _room_for(len(sides), step, classes)
     for start in range(0, count, step):
-        rows, size = slice(start, start + step), min(step, count - start)
-        if weights is None or size < step:
-            tensors = [
-                sides[0].new_empty(len(sides), size, *each, dtype=torch.float64) for each in ([classes], [])
-            ]
-            weights, logs = (each.numpy() for each in tensors)
+        rows = slice(start, start + step)
+        if count - start < step:
+            weights, logs, exp_of_weights, log_of_totals = _room_for(len(sides), count - start, classes)
         for side, matrix in enumerate(logits):
             _shift(weights[side], largest[side, rows], matrix[rows])
-        tensors[0].exp_()
+        exp_of_weights()
         summing(itself)(logs.reshape(1, -1), classes, classes, (weights.reshape(-1, classes),))
         totals[:, rows] = logs
         operands = [weights[0], totals[0, rows]]
         if probabilities is not None:
             filling(quotient)(probabilities.numpy()[rows], tuple(operands))
         if term is not None:
-            tensors[1].log_()
+            log_of_totals()
             for side, matrix in enumerate(logits):
                 operands += matrix[rows], largest[side, rows], logs[side]
             summing(term)(sums[:, rows], classes, classes, tuple(operands))
     largest[np.isnan(totals) & np.isfinite(largest)] = np.nan
     return largest, totals, sums[0]
+
+
+def _room_for(sides: int, rows: int, classes: int) -> tuple[np.ndarray, np.ndarray, Any, Any]:
+    """For weights and totals, with torch's functions that work on them in place."""
+    weights = torch.empty(sides, rows, classes, dtype=torch.float64, device="cpu")
+    totals = weights.new_empty(sides, rows)
+    return weights.numpy(), totals.numpy(), weights.exp_, totals.log_
 
 
 @kernel
