@@ -6,9 +6,14 @@ from dataclasses import is_dataclass
 from typing import Any
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 # To be read with others, a tensor is copied once more on its device.
 _MOST_BYTES_PACKED = 1 << 24
+_READ_BY_NUMPY = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
+}
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -17,6 +22,13 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device)
     # The device reads pinned memory only when it gets to the copy. Any other is staged during the call.
     return (tensor.clone() if tensor.is_pinned() else tensor).to(device, non_blocking=True)
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, for NumPy to read. After ``numpy()`` a caller's own tensor could never be resized."""
+    if tensor.is_cpu and tensor.dtype in _READ_BY_NUMPY and tensor.layout == torch.strided and tensor.numel():
+        return torch.from_dlpack(to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor))
+    return tensor
 
 
 def start_reading(tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Event]:

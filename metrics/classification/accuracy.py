@@ -15,6 +15,7 @@ from ..core.tensors import unpack_pair
 from ..kernels.loading import load_if_large
 from ..statistics import Count
 from ..statistics.masks import mask_of
+from ..transfers import borrowed
 from .inputs import Labels, are_many_plain_scores, get_sequence_transform
 from .labels import LabelBatch
 from .scores import comparable, place_of
@@ -83,7 +84,7 @@ class _EnoughScores(Labels):
             return y_pred, y
         # The feed does not see these scores.
         load_if_large(y_pred.numel())
-        return y_pred.new_empty((*y_pred.shape, 0)), y, *_places(y_pred, y)
+        return y_pred.new_empty((*y_pred.shape, 0)), y, *_places(borrowed(y_pred), borrowed(y))
 
     def read(self, *tensors: torch.Tensor) -> LabelBatch:
         y_pred, y, *places = tensors

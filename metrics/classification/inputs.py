@@ -9,6 +9,7 @@ import torch
 from ...common.arguments import check_callable, check_int, identity
 from ..core.inputs import Inputs, shapes_of
 from ..core.tensors import unpack_pair
+from ..transfers import borrowed
 from .labels import LabelBatch
 from .scores import best_of, comparable
 from .zeros_and_ones import checked, narrowed
@@ -38,10 +39,10 @@ class Labels(Inputs):
         if (size := y_pred.numel()) < _LABELS_TO_NARROW.start:
             return y_pred, y
         if size in _LABELS_TO_NARROW and y_pred.shape == y.shape:
-            return narrowed(y_pred), narrowed(y)
+            return narrowed(borrowed(y_pred)), narrowed(borrowed(y))
         if self.is_multilabel or not are_many_plain_scores(y_pred, y):
             return y_pred, y
-        return y_pred.new_empty((*y_pred.shape, 0)), y, *best_of(comparable(y_pred.detach()))
+        return y_pred.new_empty((*y_pred.shape, 0)), y, *best_of(comparable(borrowed(y_pred.detach())))
 
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y, *best = tensors

@@ -1,11 +1,13 @@
 """The ways in which a feed keeps batches until it folds them. The caller may change its tensors meanwhile."""
 
 from collections.abc import Iterable, Sequence
+from ctypes import string_at
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ..transfers import borrowed
 from .numbers import columns_of
 
 WITHOUT_FLOAT64 = ("xla", "mps")
@@ -44,7 +46,8 @@ class _AsBytes(Holding):
     """For small tensors on the host, whose bytes are copied and joined much sooner than they are."""
 
     def keep(self, batch: Any) -> Any:
-        return [tensor.numpy(force=True).tobytes() for tensor in batch]
+        # Not by numpy(), after which the caller's tensor could never be resized.
+        return [string_at(each.data_ptr(), each.nbytes) for each in map(_as_in_memory, batch)]
 
     def columns(self, kept: Sequence[Any]) -> Iterable[torch.Tensor]:
         return [
@@ -65,7 +68,7 @@ class _NotAtAll(Holding):
     """A batch that is folded at once needs no copy."""
 
     def keep(self, batch: Any) -> Any:
-        return batch
+        return [*map(borrowed, batch)]
 
 
 def holding_for(
@@ -85,6 +88,11 @@ def holding_for(
         return in_use, count
     as_bytes = size <= _MOST_BYTES_AS_BYTES and all(map(_can_be_bytes, tensors))
     return (_AsBytes if as_bytes else Holding)(rows), count
+
+
+def _as_in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    is_as_in_memory = tensor.is_contiguous() and not tensor.is_neg()
+    return tensor if is_as_in_memory else tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _can_be_bytes(tensor: torch.Tensor) -> bool:

@@ -205,7 +205,7 @@ class VariableAccumulation(Metric):
         accumulator = as_value(self.accumulator, "accumulator", advice="").detach().cpu()
         self._rank_state.awaits_compute, self.num_samples = False, self.num_examples
         # An exact sum has only one zero and one NaN.
-        total = (accumulator.double() + 0.0).nan_to_num_(math.nan, math.inf, -math.inf)
+        total = (accumulator.double().contiguous() + 0.0).nan_to_num_(math.nan, math.inf, -math.inf)
         return total.to(self._device), self.num_examples
 
     def _start_from(self, state: State) -> None:

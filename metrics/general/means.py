@@ -49,7 +49,7 @@ def times_weights(means: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Ten
 def quotients(sums: Any, divisor: Exact) -> torch.Tensor:
     """A `Sum` of any shape over one number, each element rounded once. A count also divides its table."""
     if isinstance(sums, np.ndarray):
-        return torch.from_numpy(rounded_quotients(sums, int(divisor)))
+        return torch.tensor(rounded_quotients(sums, int(divisor)), device="cpu")
 
     def rounded(part: Any) -> Any:
         return list(map(rounded, part)) if isinstance(part, list) else to_float(divide(part, divisor))

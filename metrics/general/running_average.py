@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from ignite.exceptions import NotComputableError
@@ -257,7 +256,7 @@ def _moved_by_number(average: Any, value: float, is_tensor: bool, kept: float) -
 
 
 def _as_tensor(value: float) -> torch.Tensor:
-    return torch.from_numpy(np.array(value))
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
 
 
 def _is_resuming(engine: Engine) -> bool:

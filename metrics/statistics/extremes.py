@@ -17,7 +17,7 @@ class _Extreme(Gathered):
 
     @staticmethod
     def export(state: torch.Tensor) -> torch.Tensor:
-        return state[None].cpu()
+        return state[None].to("cpu", copy=True)
 
     @staticmethod
     def value(merged: torch.Tensor) -> Any:

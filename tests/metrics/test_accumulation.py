@@ -98,3 +98,12 @@ def test_a_bad_output_changes_nothing(make, output):
 
 def test_a_change_of_shape_raises():
     assert "shape (2,) so far" in error_of(computed, Average(), torch.ones(2), torch.ones(3))
+
+
+def test_a_result_is_a_contiguous_tensor_of_its_own():
+    values = torch.arange(12.0).view(3, 4).T
+    total, average = VariableAccumulation(lambda a, x: a + x), Average()
+    total.update(values)
+    average.update(values)
+    for result in total.compute()[0], average.compute():
+        assert result.is_contiguous() and result.untyped_storage().resizable()

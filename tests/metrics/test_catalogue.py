@@ -6,7 +6,7 @@ import ignite.metrics
 import pytest
 import torch
 from ignite.engine import Engine
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import instep.metrics
 from instep.testing import check_metric
@@ -118,6 +118,16 @@ def test_every_exported_metric_has_a_row():
 def is_all_tensors(row):
     data = row.data()
     return all(isinstance(column, torch.Tensor) for column in (data if isinstance(data, tuple) else [data]))
+
+
+@pytest.mark.parametrize("elements", [1, 20_000, 300_000])
+@rows_where(lambda row: is_all_tensors(row) and row.name not in ("Bleu", "Rouge", "RougeN", "RougeL"))
+def test_the_callers_tensors_can_still_be_resized(row, elements):
+    data = row.data()
+    copies = -(-elements // (data[0] if isinstance(data, tuple) else data).numel())
+    output = tree_map(lambda column: torch.cat([column] * copies), data)
+    update_and_fold(row.build(), output)
+    assert all(column.untyped_storage().resizable() for column in tree_leaves(output))
 
 
 def update_and_fold(metric, output):

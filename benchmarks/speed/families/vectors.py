@@ -54,8 +54,12 @@ def _divergences(device, size, shape, updates, floor=0):
 
 
 def divergence(name, torchmetrics, device):
-    """torchmetrics takes probabilities, the target's first."""
-    theirs = peer(torchmetrics(), device, convert=lambda y_pred, y: (y.softmax(1), y_pred.softmax(1)))
+    """torchmetrics takes log-probabilities, the target's first."""
+    theirs = peer(
+        torchmetrics(log_prob=True),
+        device,
+        convert=lambda y_pred, y: (y.log_softmax(1), y_pred.log_softmax(1)),
+    )
     return [*namesakes(name, device), theirs]
 
 

@@ -65,7 +65,9 @@ class CopyCollector(Collector):
 
     def _rows_by_keys(self, columns: Columns, count: int) -> dict[SliceKeys, np.ndarray]:
         codes = [
-            columns.values[use].cpu().long().numpy() if use in columns.values else np.arange(count)
+            columns.values[use].to("cpu", torch.int64, copy=True).numpy()
+            if use in columns.values
+            else np.arange(count)
             for use in self._uses
         ]
         groups = grouped(codes, count)

@@ -40,3 +40,9 @@ def test_order_matters_neither_to_nan_nor_to_signed_zeros(kind, order):
 def test_each_column_has_its_own():
     ranks = [[[[1, 5], [2, -3]]], [[[0, 4]]]]
     assert (merged(Min, ranks), merged(Max, ranks)) == ([0, -3], [2, 5])
+
+
+def test_an_export_does_not_share_the_states_memory():
+    state = Max(torch.tensor([4.0])).add_to(None)
+    Max.export(state).zero_()
+    assert Max.value(Max.export(state)) == 4
