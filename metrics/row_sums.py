@@ -46,7 +46,7 @@ def sum_over_elements(term: Callable[..., torch.Tensor], *tensors: torch.Tensor)
     """
     length = math.prod(tensors[0].shape[1:])
     matrices = [tensor.reshape(len(tensor), length) for tensor in tensors]
-    return in_pieces(partial(_sum_blocks, term), matrices, _width_of_blocks(length))
+    return in_pieces(partial(_sum_blocks, term, False), matrices, _width_of_blocks(length))
 
 
 def sum_in_blocks(term: Term, a: torch.Tensor, b: torch.Tensor, *constants: float) -> torch.Tensor:
@@ -55,7 +55,7 @@ def sum_in_blocks(term: Term, a: torch.Tensor, b: torch.Tensor, *constants: floa
     if kernels_serve(a, b):
         return kernels.sum_rows(term, width, a.shape, a, b, *constants)
 
-    with_constants = partial(_sum_blocks, lambda *copies: term(*copies, *constants))
+    with_constants = partial(_sum_blocks, lambda *copies: term(*copies, *constants), True)
     sums = in_pieces(with_constants, [a, b], width)
     return sums if sums.ndim == 1 else sums.T.contiguous()
 
@@ -103,10 +103,11 @@ def _width_of_blocks(length: int) -> int:
     return min(max(-(-length // _MOST_BLOCKS), _NARROWEST_BLOCK), length)
 
 
-def _sum_blocks(term: Term, *matrices: torch.Tensor) -> torch.Tensor:
+def _sum_blocks(term: Term, is_ours: bool, *matrices: torch.Tensor) -> torch.Tensor:
+    """A user's term may need its copies in the tensors' layout, and may return what must not change."""
     width = _width_of_blocks(matrices[0].shape[1])
     first, *others = zip(*(matrix.split(width, 1) for matrix in matrices), strict=True)
-    totals = as_tuple(term(*map(_in_float64, first)))
+    totals = as_tuple(term(*(_in_float64(part, may_transpose=is_ours) for part in first)))
     # Reused memory is still in the cache.
     copies = [torch.empty_like(totals[0]) for _ in matrices if others]
     running = totals
@@ -118,16 +119,16 @@ def _sum_blocks(term: Term, *matrices: torch.Tensor) -> torch.Tensor:
         ):
             total.add_(values)
     if len(totals) == 1:
-        return _halved(totals[0], is_own=True)
+        return _halved(totals[0], is_own=is_ours)
     # Stacked, they take fewer operations, but one more pass over them.
     if totals[0].is_cpu:
         return torch.stack([_halved(total, is_own=True) for total in totals], 1)
     return _halved(torch.stack(totals, 1), is_own=True)
 
 
-def _in_float64(matrix: torch.Tensor) -> torch.Tensor:
+def _in_float64(matrix: torch.Tensor, may_transpose: bool) -> torch.Tensor:
     """A copy, laid out as `_halved` would."""
-    if matrix.is_cpu and matrix.shape[1] <= _SHORT_ROW < len(matrix):
+    if may_transpose and matrix.is_cpu and matrix.shape[1] <= _SHORT_ROW < len(matrix):
         return matrix.T.to(torch.float64, copy=True, memory_format=torch.contiguous_format).T
     return matrix.to(torch.float64, copy=True)
 
@@ -140,7 +141,10 @@ def _halved(rows: torch.Tensor, is_own: bool = False) -> torch.Tensor:
             # torch has a cost for each stretch of memory, so the samples are laid side by side.
             rows = rows.mT.contiguous().mT
         first, second, odd = rows.split_with_sizes([half, half, length % 2], -1)
-        rows, is_own = first.add_(second) if is_own and not is_short else first + second, True
+        rows, is_own = (
+            first.add_(second) if is_own and not is_short else first + second,
+            not rows.requires_grad,
+        )
         if length % 2:
             rows[..., :1].add_(odd)
     return rows[..., 0]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ..statistics.masks import mask_of
 from ..transfers import borrowed
 from .inputs import Labels, are_many_plain_scores, get_sequence_transform
 from .labels import LabelBatch
-from .scores import comparable, place_of
+from .scores import best_of, comparable, place_of
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
@@ -66,18 +67,30 @@ class Accuracy(OfLabels):
         return Fraction(total.count - total.wrong, total.count)
 
 
+class _PlaceBatch(LabelBatch):
+    """After ``y`` come the target's own score and its place, in place of the best and its index."""
+
+    @cached_property
+    def places(self) -> torch.Tensor:
+        return self._best_and_index[1]
+
+    @cached_property
+    def predicted(self) -> torch.Tensor:
+        return best_of(comparable(self.tensors[0]))[1].flatten()
+
+
 @dataclass(frozen=True)
 class _EnoughScores(Labels):
-    """Scores for at least k classes. The labels may also come as a column or a row.
-
-    They are read as the target's own score and its place, which the batch has as `predicted`.
-    """
+    """Scores for at least k classes. The labels may also come as a column or a row."""
 
     k: int = 1
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         y_pred, y = unpack_pair(output, self.takes_extras, takes_single=True)
-        y = y.flatten() if y.ndim > 1 and y_pred.ndim == 2 and y.numel() in y.shape else y
+        return y_pred, y.flatten() if y.ndim > 1 and y_pred.ndim == 2 and y.numel() in y.shape else y
+
+    def _unpack_lightly(self, output: Any) -> tuple[torch.Tensor, ...]:
+        y_pred, y = self.unpack(output)
         has_plain_labels = y.dtype in _INTEGERS and y.layout == torch.strided and y.is_cpu
         is_plain = are_many_plain_scores(y_pred, y) and y_pred.is_cpu and has_plain_labels
         if not is_plain or y_pred.shape[1] < self.k:
@@ -88,7 +101,8 @@ class _EnoughScores(Labels):
 
     def read(self, *tensors: torch.Tensor) -> LabelBatch:
         y_pred, y, *places = tensors
-        return super().read(y_pred, y, *(places or _places(y_pred, y)))
+        places = places or _places(y_pred, y)
+        return _PlaceBatch(y_pred, y, *places, kind="multiclass", ignore_index=self.ignore_index)
 
     def check(self, *tensors: torch.Tensor) -> str:
         super().check(*tensors)
@@ -141,8 +155,8 @@ class TopKCategoricalAccuracy(Metric):
         self.inputs = _EnoughScores(ignore_index=ignore_index, k=self._k, takes_extras=True)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
-    def terms(self, batch: LabelBatch) -> Terms:
-        is_right = mask_of(lambda place, counts: (place < self._k) & counts, batch.predicted, batch.counts)
+    def terms(self, batch: _PlaceBatch) -> Terms:
+        is_right = mask_of(lambda place, counts: (place < self._k) & counts, batch.places, batch.counts)
         return {"right": Count(is_right)}
 
     def formula(self, total: Totals) -> Any:

@@ -35,15 +35,17 @@ class _RatingBatch(Batch):
     """Pairs of labels. Its common terms include how often each label occurs, which `_tallies` reads.
 
     Attributes:
-        predicted, target: The labels, as int64. On the CPU they are bytes if they fit.
+        predicted, target: The labels, as int64.
     """
 
     def __init__(self, y_pred: torch.Tensor, y: torch.Tensor, num_classes: int | None) -> None:
         super().__init__(y_pred, y)
         self._classes = _columns(y_pred) if _columns(y_pred) > 1 else num_classes
         self._y_pred, self._y = _labels(y_pred), _labels(y)
-        self.predicted, self.target = narrowed(self._y_pred.long()), narrowed(self._y.long())
-        self._kept = None if num_classes is None else _are_below(num_classes, self.target)
+        self.predicted, self.target = self._y_pred.long(), self._y.long()
+        # On the CPU these are bytes if they fit.
+        self._predicted, self._target = narrowed(self.predicted), narrowed(self.target)
+        self._kept = None if num_classes is None else _are_below(num_classes, self._target)
 
     def _if_kept(self, mask: torch.Tensor) -> torch.Tensor:
         """With ``num_classes``, the rows whose target is out of range do not count."""
@@ -51,24 +53,24 @@ class _RatingBatch(Batch):
 
     @cached_property
     def differ(self) -> torch.Tensor:
-        return self._if_kept(mask_of(operator.ne, self.predicted, self.target))
+        return self._if_kept(mask_of(operator.ne, self._predicted, self._target))
 
     @cached_property
     def gaps(self) -> torch.Tensor:
         """predicted - target where a row counts, and else 0, in a float dtype that also holds the squares."""
-        if self.predicted.dtype == self.target.dtype == torch.uint8:
-            gaps = self.predicted.float().sub_(self.target.float())
+        if self._predicted.dtype == self._target.dtype == torch.uint8:
+            gaps = self._predicted.float().sub_(self._target.float())
         else:
-            gaps = (self.predicted - self.target).double()
+            gaps = (self._predicted - self._target).double()
         return gaps if self._kept is None else gaps.mul_(self._kept.view(torch.uint8))
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
         y_pred, y, classes = self._y_pred, self._y, self._classes
         nan = self._if_kept(mask_of(operator.ne, y_pred, y_pred)) if y_pred.is_floating_point() else NOWHERE
-        bad_prediction = self._if_kept(self._is_no_label(y_pred, self.predicted))
+        bad_prediction = self._if_kept(self._is_no_label(y_pred, self._predicted))
         bad_prediction = bad_prediction if nan is NOWHERE else bad_prediction & ~nan
-        bad_target = self._is_no_label(y, self.target) if self._kept is None else _not_whole(y, self.target)
+        bad_target = self._is_no_label(y, self._target) if self._kept is None else _not_whole(y, self._target)
         expected = "that are not whole" if classes is None else f"outside 0 to {classes - 1}"
         terms: dict[str, Statistic] = {
             "count": Count(len(y) if self._kept is None else self._kept),
@@ -79,12 +81,12 @@ class _RatingBatch(Batch):
         if classes is None:
             # A table cannot be sized by the labels without waiting for the device. Pieces that are kept as
             # bytes widen again when they are joined with others.
-            return terms | {"labels": Samples(self.predicted, self.target, ordered=False)}
+            return terms | {"labels": Samples(self._predicted, self._target, ordered=False)}
         flagged = (mask for mask in (nan, bad_prediction, bad_target) if mask is not NOWHERE)
         is_in_table = self._if_kept(~reduce(operator.or_, flagged))
         return terms | {
-            "predicted": Histogram(self.predicted, classes, is_in_table),
-            "actual": Histogram(self.target, classes, is_in_table),
+            "predicted": Histogram._of(self._predicted, classes, is_in_table),
+            "actual": Histogram._of(self._target, classes, is_in_table),
         }
 
     def _is_no_label(self, values: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -77,7 +77,7 @@ class ConfusionMatrix(Metric):
         terms = {
             "count": Count(len(batch.tensors[0])),
             "nan": NaNs(batch.nan & ~batch.bad_target, "predictions of NaN"),
-            "matrix": Histogram(cells, (batch.classes, batch.classes), batch.counts),
+            "matrix": Histogram._of(cells, (batch.classes, batch.classes), batch.counts),
         }
         if batch.y.is_floating_point():
             terms["not_whole"] = Invalid(batch.not_whole, "targets that are not whole", batch.y)

@@ -32,17 +32,19 @@ class Labels(Inputs):
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         """Many scores would fill the feed at once, so only each row's best and its index are held.
 
-        An empty tensor then stands in for the scores, to carry the number of classes. Zeros and ones become
-        bytes where that lets the feed hold many more batches.
+        An empty tensor then stands in for the scores, to carry the number of classes.
         """
         y_pred, y = unpack_pair(output, self.takes_extras, takes_single=True)
-        if (size := y_pred.numel()) < _LABELS_TO_NARROW.start:
-            return y_pred, y
-        if size in _LABELS_TO_NARROW and y_pred.shape == y.shape:
-            return narrowed(borrowed(y_pred)), narrowed(borrowed(y))
-        if self.is_multilabel or not are_many_plain_scores(y_pred, y):
+        if y_pred.numel() < _MANY_SCORES or self.is_multilabel or not are_many_plain_scores(y_pred, y):
             return y_pred, y
         return y_pred.new_empty((*y_pred.shape, 0)), y, *best_of(comparable(borrowed(y_pred.detach())))
+
+    def _unpack_lightly(self, output: Any) -> tuple[torch.Tensor, ...]:
+        """Zeros and ones become bytes where that lets the feed hold many more batches."""
+        tensors = self.unpack(output)
+        if tensors[0].numel() in _LABELS_TO_NARROW and tensors[0].shape == tensors[1].shape:
+            return tuple(narrowed(borrowed(each)) for each in tensors)
+        return tensors
 
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y, *best = tensors

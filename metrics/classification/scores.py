@@ -1,5 +1,6 @@
 """Ranks scores along dimension 1. Ties break in one way everywhere: of equal scores, the first is best."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -18,7 +19,8 @@ _FULLY_SUPPORTED = {
 _SCORES_IN_CACHE = 1 << 17
 # NumPy vectorises along the last dimension, where it needs about this many.
 _LONG_ENOUGH = 32
-_MOST_TO_INSERT = 256
+# Rising scores cost each of them a move past all these.
+_MOST_TO_INSERT = 32
 
 
 def comparable(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,6 +37,14 @@ def best_of(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if scores.ndim == 2:
         best, index = _best_in_rows(scores)
         return torch.from_numpy(best), torch.from_numpy(index)
+    positions = math.prod(scores.shape[2:])
+    if scores.stride(1) != 1 and positions < _LONG_ENOUGH <= scores.shape[1]:
+        return scores.max(dim=1)
+    is_dense = scores.is_contiguous() or scores.movedim(1, -1).is_contiguous()
+    if not is_dense and len(pieces := [*_pieces(len(scores), scores[0].numel())]) > 1:
+        # Flattening copies these, so a piece at a time.
+        bests, indices = zip(*(best_of(scores[piece]) for piece in pieces), strict=True)
+        return torch.cat(bests), torch.cat(indices)
     if scores.stride(1) == 1:
         best, index = _best_in_rows(scores.movedim(1, -1).flatten(0, -2))
     else:
@@ -109,8 +119,13 @@ def best_few(scores: torch.Tensor, depth: int) -> torch.Tensor:
 
 
 def _kernels_rank(scores: torch.Tensor) -> bool:
-    """They compare in float64, which would round large integers, and count in int32."""
-    return kernels_serve(scores) and scores.dtype != torch.int64 and scores.shape[1] < 2**31
+    """They compare in float64, which would round large integers, count in int32, and copy a slice."""
+    return (
+        kernels_serve(scores)
+        and scores.is_contiguous()
+        and scores.dtype != torch.int64
+        and scores.shape[1] < 2**31
+    )
 
 
 def _pieces(count: int, scores_in_each: int) -> Iterator[slice]:

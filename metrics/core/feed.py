@@ -18,7 +18,7 @@ from ..statistics import Statistic
 from ..transfers import to_device
 from .holding import WITHOUT_FLOAT64, Holding, holding_for
 from .inputs import Inputs
-from .numbers import NumberInputs, Numbers, columns_of
+from .numbers import Numbers, columns_of
 from .overrides import overrides, terms_can_wait
 from .own_samples import NOTHING, own_samples
 from .state import State
@@ -49,10 +49,15 @@ class Feed:
 
     def __init__(self, inputs: Inputs, readers: list[Reader]) -> None:
         self._inputs, self._readers = inputs, readers
-        self._unpack: Callable[[Any], Any] = inputs.unpack
-        # A user's terms get the dtypes that were given.
-        if isinstance(inputs, NumberInputs) and not any(overrides(type(each), "terms") for each in readers):
-            self._unpack = inputs.unpack_lightly
+        # A user's terms get the batch as it was given.
+        self._is_ours = not any(overrides(type(each), "terms") for each in readers)
+        has_light_way = (
+            not overrides(type(inputs), "unpack")
+            and type(inputs)._unpack_lightly is not Inputs._unpack_lightly
+        )
+        self._unpack: Callable[[Any], Any] = (
+            inputs._unpack_lightly if self._is_ours and has_light_way else inputs.unpack
+        )
         self._held: list[Any] = []
         self._form: list[Any] | None = None
         self._holding = Holding()
@@ -149,9 +154,10 @@ class Feed:
                 first, *[c if c.device == device else to_device(c, device) for c in others]
             )
             for reader in self._readers:
-                # First, since they may find out what saves the common terms a pass over the batch.
-                terms = reader.terms(batch)
+                # Ours go first, since they may find out what saves the common terms a pass over the batch.
+                terms = reader.terms(batch) if self._is_ours else None
                 common = batch.common_terms if reader._takes_common_terms else {}
+                terms = reader.terms(batch) if terms is None else terms
                 reader._rank_state.add({**common, **terms}, is_on_host=first.is_cpu)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..exact import product_parts
 from ..kernels import terms
 from ..kernels.rows import Term
 from ..row_sums import each_term, sum_in_blocks
@@ -62,6 +63,10 @@ class Inputs:
         """Inputs that differ from these at most by a looser `check`, and so can share their batches."""
         return self
 
+    def _unpack_lightly(self, output: Any) -> Any:
+        """For instep's own terms alone. It may give narrower or reduced tensors, or `Numbers`."""
+        return self.unpack(output)
+
     def _unpack_rows(self, output: Any) -> tuple[torch.Tensor, ...]:
         """For a wrapper, which needs a row for each sample in every tensor."""
         return self.unpack(output)
@@ -96,15 +101,19 @@ class PairBatch(Batch):
 
     @cached_property
     def sum_of_squared_errors(self) -> Sum:
-        return self._sum_of(terms.square_of_error) if self._has_scalars else Sum(self.squared_errors)
+        return (
+            self._sum_of(terms.square_of_error, self.tensors)
+            if self._has_scalars
+            else Sum(self.squared_errors)
+        )
 
     @cached_property
     def moments_of_y(self) -> dict[str, Statistic]:
-        return self._moments("y", self.tensors[1])
+        return self._moments("y", self._sides[1])
 
     def sum_of_products(self, a: torch.Tensor, b: torch.Tensor) -> Sum:
         """The sum of a * b with no product rounded, where each of the two is `y` or `y_pred`."""
-        return self._products([terms.product, terms.product_remainder], a, b)
+        return Sum(a * b) if self._products_fit else Sum(*product_parts(a, b))
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
@@ -117,26 +126,35 @@ class PairBatch(Batch):
     def _has_scalars(self) -> bool:
         return self.tensors[1].ndim == 1
 
+    @property
+    def _products_fit(self) -> bool:
+        """In float64, without rounding."""
+        return all(each.is_floating_point() and each.element_size() <= 4 for each in self.tensors)
+
+    @property
+    def _sides(self) -> tuple[torch.Tensor, ...]:
+        """`y_pred` and `y`, which need no copies in float64 unless a subclass has its own."""
+        return self.tensors if type(self) is PairBatch else (self.y_pred, self.y)
+
     def _moments(self, name: str, side: torch.Tensor) -> dict[str, Statistic]:
         squares = self._products([terms.square, terms.square_remainder], side)
         return {name: sum_of([terms.itself], side), f"{name}_squared": squares}
 
     def _products(self, parts: list[Term], *factors: torch.Tensor) -> Sum:
-        fits_float64 = all(t.is_floating_point() and t.element_size() <= 4 for t in self.tensors)
-        return sum_of(parts[:1] if fits_float64 else parts, *factors)
+        return sum_of(parts[:1] if self._products_fit else parts, *factors)
 
     # A NaN in the inputs would show in the results of these three, which saves a pass over the inputs.
 
-    def _sum_of(self, term: Term) -> Sum:
+    def _sum_of(self, term: Term, sides: tuple[torch.Tensor, ...] | None = None) -> Sum:
         """Where each sample is one number."""
-        total = sum_of([term], *self.tensors)
-        self._may_hold_nan &= not total._is_surely_finite()
+        total = sum_of([term], *(sides := sides or self._sides))
+        self._may_hold_nan &= sides is not self.tensors or not total._is_surely_finite()
         return total
 
     def _values_of(self, term: Term) -> torch.Tensor:
         """Where each sample is one number."""
-        values = each_term(term, *self.tensors)
-        self._may_hold_nan &= may_hold_nan(values)
+        values = each_term(term, *(sides := self._sides))
+        self._may_hold_nan &= sides is not self.tensors or may_hold_nan(values)
         return values
 
     def _sums_of(self, term: Term, *constants: float, length: int | None = None) -> torch.Tensor:

@@ -1,13 +1,10 @@
 """Batches of one row, held as Python's numbers. Making a tensor of each would be most of an update's cost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-
-from .inputs import Inputs
 
 EXACT_INTEGERS = 2**53
 """A float64 holds every integer up to this one."""
@@ -17,15 +14,6 @@ class Numbers(tuple[int | float, ...]):
     """Each stands for a tensor of shape (1,) on the host: an int for int64, and a float for float64."""
 
     __slots__ = ()
-
-
-@dataclass(frozen=True)
-class NumberInputs(Inputs):
-    """Inputs that are often single numbers."""
-
-    def unpack_lightly(self, output: Any) -> Numbers | tuple[torch.Tensor, ...]:
-        """What `unpack` gives, as `Numbers` where those can stand for it."""
-        raise NotImplementedError
 
 
 def as_float(value: Any) -> float | None:

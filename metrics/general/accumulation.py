@@ -13,9 +13,9 @@ from ...distributed.data.repeats import current_repeats
 from ...distributed.discovery import GroupLike, channel_of
 from ..core.holding import WITHOUT_FLOAT64
 from ..core.ignite_style import value_of
-from ..core.inputs import Batch
+from ..core.inputs import Batch, Inputs
 from ..core.metric import Device, Metric, Terms, Totals
-from ..core.numbers import EXACT_INTEGERS, NumberInputs, Numbers, as_float
+from ..core.numbers import EXACT_INTEGERS, Numbers, as_float
 from ..core.overrides import overrides
 from ..core.own_samples import NOTHING, own_samples
 from ..core.saving import is_ignites, is_one_ranks
@@ -28,14 +28,14 @@ from .means import as_value, quotients, shape_in_words
 
 
 @dataclass(frozen=True)
-class _Values(NumberInputs):
+class _Values(Inputs):
     """A number or a vector is one sample. A tensor of more dimensions has one in each row."""
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         values = as_value(output, "The output")
         return (values if values.ndim > 1 or not values.numel() else values[None],)
 
-    def unpack_lightly(self, output: Any) -> Numbers | tuple[torch.Tensor, ...]:
+    def _unpack_lightly(self, output: Any) -> Numbers | tuple[torch.Tensor, ...]:
         return self.unpack(output) if (number := as_float(output)) is None else Numbers((number,))
 
     def check(self, *tensors: torch.Tensor) -> str:

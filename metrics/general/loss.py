@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 from ...common.arguments import check_callable, identity
 from ...distributed.discovery import GroupLike
 from ..core.errors import NoRowsError
-from ..core.inputs import Batch
+from ..core.inputs import Batch, Inputs
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.modes import without_grad
-from ..core.numbers import EXACT_INTEGERS, NumberInputs, Numbers, as_float
+from ..core.numbers import EXACT_INTEGERS, Numbers, as_float
 from ..core.tensors import as_tensor, describe, unpack_pair
 from ..exact import divide, sum_each_sample
 from ..statistics import Count, NaNs, Sum
@@ -22,7 +22,7 @@ from .means import as_weight, times_weights, weight_terms
 
 
 @dataclass(frozen=True)
-class _Losses(NumberInputs):
+class _Losses(Inputs):
     """Calls the loss function. Gives the batch's weight, and its mean as (1,) or its losses as (N, K)."""
 
     loss_fn: Callable[..., Any]
@@ -36,7 +36,7 @@ class _Losses(NumberInputs):
         loss, y = self._loss_and_targets(output)
         return (y,) if loss is None else _as_tensors(self._weight(loss, y), loss)
 
-    def unpack_lightly(self, output: Any) -> Numbers | tuple[torch.Tensor, ...]:
+    def _unpack_lightly(self, output: Any) -> Numbers | tuple[torch.Tensor, ...]:
         loss, y = self._loss_and_targets(output)
         if loss is None:
             return (y,)

@@ -1,6 +1,7 @@
 """The one file that imports Numba."""
 
 import hashlib
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,11 @@ _SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.p
 _PROCESSOR = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
 _callable_in_kernels = {each for each in vars(elements).values() if isinstance(each, FunctionType)}
 _compiling = threading.Lock()
+# A child of a fork in mid-compilation would wait for a thread that it lacks.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
 
 
 def compiled(function: FunctionType, arguments: tuple[Any, ...]) -> Callable[..., Any]:
@@ -80,12 +86,18 @@ def _from_float16(element: Any) -> Any:
     return -value if element < 0 else value
 
 
+def _from_bool(element: Any) -> Any:
+    return 1.0 if element else 0.0
+
+
 def _from_number(element: Any) -> Any:
     return np.float64(element)
 
 
 def _widening(element: Any) -> Any:
-    return {types.uint16: _from_bfloat16, types.int16: _from_float16}.get(element, _from_number)
+    return {types.uint16: _from_bfloat16, types.int16: _from_float16, types.int8: _from_bool}.get(
+        element, _from_number
+    )
 
 
 @intrinsic
@@ -115,7 +127,6 @@ def _define(function: Callable[..., Any]) -> Any:
 
 
 _read: Any = _elements_at
-_define(elements.widened)(_widening)
 _define(elements.elements_at)(lambda *_: lambda operands, row, column: _read(operands, row, column))
 _define(elements.bits_of)(lambda _: lambda value: _bits_of(value))
 _define(elements.from_bits)(lambda _: lambda bits: _from_bits(bits))

@@ -6,26 +6,26 @@ import numpy as np
 import torch
 
 # NumPy has no bfloat16, and Numba no float16. Their bits travel under the two integer types of that size.
-_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.bool: torch.uint8}
+# Bools travel as int8, since true may be any byte but 0: PIL's masks have 255.
+_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.bool: torch.int8}
 _READ_AS_THEY_ARE = (torch.float32, torch.float64, torch.uint8, torch.int32, torch.int64)
 
 
 def readable(tensor: torch.Tensor) -> np.ndarray:
-    """A contiguous array for `widened` and `elements_at`. It shares the tensor's memory where it can."""
+    """A contiguous array for `elements_at`. It shares the tensor's memory where it can."""
     if not tensor.is_contiguous() or tensor.is_neg():
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     if tensor.dtype not in _READ_AS_THEY_ARE:
-        tensor = tensor.view(_CARRIERS[tensor.dtype]) if tensor.dtype in _CARRIERS else tensor.double()
+        tensor = tensor.view(_CARRIERS[tensor.dtype]) if tensor.dtype in _CARRIERS else _as_floats(tensor)
     return tensor.numpy()
 
 
-def widened(element: Any) -> float:
-    """An element of a `readable` array, as the float64 that torch makes of it."""
-    raise NotImplementedError
+def _as_floats(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.itemsize <= 2 else tensor.double()
 
 
 def elements_at(operands: tuple[Any, ...], row: int, column: int) -> tuple[Any, ...]:
-    """A `widened` element of each. A vector has one for each row, and a float is the same everywhere."""
+    """An element of each, in float64. A vector has one for each row, and a float is the same everywhere."""
     raise NotImplementedError
 
 

@@ -23,20 +23,22 @@ _FRACTION_BITS = 2**52 - 1
 _ABOVE, _HIGHEST_FIELD = 2, 2045
 # One term is at most 2**51 units.
 _ROWS_IN_AN_INT64 = 1 << 10
+_MOST_PEELS = 4
 _FEWEST_LANES, _MOST_LANES = 128, 1024
 
 
-def add_by_peeling(table: np.ndarray, terms: torch.Tensor) -> bool:
+def add_by_peeling(table: np.ndarray, terms: torch.Tensor) -> torch.Tensor | None:
     """Each limb of the table has the shape of a row of the terms.
 
-    It adds nothing and returns False if a term is NaN, infinite or nearly so.
+    Returns what is left to add: all if a term is NaN, infinite or nearly so, and some if sizes vary widely.
     """
     if terms.shape[1:] != table.shape[1:]:
         raise ValueError(f"Sums of shape {table.shape[1:]} take no terms of shape {tuple(terms.shape)}")
     limbs = table.reshape(len(table), -1)
     if kernels_serve(terms):
-        return _peel_twice(limbs, readable(terms).reshape(1, -1))
-    return _peel_with_numpy(limbs, terms.to(torch.float64, copy=True).numpy().reshape(-1, limbs.shape[1]))
+        return None if _peel_twice(limbs, readable(terms).reshape(1, -1)) else terms
+    rest = terms.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+    return None if _peel_with_numpy(limbs, rest.numpy().reshape(-1, limbs.shape[1])) else rest
 
 
 def add_terms(limbs: np.ndarray, term: Term, vectors: Sequence[torch.Tensor]) -> int:
@@ -51,7 +53,9 @@ def add_terms(limbs: np.ndarray, term: Term, vectors: Sequence[torch.Tensor]) ->
 
 def _peel_with_numpy(limbs: np.ndarray, rest: np.ndarray) -> bool:
     spare_bits = (len(rest) // _ROWS_IN_AN_INT64).bit_length()
-    while largest := float(max(rest.max(), -rest.min())):
+    for _ in range(_MOST_PEELS):
+        if not (largest := float(max(rest.max(), -rest.min()))):
+            return True
         field = max(math.frexp(largest)[1] + 1022 + _ABOVE + spare_bits, 1)
         if field > _HIGHEST_FIELD or not math.isfinite(largest):
             return False
@@ -61,7 +65,7 @@ def _peel_with_numpy(limbs: np.ndarray, rest: np.ndarray) -> bool:
         _add_units(limbs, *((0, units.item()) if len(units) == 1 else (slice(None), units)), field)
         rounded -= large
         rest -= rounded
-    return True
+    return not rest.any()
 
 
 @kernel

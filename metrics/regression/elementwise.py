@@ -55,8 +55,9 @@ class MeanAbsoluteError(_MeanOfErrors):
     """
 
     def terms(self, batch: PairBatch) -> Terms:
-        errors = batch._sum_of(size_of_error) if batch._has_scalars else Sum(batch._sums_of(absolute_error))
-        return self._terms_of(errors, batch)
+        if batch._has_scalars:
+            return self._terms_of(batch._sum_of(size_of_error, batch.tensors), batch)
+        return self._terms_of(Sum(batch._sums_of(absolute_error)), batch)
 
 
 class MeanSquaredError(_MeanOfErrors):

@@ -14,6 +14,7 @@ from ..core.metric import Device, Metric, Terms, Totals
 from ..core.partial_results import warn_of_result
 from ..core.settings import Setting
 from ..exact import Exact, divide, square_root
+from ..kernels.terms import product, product_remainder
 from ..statistics import Suspect
 from .inputs import Scalars
 
@@ -114,8 +115,8 @@ class PearsonCorrelation(Metric):
         return {
             **batch.moments_of_y,
             **_rounded_integers(batch),
-            **batch._moments("y_pred", batch.tensors[0]),
-            "products": batch.sum_of_products(*batch.tensors),
+            **batch._moments("y_pred", batch._sides[0]),
+            "products": batch._products([product, product_remainder], *batch._sides),
         }
 
     def formula(self, total: Totals) -> Any:

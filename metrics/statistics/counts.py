@@ -67,8 +67,15 @@ class Histogram(Additive):
         self, cells: torch.Tensor, shape: int | tuple[int, ...], where: torch.Tensor | None = None
     ) -> None:
         self._shape = (shape,) if isinstance(shape, int) else shape
-        self._parts: Sequence[_Part] = [(cells, where)]
+        self._parts: Sequence[_Part] = [(cells, None) if where is None else (cells.clone(), where.clone())]
         """Each names cells in its own equal share of the table."""
+
+    @staticmethod
+    def _of(cells: torch.Tensor, shape: int | tuple[int, ...], where: torch.Tensor) -> "Histogram":
+        """For tensors that will not change, and so need no copies."""
+        histogram = Histogram(cells, shape)
+        histogram._parts = [(cells, where)]
+        return histogram
 
     @staticmethod
     def _stacked(parts: Sequence[_Part], size: int) -> "Histogram":

@@ -115,9 +115,9 @@ class Sum(Additive):
         for terms in self._terms:
             for rows in _in_passes(terms, self._terms_on_accelerator):
                 table = state.make_room(rows.shape[0])
-                if not (_can_peel(table, rows) and add_by_peeling(table, rows)):
+                if (rest := add_by_peeling(table, rows) if _can_peel(table, rows) else rows) is not None:
                     _accumulate(
-                        torch.from_numpy(table) if isinstance(table, np.ndarray) else table, rows.double()
+                        torch.from_numpy(table) if isinstance(table, np.ndarray) else table, rest.double()
                     )
         return state
 

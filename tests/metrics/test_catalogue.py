@@ -120,8 +120,16 @@ def is_all_tensors(row):
     return all(isinstance(column, torch.Tensor) for column in (data if isinstance(data, tuple) else [data]))
 
 
+# That row's own function hands the first batch to NumPy.
 @pytest.mark.parametrize("elements", [1, 20_000, 300_000])
-@rows_where(lambda row: is_all_tensors(row) and row.name not in ("Bleu", "Rouge", "RougeN", "RougeL"))
+@rows_where(
+    lambda row: (
+        is_all_tensors(row)
+        and "Rouge" not in row.name
+        and row.name != "Bleu"
+        and str(row) != "EpochMetric-scores"
+    )
+)
 def test_the_callers_tensors_can_still_be_resized(row, elements):
     data = row.data()
     copies = -(-elements // (data[0] if isinstance(data, tuple) else data).numel())

@@ -156,8 +156,7 @@ class RowCollector(Collector):
     def _own_terms(self, tensors: Sequence[torch.Tensor]) -> Terms:
         metric = self._metric
         batch = metric.inputs.read(*tensors)
-        terms = metric.terms(batch)
-        return {**(batch.common_terms if metric._takes_common_terms else {}), **terms}
+        return {**(batch.common_terms if metric._takes_common_terms else {}), **metric.terms(batch)}
 
     def _tables(self, terms: Terms, samples: KeyedSamples, is_weighted: bool) -> dict[str, Table]:
         tables = {}
