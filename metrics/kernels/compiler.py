@@ -131,6 +131,7 @@ _define(elements.elements_at)(lambda *_: lambda operands, row, column: _read(ope
 _define(elements.bits_of)(lambda _: lambda value: _bits_of(value))
 _define(elements.from_bits)(lambda _: lambda bits: _from_bits(bits))
 _define(elements.absolute)(lambda _: lambda values: abs(values))
+_define(elements.copy_in_float64)(lambda _: lambda x: x)
 _define(elements.larger)(lambda *_: lambda a, b: a if a > b else b)
 _define(elements.zero_unless_finite)(lambda _: lambda values: values if abs(values) < np.inf else 0.0)
 _define(elements.zero_where)(lambda *_: lambda mask, values: 0.0 if mask else values)

@@ -45,6 +45,10 @@ def absolute(values: Any) -> Any:
     return values.abs_()
 
 
+def copy_in_float64(x: Any) -> Any:
+    return x.to(torch.float64, copy=True)
+
+
 def larger(a: Any, b: Any) -> Any:
     """If one is NaN, it may give either."""
     return torch.maximum(a, b)

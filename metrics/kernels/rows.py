@@ -41,7 +41,7 @@ def _arrays(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> tuple[Any,
 
 @cache
 def number_of_values(term: Term) -> int:
-    return len(as_tuple(term(*torch.ones(term.__code__.co_argcount, device="cpu"))))
+    return len(as_tuple(term(*torch.ones(term.__code__.co_argcount, dtype=torch.float64, device="cpu"))))
 
 
 @cache
@@ -67,12 +67,21 @@ def summing(term: Term) -> Callable[..., None]:
         width = width if width < length else max(length // 2, 1)
         # Numba aligns it for vectors, and so each of its rows.
         partial_sums = np.empty((len(sums), -(-width // 4) * 4))
+        # Distant blocks come from memory sooner together than one after the other.
+        together = 4 if length == 4 * width else 1
         for row in range(sums.shape[1]):
-            for i in range(width):
+            for i in range(width if together == 4 else 0):
+                first = as_tuple(term(*elements_at(operands, row, i)))
+                second = as_tuple(term(*elements_at(operands, row, width + i)))
+                third = as_tuple(term(*elements_at(operands, row, 2 * width + i)))
+                fourth = as_tuple(term(*elements_at(operands, row, 3 * width + i)))
+                for k in range(len(first)):
+                    partial_sums[k, i] = first[k] + second[k] + third[k] + fourth[k]
+            for i in range(width if together == 1 else 0):
                 values = as_tuple(term(*elements_at(operands, row, i)))
                 for k in range(len(values)):
                     partial_sums[k, i] = values[k]
-            for start in range(width, length, width):
+            for start in range(together * width, length, width):
                 for i in range(min(width, length - start)):
                     values = as_tuple(term(*elements_at(operands, row, start + i)))
                     for k in range(len(values)):

@@ -5,7 +5,7 @@ They may use + - * / and abs, which round alike everywhere. The last bit of exp 
 
 from typing import Any
 
-from .elements import absolute, zero_unless_finite, zero_where
+from .elements import absolute, copy_in_float64, zero_unless_finite, zero_where
 
 
 def itself(x: Any) -> Any:
@@ -105,12 +105,14 @@ def quotient(weight: Any, total: Any) -> Any:
 
 
 def expected(p: Any, value: Any) -> Any:
-    return zero_where(p == 0, p * value)
+    """It changes ``value``."""
+    value *= p
+    return zero_where(p == 0, value)
 
 
 def expected_log(weight: Any, total: Any, logit: Any, largest: Any, log_total: Any) -> Any:
     """p log p"""
-    return expected(weight / total, logit - largest - log_total)
+    return expected(weight / total, _log_of_probability(logit, largest, log_total))
 
 
 def expected_log_ratio(
@@ -118,10 +120,19 @@ def expected_log_ratio(
     total: Any,
     p_logit: Any,
     p_largest: Any,
-    p_log: Any,
+    p_log_total: Any,
     q_logit: Any,
     q_largest: Any,
-    q_log: Any,
+    q_log_total: Any,
 ) -> Any:
     """p (log p - log q)"""
-    return expected(weight / total, (p_logit - p_largest - p_log) - (q_logit - q_largest - q_log))
+    log_ratio = _log_of_probability(p_logit, p_largest, p_log_total)
+    log_ratio -= _log_of_probability(q_logit, q_largest, q_log_total)
+    return expected(weight / total, log_ratio)
+
+
+def _log_of_probability(logit: Any, largest: Any, log_total: Any) -> Any:
+    log_p = copy_in_float64(logit)
+    log_p -= largest
+    log_p -= log_total
+    return log_p
