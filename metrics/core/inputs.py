@@ -143,7 +143,7 @@ class PairBatch(Batch):
     def _products(self, parts: list[Term], *factors: torch.Tensor) -> Sum:
         return sum_of(parts[:1] if self._products_fit else parts, *factors)
 
-    # A NaN in the inputs would show in the results of these three, which saves a pass over the inputs.
+    # A NaN in the inputs would show in the results of these, which saves a pass over the inputs.
 
     def _sum_of(self, term: Term, sides: tuple[torch.Tensor, ...] | None = None) -> Sum:
         """Where each sample is one number."""
@@ -163,9 +163,13 @@ class PairBatch(Batch):
         length = length or math.prod(y.shape[1:])
         if y.shape[1:] != (length,):
             y_pred, y = y_pred.reshape(-1, length), y.reshape(-1, length)
-        sums = sum_in_blocks(term, y_pred, y, *constants)
-        self._may_hold_nan &= may_hold_nan(sums)
-        return sums
+        return sum_in_blocks(term, y_pred, y, *constants)
+
+    def _total_of(self, values: torch.Tensor) -> Sum:
+        """For values that are NaN wherever an input is."""
+        total = Sum(values)
+        self._may_hold_nan &= not total._is_surely_finite()
+        return total
 
 
 @dataclass(frozen=True)

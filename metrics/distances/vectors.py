@@ -14,7 +14,6 @@ from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting
 from ..kernels.terms import absolute_gap, squared_gap, squares_and_product
 from ..row_sums import divided, in_pieces, sum_each_sample
-from ..statistics import Sum
 
 
 class MeanPairwiseDistance(Metric):
@@ -53,7 +52,7 @@ class MeanPairwiseDistance(Metric):
         else:
             vectors = [side.flatten(0, -2) for side in batch.tensors]
             distances = in_pieces(partial(_norms_of_gaps, self._p, eps), vectors, length, copies=2)
-        return {"distances": Sum(distances)}
+        return {"distances": batch._total_of(distances)}
 
     def formula(self, total: Totals) -> Any:
         return total.distances / total.count
@@ -88,7 +87,7 @@ class CosineSimilarity(Metric):
         a, b, products = batch._sums_of(squares_and_product).unbind()
         cosines = products.div_(a.sqrt_().clamp_(min=self.eps).mul_(b.sqrt_().clamp_(min=self.eps)))
         # Rounding can leave the cosine of parallel vectors just beyond 1.
-        return {"cosines": Sum(cosines.clamp_(-1, 1))}
+        return {"cosines": batch._total_of(cosines.clamp_(-1, 1))}
 
     def formula(self, total: Totals) -> Any:
         return total.cosines / total.count

@@ -63,20 +63,25 @@ def summing(term: Term) -> Callable[..., None]:
 
     @kernel
     def sum_rows(sums: np.ndarray, length: int, width: int, operands: tuple[Any, ...]) -> None:
-        # One halving is the same as blocks of half the width.
-        width = width if width < length else max(length // 2, 1)
+        # One halving is the same as blocks of half the width, and two can be done as the row is read.
+        halves_twice = width == length and length % 4 == 0
+        width = width if width < length else length // 4 if halves_twice else max(length // 2, 1)
+        # Four parts come from memory sooner together than one after the other.
+        together = 4 if length == 4 * width else 1
+        second_at, third_at = (2 * width, width) if halves_twice else (width, 2 * width)
         # Numba aligns it for vectors, and so each of its rows.
         partial_sums = np.empty((len(sums), -(-width // 4) * 4))
-        # Distant blocks come from memory sooner together than one after the other.
-        together = 4 if length == 4 * width else 1
         for row in range(sums.shape[1]):
             for i in range(width if together == 4 else 0):
                 first = as_tuple(term(*elements_at(operands, row, i)))
-                second = as_tuple(term(*elements_at(operands, row, width + i)))
-                third = as_tuple(term(*elements_at(operands, row, 2 * width + i)))
+                second = as_tuple(term(*elements_at(operands, row, second_at + i)))
+                third = as_tuple(term(*elements_at(operands, row, third_at + i)))
                 fourth = as_tuple(term(*elements_at(operands, row, 3 * width + i)))
                 for k in range(len(first)):
-                    partial_sums[k, i] = first[k] + second[k] + third[k] + fourth[k]
+                    two = first[k] + second[k]
+                    partial_sums[k, i] = (
+                        two + (third[k] + fourth[k]) if halves_twice else two + third[k] + fourth[k]
+                    )
             for i in range(width if together == 1 else 0):
                 values = as_tuple(term(*elements_at(operands, row, i)))
                 for k in range(len(values)):

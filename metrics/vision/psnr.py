@@ -10,7 +10,6 @@ from ..core.inputs import PairBatch
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting
 from ..row_sums import divided
-from ..statistics import Sum
 from .inputs import Images, check_scale
 
 _LEAST_MSE = 1e-10
@@ -50,7 +49,7 @@ class PSNR(Metric):
         logs = (mse + _LEAST_MSE).log_()
         if self.data_range != self._first_range:
             logs -= 2 * math.log(self.data_range / self._first_range)
-        return {"logs": Sum(logs)}
+        return {"logs": batch._total_of(logs)}
 
     def formula(self, total: Totals) -> Any:
         return 20 * math.log10(self._first_range) - 10 * total.logs / total.count / math.log(10)

@@ -21,7 +21,30 @@ from kernel_paths import with_kernels, without_kernels
 quick = settings(derandomize=True, max_examples=30, deadline=None, database=None)
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 # Around each change in the number of blocks, with a short or an odd last one.
-LENGTHS = [1, 2, 3, 7, 31, 255, 1000, 4095, 4096, 4097, 8191, 8192, 8193, 12289, 16384, 16385, 16387, 20001]
+LENGTHS = [
+    1,
+    2,
+    3,
+    4,
+    7,
+    12,
+    31,
+    768,
+    255,
+    1000,
+    4095,
+    4096,
+    4097,
+    8191,
+    8192,
+    8193,
+    12289,
+    16384,
+    16385,
+    16387,
+    20000,
+    20001,
+]
 
 
 @st.composite
