@@ -1,12 +1,13 @@
 import multiprocessing
 import sys
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from instep.metrics.kernels.loading import why_no_kernels
+
+from kernel_paths import need_numba
 
 
 def test_version(instep):
@@ -39,8 +40,8 @@ def test_it_says_whether_kernels_are_on(instep, monkeypatch):
         why_no_kernels.cache_clear()
         return line
 
-    if find_spec("numba"):
-        assert first_line().endswith(f"Kernels are on, with Numba {version('numba')}.")
+    need_numba()
+    assert first_line().endswith(f"Kernels are on, with Numba {version('numba')}.")
     monkeypatch.setitem(sys.modules, "numba", None)
     assert first_line().endswith('Kernels are off. Run: pip install "instep[fast]"')
 

@@ -7,11 +7,10 @@ import textwrap
 import threading
 
 import numpy as np
-import pytest
 
 from instep.metrics.kernels.loading import kernel
 
-from kernel_paths import with_kernels
+from kernel_paths import need_numba, with_kernels
 
 PRELUDE = """
 import sys, torch
@@ -39,7 +38,7 @@ def output_of(process):
 
 
 def test_only_a_large_update_loads_numba():
-    pytest.importorskip("numba")
+    need_numba()
     code = """
         scores, labels = torch.rand(64, 10), torch.randint(10, (64,))
         targets = {TopKCategoricalAccuracy(): labels, MeanSquaredError(): scores, Entropy(): None}
@@ -62,7 +61,7 @@ def test_a_numba_that_does_not_load_is_told_of_once(tmp_path):
 
 
 def test_ranks_that_start_at_once_on_an_empty_cache_fill_it_for_the_next(tmp_path):
-    pytest.importorskip("numba")
+    need_numba()
     calls = ["large(MeanSquaredError)", "large(MeanAbsoluteError)", "large(MeanSquaredError, torch.bfloat16)"]
     right = ["360000.0", "120000.0", "360000.0"]
     ranks = [start(f"print({call})", NUMBA_CACHE_DIR=tmp_path) for call in calls]
