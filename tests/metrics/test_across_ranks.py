@@ -120,7 +120,9 @@ def test_a_group_with_arithmetic_in_it_makes_one_exchange(ranks):
         before = exchanges_so_far()
         return group.compute(), exchanges_so_far() - before, mse.num_samples
 
-    assert ranks.run(job) == [({"mae": 2, "mse": 4, "rmse": 2}, 1, ranks.size)] * ranks.size
+    # A rank that is alone needs none.
+    exchanges = 1 if ranks.size > 1 else 0
+    assert ranks.run(job) == [({"mae": 2, "mse": 4, "rmse": 2}, exchanges, ranks.size)] * ranks.size
 
 
 def test_a_table_too_large_for_the_frame_is_summed(ranks):

@@ -23,9 +23,10 @@ THEIRS = {
     for name, value in vars(importlib.import_module(found.name)).items()
     if name in OURS and value.__module__ == found.name
 }
+ONLY_OURS = ("Bootstrap", "BySlice", "Interval", "Weighted")
 
 
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", [name for name in OURS if name not in ONLY_OURS])
 def test_has_ignites_module_path_and_arguments(name):
     theirs = THEIRS[name]
     assert getattr(importlib.import_module(theirs.__module__.replace("ignite", "instep")), name) is OURS[name]
