@@ -51,13 +51,7 @@ class Feed:
         self._inputs, self._readers = inputs, readers
         # A user's terms get the batch as it was given.
         self._is_ours = not any(overrides(type(each), "terms") for each in readers)
-        has_light_way = (
-            not overrides(type(inputs), "unpack")
-            and type(inputs)._unpack_lightly is not Inputs._unpack_lightly
-        )
-        self._unpack: Callable[[Any], Any] = (
-            inputs._unpack_lightly if self._is_ours and has_light_way else inputs.unpack
-        )
+        self._unpack: Callable[[Any], Any] = inputs._quickest_unpack() if self._is_ours else inputs.unpack
         self._held: list[Any] = []
         self._form: list[Any] | None = None
         self._holding = Holding()

@@ -1,6 +1,7 @@
 """What a metric accepts, and how its ``terms`` sees it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -67,6 +68,11 @@ class Inputs:
         """For instep's own terms alone. It may give narrower or reduced tensors, or `Numbers`."""
         return self.unpack(output)
 
+    def _quickest_unpack(self) -> Callable[[Any], Any]:
+        """`_unpack_lightly`, if there is one and it does not pass over a user's `unpack`."""
+        has_own = type(self)._unpack_lightly is not Inputs._unpack_lightly
+        return self._unpack_lightly if has_own and not overrides(type(self), "unpack") else self.unpack
+
     def _unpack_rows(self, output: Any) -> tuple[torch.Tensor, ...]:
         """For a wrapper, which needs a row for each sample in every tensor."""
         return self.unpack(output)
@@ -97,14 +103,12 @@ class PairBatch(Batch):
     @cached_property
     def squared_errors(self) -> torch.Tensor:
         """For each sample, the sum of (y - y_pred)² over its elements."""
-        return self._sums_of(terms.squared_error)
+        return self._sums_of(terms.squared_error_in_place)
 
     @cached_property
     def sum_of_squared_errors(self) -> Sum:
         return (
-            self._sum_of(terms.square_of_error, self.tensors)
-            if self._has_scalars
-            else Sum(self.squared_errors)
+            self._sum_of(terms.squared_error, self.tensors) if self._has_scalars else Sum(self.squared_errors)
         )
 
     @cached_property

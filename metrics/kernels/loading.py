@@ -18,7 +18,7 @@ _compiler: Any = None
 
 
 def load_if_large(elements: int) -> None:
-    """Takes the size of one update, or of the samples that a formula is about to sort."""
+    """Loads the kernels if one update, or what a formula is about to sort, has that many elements."""
     global _compiler
     if elements >= _LARGE and _compiler is None:
         _compiler = _import_compiler()

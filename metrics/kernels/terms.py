@@ -55,24 +55,24 @@ def error(y_pred: Any, y: Any) -> Any:
     return y - y_pred
 
 
-def size_of_error(y_pred: Any, y: Any) -> Any:
+def absolute_error(y_pred: Any, y: Any) -> Any:
     return absolute(y - y_pred)
 
 
-def square_of_error(y_pred: Any, y: Any) -> Any:
+def squared_error(y_pred: Any, y: Any) -> Any:
     return square(y - y_pred)
 
 
 # These are for `sum_in_blocks`, which gives them copies to work on in place.
 
 
-def squared_error(y_pred: Any, y: Any) -> Any:
+def squared_error_in_place(y_pred: Any, y: Any) -> Any:
     y -= y_pred
     y *= y
     return y
 
 
-def absolute_error(y_pred: Any, y: Any) -> Any:
+def absolute_error_in_place(y_pred: Any, y: Any) -> Any:
     y -= y_pred
     return absolute(y)
 

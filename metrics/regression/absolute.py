@@ -5,7 +5,7 @@ from typing import Any
 from ..core.inputs import PairBatch
 from ..core.metric import Metric, Terms, Totals
 from ..exact import exponential
-from ..kernels.terms import error, size_of_error
+from ..kernels.terms import absolute_error, error
 from ..statistics import Max, Sum
 from .inputs import Scalars
 
@@ -42,7 +42,7 @@ class ManhattanDistance(Metric):
     terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"errors": batch._sum_of(size_of_error)}
+        return {"errors": batch._sum_of(absolute_error)}
 
     def formula(self, total: Totals) -> Any:
         return total.errors
@@ -62,7 +62,7 @@ class MaximumAbsoluteError(Metric):
     terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"largest": Max(batch._values_of(size_of_error))}
+        return {"largest": Max(batch._values_of(absolute_error))}
 
     def formula(self, total: Totals) -> Any:
         return total.largest
@@ -81,7 +81,7 @@ class GeometricMeanAbsoluteError(Metric):
     terms_are_per_sample = True
 
     def terms(self, batch: PairBatch) -> Terms:
-        return {"logs": Sum(batch._values_of(size_of_error).log_())}
+        return {"logs": Sum(batch._values_of(absolute_error).log_())}
 
     def formula(self, total: Totals) -> Any:
         return exponential(total.logs / total.count)

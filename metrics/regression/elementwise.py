@@ -8,7 +8,7 @@ from ...distributed.discovery import GroupLike
 from ..core.inputs import PairBatch, Pairs
 from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import square_root
-from ..kernels.terms import absolute_error, size_of_error
+from ..kernels.terms import absolute_error, absolute_error_in_place
 from ..statistics import Count, NaNs, Sum
 from ..statistics.flags import NOWHERE
 
@@ -56,8 +56,8 @@ class MeanAbsoluteError(_MeanOfErrors):
 
     def terms(self, batch: PairBatch) -> Terms:
         if batch._has_scalars:
-            return self._terms_of(batch._sum_of(size_of_error, batch.tensors), batch)
-        return self._terms_of(Sum(batch._sums_of(absolute_error)), batch)
+            return self._terms_of(batch._sum_of(absolute_error, batch.tensors), batch)
+        return self._terms_of(Sum(batch._sums_of(absolute_error_in_place)), batch)
 
 
 class MeanSquaredError(_MeanOfErrors):

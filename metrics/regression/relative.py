@@ -8,7 +8,7 @@ from ..core.inputs import PairBatch
 from ..core.metric import Metric, Terms, Totals
 from ..kernels.elements import larger
 from ..kernels.rows import Term
-from ..kernels.terms import relative, size_of_error
+from ..kernels.terms import absolute_error, relative
 from ..statistics import Invalid, Suspect
 from ..statistics.flags import NOWHERE
 from .inputs import Scalars
@@ -19,7 +19,7 @@ def _fractional_bias(y_pred: Any, y: Any) -> Any:
 
 
 def _canberra(y_pred: Any, y: Any) -> Any:
-    return relative(size_of_error(y_pred, y), abs(y) + abs(y_pred))
+    return relative(absolute_error(y_pred, y), abs(y) + abs(y_pred))
 
 
 def _fractional_error(y_pred: Any, y: Any) -> Any:
@@ -36,7 +36,7 @@ def _relative_error(y_pred: Any, y: Any) -> Any:
 
 def _wave_hedges(y_pred: Any, y: Any) -> Any:
     # Adding 0.0 turns -0.0 into 0.0, so that the sign of a zero does not pick that of the infinity.
-    return relative(size_of_error(y_pred, y), larger(y, y_pred) + 0.0)
+    return relative(absolute_error(y_pred, y), larger(y, y_pred) + 0.0)
 
 
 def _with_poles(batch: PairBatch, term: Term, scale: Term, what: str) -> Terms:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ import torch
 from ..kernels.loading import kernels_serve
 from ..kernels.sums import add_by_peeling
 from .base import Additive, Statistic
+from .limbs import as_integers
+from .masks import is_on_host
 
 _LOW_BITS = 2**32 - 1
 _LIMBS = 68
@@ -28,6 +31,8 @@ _NAN, _PLUS_INF, _MINUS_INF = range(_LIMBS, LENGTH_OF_TABLE)
 _UNIT_EXPONENT = 1075
 TERMS_IN_CACHE = 1 << 15
 _TERMS_IN_KERNEL = 1 << 20
+# In one pass, whose temporaries take about 40 bytes for each.
+_TERMS_ON_ACCELERATOR = 1 << 24
 # Each pass goes over some limbs of every column.
 _FEWEST_ROWS_IN_A_PASS = 8
 # A term adds less than 2**33 to a limb.
@@ -56,9 +61,6 @@ class Sum(Additive):
     that met NaN or an infinity is that float instead.
     """
 
-    _terms_on_accelerator = 1 << 24
-    """In one pass, whose temporaries take about 40 bytes for each."""
-
     def __init__(self, *terms: torch.Tensor) -> None:
         self._terms = terms
 
@@ -86,9 +88,9 @@ class Sum(Additive):
                     by_length.setdefault(shape[0], []).append(each)
         for sums in by_length.values():
             if len(columns := [terms.double() for each in sums for terms in each._terms]) > 1:
-                stacked = Sum(torch.stack(columns, 1))
-                stacked._terms_on_accelerator *= min(len(columns), 4)
-                together = stacked._alone
+                stacked = torch.stack(columns, 1)
+                together = _zero_for(stacked)
+                _add_in_passes(together, stacked, _TERMS_ON_ACCELERATOR * min(len(columns), 4))
                 tables = together.table.split([len(each._terms) for each in sums], 1)
                 for each, table in zip(sums, tables, strict=True):
                     own = table.sum(1) if (parts := table.shape[1]) > 1 else table[:, 0]
@@ -100,25 +102,17 @@ class Sum(Additive):
 
     def _is_surely_finite(self) -> bool:
         """Whether all terms are, if that can be seen without waiting for a device."""
-        is_on_host = type(self) is not Sum or self._terms[0].is_cpu
-        return is_on_host and not any(self._alone.table[_NAN:].tolist())
+        return self._is_on_host() and not any(self._alone.table[_NAN:].tolist())
+
+    def _is_on_host(self) -> bool:
+        return self._terms[0].is_cpu
 
     def _zero(self) -> Accumulator:
-        first = self._terms[0]
-        shape = (LENGTH_OF_TABLE, *first.shape[1:])
-        # Most limbs are never used, and NumPy's zeros take no memory until they are.
-        if first.is_cpu:
-            return Accumulator(np.zeros(shape, np.int64))
-        return Accumulator(first.new_zeros(shape, dtype=torch.int64))
+        return _zero_for(self._terms[0])
 
     def _add_terms_to(self, state: Accumulator) -> Accumulator:
         for terms in self._terms:
-            for rows in _in_passes(terms, self._terms_on_accelerator):
-                table = state.make_room(rows.shape[0])
-                if (rest := add_by_peeling(table, rows) if _can_peel(table, rows) else rows) is not None:
-                    _accumulate(
-                        torch.from_numpy(table) if isinstance(table, np.ndarray) else table, rest.double()
-                    )
+            _add_in_passes(state, terms)
         return state
 
     @staticmethod
@@ -163,17 +157,30 @@ def _quotient(numerator: int, denominator: int) -> float:
 
 def _for_each_sum(table: np.ndarray, of_ratio: Callable[[int, int], Any]) -> np.ndarray:
     """An array of objects. A sum that met NaN or an infinity is that float."""
-    flat, used = table.reshape(len(table), -1), _rows_in_use(table)
-    # Python's integers are quicker without the zeros that all of them end in.
-    lowest = min([_UNIT_EXPONENT // 32, *used])
-    totals = np.zeros(flat.shape[1], object)
-    for row in (row for row in used if row < _LIMBS):
-        totals += flat[row].astype(object) << 32 * (row - lowest)
-    scale = 1 << _UNIT_EXPONENT - 32 * lowest
-    sums = np.fromiter((of_ratio(total, scale) for total in totals), object, len(totals))
+    flat, (rows_after_point, bits_left) = table.reshape(len(table), -1), divmod(_UNIT_EXPONENT, 32)
+    limbs = {row - rows_after_point: flat[row] for row in _rows_in_use(table) if row < _LIMBS}
+    totals, scale = as_integers(limbs, flat.shape[1])
+    sums = np.fromiter(map(of_ratio, totals, repeat(scale << bits_left)), object, len(totals))
     is_nan, is_plus, is_minus = flat[_NAN:] != 0
     sums[is_plus], sums[is_minus], sums[is_nan | (is_plus & is_minus)] = math.inf, -math.inf, math.nan
     return sums.reshape(table.shape[1:])
+
+
+def _zero_for(terms: torch.Tensor) -> Accumulator:
+    shape = (LENGTH_OF_TABLE, *terms.shape[1:])
+    # Most limbs are never used, and NumPy's zeros take no memory until they are.
+    return Accumulator(
+        np.zeros(shape, np.int64) if terms.is_cpu else terms.new_zeros(shape, dtype=torch.int64)
+    )
+
+
+def _add_in_passes(
+    state: Accumulator, terms: torch.Tensor, room_on_accelerator: int = _TERMS_ON_ACCELERATOR
+) -> None:
+    for rows in _in_passes(terms, room_on_accelerator):
+        table = state.make_room(rows.shape[0])
+        if (rest := add_by_peeling(table, rows) if _can_peel(table, rows) else rows) is not None:
+            _accumulate(torch.from_numpy(table) if isinstance(table, np.ndarray) else table, rest.double())
 
 
 def _accumulate(table: torch.Tensor, terms: torch.Tensor) -> None:
@@ -210,7 +217,7 @@ def _in_passes(terms: torch.Tensor, room_on_accelerator: int) -> Sequence[torch.
 
 
 def _can_peel(table: Any, terms: torch.Tensor) -> bool:
-    is_plain = type(terms) is torch.Tensor and terms.is_cpu and not terms.requires_grad
+    is_plain = is_on_host(terms) and not terms.requires_grad
     return is_plain and type(table) is np.ndarray and terms.numel() > 0 and terms.shape[1:] == table.shape[1:]
 
 

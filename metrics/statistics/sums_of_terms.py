@@ -28,6 +28,9 @@ class SumOfTerms(Sum):
         """For a wrapper, which needs each sample's own."""
         return [each_term(term, *self._vectors) for term in self._functions]
 
+    def _is_on_host(self) -> bool:
+        return True
+
     def _zero(self) -> Accumulator:
         return Accumulator(np.zeros(LENGTH_OF_TABLE, np.int64))
 

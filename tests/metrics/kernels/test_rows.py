@@ -87,7 +87,7 @@ def assert_same_on_both_paths(function):
 @given(st.data())
 def test_any_dtype(dtypes, data):
     a, b = data.draw(pairs(*dtypes))
-    assert_same_on_both_paths(lambda: row_sums.sum_in_blocks(terms.squared_error, a, b).tolist())
+    assert_same_on_both_paths(lambda: row_sums.sum_in_blocks(terms.squared_error_in_place, a, b).tolist())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -175,4 +175,4 @@ def test_operands_of_another_shape_are_refused():
         with_kernels(),
         pytest.raises(ValueError, match=r"shape \(2, 4\) has no element for each of \(2, 5\)"),
     ):
-        row_sums.sum_in_blocks(terms.squared_error, torch.ones(2, 5), torch.ones(2, 4))
+        row_sums.sum_in_blocks(terms.squared_error_in_place, torch.ones(2, 5), torch.ones(2, 4))
