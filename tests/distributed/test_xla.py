@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from instep.distributed import eval_loader, parallelize, world
+from instep.distributed import eval_loader, launch, parallelize, world
 from instep.distributed.backends.gradients import Averaging
 from instep.distributed.backends.xla.gradients import GraphAverager
 from instep.metrics import Accuracy, FractionalBias, Loss, MeanSquaredError
@@ -124,6 +124,18 @@ def test_a_replica_that_is_20_seconds_late_does_not_kill_the_job(ranks):
         return world().all_reduce(1)
 
     assert ranks.run(job) == [ranks.size] * ranks.size
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(max_size=2)
+def test_the_first_item_is_over_before_replicas_can_race_for_it(ranks):
+    def job():
+        from torch_xla.debug.metrics import executed_fallback_ops
+
+        return executed_fallback_ops()
+
+    # In a new process, since an earlier test's job may have called item().
+    assert launch(job, backend="xla", nprocs=ranks.size) == [["aten::_local_scalar_dense"]] * ranks.size
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from .gradients import GraphAverager, HostAverager
 
 INSTALL = "pip install torch==2.9.0 torch-xla==2.9.0"
 _MOST_BYTES_PER_GATHER = 1 << 24
+_one_replica_at_a_time = threading.Lock()
 
 
 def xla(module: str = "") -> Any:
@@ -37,6 +38,11 @@ class XlaBackend(Backend):
         self.shares_process = size > 1 and xla("runtime").addressable_device_count() > 1
         # A sync that finds no tensor locks device 0 instead, which deadlocks if that is in a collective.
         self._always_alive = torch.zeros(1).to(self.device)
+        # item() falls back to the CPU, and torch-xla enters each operation that does in a table that has
+        # no lock. Replicas of one process that both come to their first item() can crash it.
+        if self.shares_process:
+            with _one_replica_at_a_time:
+                self._always_alive.item()
 
     def gather(self, data: np.ndarray) -> Pending:
         # Every new length is compiled anew, so there are only powers of two.

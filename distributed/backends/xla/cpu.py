@@ -50,9 +50,9 @@ class CpuReplicaBackend(XlaBackend):
     board = _board
 
     def __init__(self, rank: int, size: int) -> None:
-        super().__init__(rank, size)
         # Under torch_xla.launch this is in time, unless a graph has run already.
         os.environ.update(environ(size))
+        super().__init__(rank, size)
 
     def gather(self, data: np.ndarray) -> Pending:
         """A replica that waits 15 s inside a collective kills the process, so they wait outside it."""
