@@ -11,9 +11,9 @@ from ignite.metrics.metric import (
 )
 
 from ..common.results import Interval
+from . import clustering, fairness, nlp, rec_sys, regression, segmentation, statistics
 from . import exact as exact
 from . import inputs as inputs
-from . import nlp, rec_sys, regression, statistics
 from .analysis import per_sample as _per_sample  # noqa: F401
 from .analysis.bootstrap import Bootstrap
 from .analysis.by_slice import BySlice
@@ -117,11 +117,19 @@ __all__ = [
     "cmAccuracy",
     "cmPrecision",
     "cmRecall",
+    "clustering",
+    "fairness",
     "mIoU",
     "nlp",
     "rec_sys",
     "regression",
+    "segmentation",
     "statistics",
 ]
 
-offer_at_ignites_paths(vars(regression) | globals())
+for _path in ("detection", "gan", "bridge", "nlp", "distances.embeddings", "classification.calibration"):
+    _family = __import__(f"{__name__}.{_path}", fromlist=["__all__"])
+    globals().update({_name: getattr(_family, _name) for _name in _family.__all__})
+    __all__ += [_name for _name in _family.__all__ if _name not in __all__]
+
+offer_at_ignites_paths(vars(regression) | vars(clustering) | vars(fairness) | globals())

@@ -3,13 +3,29 @@
 import inspect
 import warnings
 
-from families import classification, composites, curves, general, ranking, regression, text, vectors
+from families import (
+    bridge,
+    classification,
+    clustering,
+    composites,
+    curves,
+    detection,
+    fairness,
+    general,
+    generative,
+    ranking,
+    regression,
+    segmentation,
+    text,
+    vectors,
+)
 from ignite.metrics import MetricUsage
 from row import LARGE, SMALL
 
 import instep.metrics
 
-FAMILIES = classification, curves, regression, vectors, text, ranking, general, composites
+FAMILIES = classification, curves, regression, vectors, text, ranking, segmentation, detection
+FAMILIES += generative, clustering, fairness, general, composites, bridge
 
 
 def all_rows(device):
@@ -32,7 +48,7 @@ def exported_metrics():
         for name in package.__all__
         if callable(value := getattr(package, name))
         and not (inspect.isclass(value) and issubclass(value, MetricUsage))
-    } - {"Metric", "Interval"}
+    } - {"Metric", "Interval", "coco_tensor_list_to_dict_list"}
 
 
 def missing_from(rows):

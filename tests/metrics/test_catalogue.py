@@ -110,9 +110,9 @@ def test_every_exported_metric_has_a_row():
         if callable(value := getattr(package, name))
         and not (inspect.isclass(value) and issubclass(value, ignite.metrics.MetricUsage))
     }
-    assert exported - {"Metric", "Interval"} == {row.name for row in ROWS if row.splits} | set(
-        catalogue.TESTED_APART
-    )
+    assert exported - {"Metric", "Interval", "coco_tensor_list_to_dict_list"} == {
+        row.name for row in ROWS if row.splits
+    } | set(catalogue.TESTED_APART)
 
 
 def is_all_tensors(row):
@@ -146,8 +146,9 @@ def update_and_fold(metric, output):
 
 
 def never_waits(row):
-    # A running average meets the other ranks in update, and the text metrics read their tokens.
-    return is_all_tensors(row) and row.name not in ("RunningAverage", "Bleu", "Rouge", "RougeN", "RougeL")
+    return (
+        is_all_tensors(row) and not row.reads_values and row.name not in ("Bleu", "Rouge", "RougeN", "RougeL")
+    )
 
 
 @rows_where(never_waits)

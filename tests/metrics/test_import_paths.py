@@ -13,7 +13,12 @@ from helpers import run_python
 
 OURS = {
     name: getattr(package, name)
-    for package in (instep.metrics, instep.metrics.regression)
+    for package in (
+        instep.metrics,
+        instep.metrics.regression,
+        instep.metrics.clustering,
+        instep.metrics.fairness,
+    )
     for name in package.__all__
     if callable(getattr(package, name))
 }
@@ -23,7 +28,15 @@ THEIRS = {
     for name, value in vars(importlib.import_module(found.name)).items()
     if name in OURS and value.__module__ == found.name
 }
-ONLY_OURS = ("Bootstrap", "BySlice", "Interval", "Weighted")
+ONLY_OURS = (
+    "Bootstrap",
+    "BySlice",
+    "CalibrationError",
+    "Interval",
+    "Weighted",
+    "WordErrorRate",
+    "from_torchmetrics",
+)
 
 
 @pytest.mark.parametrize("name", [name for name in OURS if name not in ONLY_OURS])

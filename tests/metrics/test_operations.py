@@ -25,7 +25,9 @@ def columns_of(row):
 ROWS = [
     row
     for row in catalogue.all_rows()
-    if row.name not in OF_TOKENS and all(isinstance(column, torch.Tensor) for column in columns_of(row))
+    if row.name not in OF_TOKENS
+    and not row.reads_values
+    and all(isinstance(column, torch.Tensor) for column in columns_of(row))
 ]
 
 

@@ -17,7 +17,7 @@ from catalogue import all_rows, assert_close
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 # The whole vector is one sample.
-ROWS = [row for row in all_rows() if str(row) != "Average-one vector"]
+ROWS = [row for row in all_rows() if row.takes_slices and str(row) != "Average-one vector"]
 WITHOUT_ROWS = {"VariableAccumulation-whole numbers", "Loss-mean"}
 WITHOUT_WEIGHTS = {
     "EpochMetric",
@@ -33,11 +33,11 @@ SUMS = {"CanberraMetric", "ManhattanDistance", "WaveHedgesDistance"}
 
 def takes_weights(row):
     is_smoothed = row.name == "Bleu" and row.build().average == "micro"
-    return not (str(row) in WITHOUT_ROWS or row.name in WITHOUT_WEIGHTS or is_smoothed)
+    return row.takes_weights and not (str(row) in WITHOUT_ROWS or row.name in WITHOUT_WEIGHTS or is_smoothed)
 
 
 def has_interval(row):
-    return not (str(row) in WITHOUT_ROWS or row.name in WITHOUT_INTERVAL)
+    return row.has_interval and not (str(row) in WITHOUT_ROWS or row.name in WITHOUT_INTERVAL)
 
 
 def rows_where(condition):
@@ -164,7 +164,9 @@ def test_bootstrap_refuses_the_others_by_name(row):
         Bootstrap(build(row, data)).update(data.with_columns())
 
 
-@rows_where(lambda row: row.name not in (*WITHOUT_INTERVAL, "VariableAccumulation"))
+@rows_where(
+    lambda row: row.has_sample_results and row.name not in (*WITHOUT_INTERVAL, "VariableAccumulation")
+)
 def test_per_sample_gives_what_each_sample_gives_alone(row):
     data = Data(row)
     with warnings.catch_warnings():

@@ -19,6 +19,9 @@ TESTED_APART = {
     "BySlice": "tests/metrics/analysis/test_table.py",
     "Weighted": "tests/metrics/analysis/test_table.py",
     "Frequency": "tests/metrics/test_frequency.py",
+    "HSIC": "tests/metrics/test_embeddings.py",
+    "MaximumMeanDiscrepancy": "tests/metrics/test_embeddings.py",
+    "from_torchmetrics": "tests/metrics/bridge/test_across_ranks.py",
     "RunningAverage": "tests/metrics/test_running_average.py",
 }
 
@@ -38,6 +41,13 @@ class Row:
     like_ignite: bool = True
     splits: bool = True
     """Whether it goes through the whole matrix. Rows that only vary the formula need not."""
+    reads_values: bool = False
+    """Its update looks at the values, and so waits for a device."""
+    takes_slices: bool = True
+    """If not, no wrapper is tried on it here."""
+    takes_weights: bool = True
+    has_interval: bool = True
+    has_sample_results: bool = True
 
     def build(self, package=instep.metrics):
         importlib.import_module(f"{package.__name__}.regression")

@@ -1,0 +1,3 @@
+"""Metrics of torchmetrics, as ours."""
+
+__all__ = []

@@ -1,0 +1,3 @@
+"""Calibration."""
+
+__all__ = []

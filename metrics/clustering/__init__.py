@@ -1,0 +1,3 @@
+"""Scores of a clustering."""
+
+__all__ = []

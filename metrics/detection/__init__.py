@@ -1,0 +1,3 @@
+"""Object detection, and mean average precision."""
+
+__all__ = []

@@ -1,0 +1,3 @@
+"""HSIC and MMD."""
+
+__all__ = []

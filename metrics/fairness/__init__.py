@@ -1,0 +1,3 @@
+"""Differences between subgroups."""
+
+__all__ = []

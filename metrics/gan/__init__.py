@@ -1,0 +1,3 @@
+"""Metrics of generated images."""
+
+__all__ = []

@@ -1,0 +1,3 @@
+"""Segmentation, scored for each image."""
+
+__all__ = []
