@@ -40,13 +40,13 @@ class Lifeline:
                 self._connection, to_store = better, self._connection
                 to_store.close()
 
-    def raise_if_broken(self) -> None:
+    def raise_if_broken(self, within_seconds: float = 0) -> None:
         if (connection := self._connection) is None:
             return
         try:
-            connection.setblocking(False)
+            connection.settimeout(within_seconds)
             connection.recv(1)
-        except BlockingIOError:
+        except (BlockingIOError, TimeoutError):
             return
         except OSError:
             pass

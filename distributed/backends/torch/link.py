@@ -61,13 +61,22 @@ class Link:
             self._have_all_arrived = True
             self._gloo.set_result(self._connect(devices or network.choose_devices(route.address)))
         except (TransportError, RuntimeError, OSError) as error:
-            failure = error if isinstance(error, TransportError) else TransportError(first_line(error))
+            failure = self._explain(error)
             for result in (self._board, self._gloo):
                 if not result.done():
                     result.set_exception(failure)
         else:
             with suppress(RuntimeError):
                 self._meeting.leave(network.ROUTE_KEY, PORT_KEY)
+
+    def _explain(self, error: Exception) -> TransportError:
+        if isinstance(error, dist.DistNetworkError):
+            # The store's host may have left in the middle of a call. Its connections break one by one.
+            try:
+                self._lifeline.raise_if_broken(within_seconds=1)
+            except NoBoardError as has_left:
+                return has_left
+        return error if isinstance(error, TransportError) else TransportError(first_line(error))
 
     def _open_board(self, store: Any) -> network.Route:
         connection = network.connect_to_store(store)

@@ -106,17 +106,26 @@ def test_a_rank_may_go_on_alone_after_the_others_have_exited(jobs, first):
     assert jobs.run(code) == ("statuses [0, 0]\n", "")
 
 
-def test_only_a_subgroup_uses_instep_and_the_stores_rank_exits(jobs):
-    code = """
+@pytest.mark.parametrize("is_in_a_call", [False, True])
+def test_only_a_subgroup_uses_instep_and_the_stores_rank_exits(jobs, is_in_a_call):
+    """Rank 0 offers no lifeline, so its exit can meet a call of the store. torch then warns by itself."""
+    code = f"""
         from instep.distributed.discovery import resolve
         dist.init_process_group("gloo")
         pair = dist.new_group([1, 2])
         if rank:
             resolve(pair).barrier()
         dist.barrier()
-        time.sleep(5 if rank else 0.5)
+        time.sleep(0.5)
+        if rank == 1 and {is_in_a_call}:
+            os.kill(children[0], signal.SIGSTOP)
+            time.sleep(0.5)
+            os.kill(children[0], signal.SIGKILL)
+        time.sleep(4 if rank or {is_in_a_call} else 0)
     """
-    assert jobs.run(code, size=3) == ("statuses [0, 0, 0]\n", "")
+    output, errors = jobs.run(code, size=3)
+    assert output == f"statuses [{-signal.SIGKILL if is_in_a_call else 0}, 0, 0]\n"
+    assert "instep: " not in errors
 
 
 def test_an_exit_while_the_watchdog_is_busy_is_clean(jobs):
