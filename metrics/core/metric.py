@@ -69,6 +69,8 @@ class Metric(StatefulMetric):
     """Its formula takes a wide `Sum` as the table of limbs, since a fraction for each element is slow."""
     _may_lack_rows = False
     """Whether its terms are per sample shows only at an update."""
+    _takes_any_arguments = False
+    """It may need more of an output than ``y_pred`` and ``y``, so a wrapper takes only its columns off."""
     _unfit_for: tuple[str, ...] = ()
     """The wrappers for which it has no meaning."""
     _results_by_sample: ClassVar[Callable[["Metric", Any], Any]]
