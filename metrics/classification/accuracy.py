@@ -10,7 +10,6 @@ import torch
 
 from ...common.arguments import check_int, identity
 from ...distributed.discovery import GroupLike
-from ..core.inputs import shapes_of
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.tensors import unpack_pair
 from ..kernels.loading import load_if_large
@@ -45,6 +44,9 @@ class Accuracy(OfLabels):
 
     Args:
         ignore_index: Targets with this value are left out.
+        num_classes: Predictions may then also be class ids, in the shape of the targets. They give what
+            their one-hot scores would, also with 2 classes. An id out of range is an error.
+        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
     """
 
     def __init__(
@@ -55,9 +57,11 @@ class Accuracy(OfLabels):
         skip_unrolling: bool = False,
         *,
         ignore_index: int | None = None,
+        num_classes: int | None = None,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
-        self.inputs = Labels(is_multilabel, ignore_index)
+        self.inputs = Labels(is_multilabel, ignore_index, num_classes=num_classes, class_dim=class_dim)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
@@ -101,7 +105,8 @@ class _EnoughScores(Labels):
 
     def read(self, *tensors: torch.Tensor) -> LabelBatch:
         y_pred, y, *places = tensors
-        places = places or _places(y_pred, y)
+        if not places:
+            places = _places(y_pred := self.classes_second(y_pred), y)
         return _PlaceBatch(y_pred, y, *places, kind="multiclass", ignore_index=self.ignore_index)
 
     def check(self, *tensors: torch.Tensor) -> str:
@@ -110,12 +115,10 @@ class _EnoughScores(Labels):
         return ""
 
     def _kind(self, y_pred: torch.Tensor, y: torch.Tensor) -> str:
-        if (kind := super()._kind(y_pred, y)) != "multiclass" or y_pred.shape[1] < self.k:
-            raise ValueError(
-                f"y_pred and y must have the shapes (N, classes, ...) and (N, ...), with at least "
-                f"{max(self.k, 2)} classes for k={self.k}, got {shapes_of(y_pred, y)}"
-            )
-        return kind
+        if self.classes_for(y_pred, y) < (fewest := max(self.k, 2)):
+            shapes = f"have the shapes {self.shape_of_scores()} and (N, ...)"
+            raise self.wrong_shapes(f"{shapes}, with at least {fewest} classes for k={self.k}", y_pred, y)
+        return "multiclass"
 
 
 def _places(y_pred: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -137,6 +140,7 @@ class TopKCategoricalAccuracy(Metric):
 
     Args:
         ignore_index: Targets with this value are left out.
+        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
     """
 
     terms_are_per_sample = True
@@ -149,10 +153,13 @@ class TopKCategoricalAccuracy(Metric):
         skip_unrolling: bool = False,
         *,
         ignore_index: int | None = None,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
         self._k = check_int("k", k, 1)
-        self.inputs = _EnoughScores(ignore_index=ignore_index, k=self._k, takes_extras=True)
+        self.inputs = _EnoughScores(
+            ignore_index=ignore_index, k=self._k, class_dim=class_dim, takes_extras=True
+        )
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: _PlaceBatch) -> Terms:

@@ -4,7 +4,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, reduce
 from itertools import pairwise
@@ -15,7 +15,7 @@ import torch
 
 from ...common.arguments import identity
 from ...distributed.discovery import GroupLike
-from ..core.inputs import Batch, Inputs, shapes_of
+from ..core.inputs import Batch
 from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import COMPUTE_FN, Setting, one_of
@@ -25,6 +25,8 @@ from ..statistics.flags import NOWHERE
 from ..statistics.limbs import as_fractions, sum_by_group
 from ..statistics.masks import mask_of
 from ..statistics.weights import weights_of
+from .class_dim import ByClass, read_classes_from
+from .labels import flags_of_one_hot
 from .scores import best_of, comparable
 from .zeros_and_ones import narrowed
 
@@ -38,17 +40,19 @@ class _RatingBatch(Batch):
         predicted, target: The labels, as int64.
     """
 
-    def __init__(self, y_pred: torch.Tensor, y: torch.Tensor, num_classes: int | None) -> None:
+    def __init__(
+        self, y_pred: torch.Tensor, y: torch.Tensor, num_classes: int | None, drops_other_targets: bool
+    ) -> None:
         super().__init__(y_pred, y)
         self._classes = _columns(y_pred) if _columns(y_pred) > 1 else num_classes
         self._y_pred, self._y = _labels(y_pred), _labels(y)
         self.predicted, self.target = self._y_pred.long(), self._y.long()
         # On the CPU these are bytes if they fit.
         self._predicted, self._target = narrowed(self.predicted), narrowed(self.target)
-        self._kept = None if num_classes is None else _are_below(num_classes, self._target)
+        self._kept = _are_below(num_classes, self._target) if num_classes and drops_other_targets else None
 
     def _if_kept(self, mask: torch.Tensor) -> torch.Tensor:
-        """With ``num_classes``, the rows whose target is out of range do not count."""
+        """With ``drops_other_targets``, the rows whose target is out of range do not count."""
         return mask if self._kept is None or mask is NOWHERE else mask & self._kept
 
     @cached_property
@@ -106,24 +110,62 @@ def _are_below(classes: int, labels: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class _Ratings(Inputs):
-    """Whole numbers of shape (N,) or (N, 1). With ``takes_scores``, also scores and one-hot targets."""
+class _Ratings(ByClass):
+    """Labels (N, ...) with scores (N, classes, ...), or whole numbers of shape (N,) or (N, 1) on both sides.
+
+    With ``num_classes``, those may have any one shape. Without, that of (N, classes) is scores with one-hot
+    targets, if it ``takes_one_hot``.
+    """
 
     num_classes: int | None = None
-    takes_scores: bool = False
+    takes_one_hot: bool = False
+    drops_other_targets: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_classes is not None:
+            instead = "Leave it out, and the labels are kept in place of a table"
+            check_size("num_classes", self.num_classes, 2, cells_that_fit(128), instead)
 
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y = tensors
-        classes = _columns(y_pred) if self.takes_scores else 1
-        fits = classes > 0 and _columns(y_pred) == classes and _columns(y) in (1, classes)
-        if not fits or len(y_pred) != len(y) or max(y_pred.ndim, y.ndim) > 2:
-            scores = ", or y_pred must be scores (N, classes)" if self.takes_scores else ""
-            raise ValueError(f"y_pred and y must be labels of shape (N,){scores}, got {shapes_of(y_pred, y)}")
-        return "labels" if classes == 1 else f"{classes} classes"
+        if not (columns := self._scores_in_a_row(y_pred, y)) or 0 in y.shape:
+            scores = self.shape_of_scores()
+            expected = (
+                f"be labels of shape (N,), scores {scores} and labels (N, ...), or with num_classes= "
+                "labels of any one shape"
+            )
+            raise self.wrong_shapes(expected, y_pred, y)
+        if self.num_classes is None:
+            return "labels" if columns == 1 else f"{columns} classes"
+        if columns not in (1, self.num_classes):
+            raise ValueError(
+                f"num_classes={self.num_classes}, but this batch has scores for {columns} classes"
+            )
+        return "labels"
 
     def read(self, *tensors: torch.Tensor) -> _RatingBatch:
         y_pred, y = tensors
-        return _RatingBatch(y_pred, y, self.num_classes)
+        has_scores = self._scores_in_a_row(y_pred, y) > 1
+        batch = _RatingBatch(
+            self.classes_second(y_pred) if has_scores else y_pred.flatten(),
+            y if has_scores and y.shape == y_pred.shape else y.flatten(),
+            self.num_classes,
+            self.drops_other_targets,
+        )
+        if self.num_classes is not None and not has_scores:
+            batch.common_terms |= flags_of_one_hot(y, self.num_classes, self.class_dim)
+        return batch
+
+    def _scores_in_a_row(self, y_pred: torch.Tensor, y: torch.Tensor) -> int:
+        """1 for labels, and 0 if the shapes do not fit."""
+        if y_pred.shape == y.shape and self.num_classes is not None:
+            return 1
+        if y_pred.ndim <= 2 and y.shape in [(len(y_pred),), (len(y_pred), 1)]:
+            return _columns(y_pred)
+        if y_pred.shape == y.shape and y.ndim == 2 and self.takes_one_hot:
+            return _columns(y_pred)
+        return self.classes_for(y_pred, y)
 
 
 def _tallies(total: Totals) -> tuple[Counter[int], Counter[int]]:
@@ -162,14 +204,14 @@ def _labels(tensor: torch.Tensor) -> torch.Tensor:
     tensor = comparable(tensor)
     if _columns(tensor) == 1:
         return (tensor.double() if tensor.is_floating_point() else tensor).flatten()
-    best, index = best_of(tensor)
+    best, index = (each.flatten() for each in best_of(tensor))
     return index.double().masked_fill_(best.isnan(), torch.nan) if may_hold_nan(best) else index
 
 
 class CohenKappa(Metric):
     """1 - observed disagreement / the disagreement expected by chance, and 0 if none is expected.
 
-    Takes whole labels of shape (N,) on both sides.
+    Takes whole labels of shape (N,) on both sides, or scores (N, classes, ...) with labels (N, ...).
 
     >>> metric = CohenKappa()
     >>> metric.update(([0, 1, 1, 1], [0, 0, 1, 1]))
@@ -179,8 +221,9 @@ class CohenKappa(Metric):
     Args:
         weights: Labels i and j disagree by 1 (None), by |i - j| ("linear") or by (i - j)² ("quadratic").
         check_compute_fn: Has no effect.
-        num_classes: Keeps counts for these classes in place of all samples. Targets outside them are
-            left out.
+        num_classes: Keeps counts for these classes in place of all samples, and takes labels of any one
+            shape. Targets outside them are left out, and a prediction outside them is an error.
+        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
     """
 
     weights = Setting(one_of(None, "linear", "quadratic"), needs_reset=True)
@@ -195,13 +238,11 @@ class CohenKappa(Metric):
         skip_unrolling: bool = False,
         num_classes: int | None = None,
         *,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
         self.weights = weights
-        if num_classes is not None:
-            instead = "Leave it out, and the labels are kept in place of a table"
-            num_classes = check_size("num_classes", num_classes, 2, cells_that_fit(128), instead)
-        self.inputs = _Ratings(num_classes, takes_extras=True)
+        self.inputs = _Ratings(num_classes, drops_other_targets=True, class_dim=class_dim, takes_extras=True)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: _RatingBatch) -> Terms:
@@ -218,7 +259,8 @@ class MatthewsCorrCoef(Metric):
     """(c n - Σ pₖ tₖ) / √((n² - Σ pₖ²) (n² - Σ tₖ²)), and 0 if either side has one class only.
 
     Of n samples c are right, and class k is predicted pₖ times and is the target tₖ times. Takes scores
-    (N, classes) with labels or one-hot targets, or whole labels on both sides, which it has to keep.
+    (N, classes, ...) with labels (N, ...), scores (N, classes) with one-hot targets, or whole labels (N,) on
+    both sides, which it has to keep.
 
     >>> metric = MatthewsCorrCoef()
     >>> metric.update(([1, 1, 0, 0, 0, 0], [1, 0, 1, 0, 0, 0]))
@@ -227,9 +269,12 @@ class MatthewsCorrCoef(Metric):
 
     Args:
         check_compute_fn: Has no effect.
+        num_classes: Two sides of any one shape are then class ids, and never one-hot. It keeps their counts
+            in place of all samples. An id out of range is an error, on either side.
+        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
     """
 
-    inputs = _Ratings(takes_scores=True)
+    inputs = _Ratings(takes_one_hot=True)
     terms_are_per_sample = True
     compute_fn = COMPUTE_FN
 
@@ -240,8 +285,13 @@ class MatthewsCorrCoef(Metric):
         device: Device = "cpu",
         skip_unrolling: bool = False,
         *,
+        num_classes: int | None = None,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
+        if num_classes is not None:
+            self.inputs = replace(self.inputs, num_classes=num_classes)
+        read_classes_from(class_dim, self)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: _RatingBatch) -> Terms:

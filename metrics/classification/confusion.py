@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..core.limits import cells_that_fit, check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..core.settings import Setting, one_of, own_total
 from ..statistics import Count, Histogram, Invalid, NaNs
+from .class_dim import read_classes_from
 from .inputs import Labels
 from .labels import LabelBatch
 
@@ -29,11 +31,21 @@ def _zeros(*shape: int) -> torch.Tensor:
     return torch.zeros(shape, dtype=torch.int64, device="cpu")
 
 
+class _NumberOfClasses(Setting[int]):
+    """The inputs need it too, to read class ids."""
+
+    def __set__(self, metric: Metric, value: Any) -> None:
+        super().__set__(metric, value)
+        if isinstance(metric.inputs, Labels):
+            metric.inputs, metric._feed = replace(metric.inputs, num_classes=int(value)), None
+
+
 class ConfusionMatrix(Metric):
     """Entry (i, j) counts the targets of class i that were predicted as class j.
 
-    Takes scores of shape (N, classes, ...) with labels (N, ...). Targets outside 0 to ``num_classes`` - 1
-    are left out, which is how segmentation drops the label 255.
+    Takes scores of shape (N, classes, ...) or class ids (N, ...), with labels (N, ...). Targets outside 0 to
+    ``num_classes`` - 1 are left out, which is how segmentation drops the label 255. A predicted id outside
+    them is an error.
 
     >>> metric = ConfusionMatrix(2)
     >>> metric.update(([[9, 1], [6, 4], [2, 8], [3, 7]], [0, 1, 1, 255]))
@@ -43,6 +55,7 @@ class ConfusionMatrix(Metric):
     Args:
         average: Divides the counts by N ("samples"), by their row's sum ("recall") or by their column's
             ("precision").
+        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
 
     Attributes:
         confusion_matrix: The counts of this rank alone.
@@ -50,7 +63,7 @@ class ConfusionMatrix(Metric):
 
     inputs = Labels(takes_extras=True)
     terms_are_per_sample = True
-    num_classes = Setting(_check_classes, needs_reset=True)
+    num_classes = _NumberOfClasses(_check_classes, needs_reset=True)
     average = Setting(one_of(None, "samples", "recall", "precision"))
     confusion_matrix = own_total(
         lambda self, own: own["matrix"] if "matrix" in own else _zeros(self.num_classes, self.num_classes)
@@ -67,17 +80,20 @@ class ConfusionMatrix(Metric):
         device: Device = "cpu",
         skip_unrolling: bool = True,
         *,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
         self.average, self.num_classes = average, num_classes
+        read_classes_from(class_dim, self)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
-        cells = batch.predicted.add(batch.target, alpha=batch.classes)
+        cells, has_target = batch.predicted.add(batch.target, alpha=batch.classes), ~batch.bad_target
         terms = {
             "count": Count(len(batch.tensors[0])),
-            "nan": NaNs(batch.nan & ~batch.bad_target, "predictions of NaN"),
+            "nan": NaNs(batch.nan & has_target, "predictions of NaN"),
             "matrix": Histogram._of(cells, (batch.classes, batch.classes), batch.counts),
+            **batch.flags_of_predictions(has_target),
         }
         if batch.y.is_floating_point():
             terms["not_whole"] = Invalid(batch.not_whole, "targets that are not whole", batch.y)
@@ -99,13 +115,6 @@ class ConfusionMatrix(Metric):
     def _leaves_out_nan(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.average is None
 
-    def _check_layout(self, layout: str) -> None:
-        if layout != f"{self.num_classes} classes":
-            raise ValueError(
-                f"ConfusionMatrix needs scores of shape (N, {self.num_classes}, ...) with labels (N, ...), "
-                f"but this batch has {layout}"
-            )
-
 
 class MultiLabelConfusionMatrix(Metric):
     """[[TN, FP], [FN, TP]] for each label, from zeros and ones of shape (N, labels, ...) on both sides.
@@ -118,6 +127,7 @@ class MultiLabelConfusionMatrix(Metric):
     Args:
         normalized: Divides each label's four counts by their sum.
         ignore_index: Targets with this value are left out.
+        class_dim: -1 takes the shape (N, ..., labels).
 
     Attributes:
         confusion_matrix: The counts of this rank alone.
@@ -142,10 +152,11 @@ class MultiLabelConfusionMatrix(Metric):
         skip_unrolling: bool = False,
         *,
         ignore_index: int | None = None,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
         self.num_classes, self.normalized = num_classes, normalized
-        self.inputs = Labels(True, ignore_index, takes_extras=True)
+        self.inputs = Labels(True, ignore_index, class_dim=class_dim, takes_extras=True)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
@@ -166,7 +177,8 @@ class MultiLabelConfusionMatrix(Metric):
     def _check_layout(self, layout: str) -> None:
         if layout != f"{self.num_classes} labels":
             raise ValueError(
-                f"MultiLabelConfusionMatrix has num_classes={self.num_classes}, but this batch has {layout}"
+                f"MultiLabelConfusionMatrix has num_classes={self.num_classes}, but this batch has {layout}. "
+                "The labels are in dimension 1, or with class_dim=-1 in the last."
             )
 
 

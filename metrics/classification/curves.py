@@ -13,6 +13,7 @@ from ..core.metric import Device, Metric, Terms, Totals
 from ..core.partial_results import warn_of_result
 from ..core.settings import COMPUTE_FN
 from .curve_inputs import ScoreBatch, Scores
+from .outcomes import check_ignore_absent
 from .ratios import Ratios, sum_of_quotients
 from .sweep import Bins, EveryScore, Sweep
 
@@ -32,7 +33,7 @@ class PrecisionRecallPoints(NamedTuple):
 class _OverThresholds(Metric):
     compute_fn = COMPUTE_FN
     terms_are_per_sample = True
-    _needs_negatives = False
+    _needs_negatives = _ignore_absent = False
 
     def __init__(
         self,
@@ -58,18 +59,43 @@ class _OverThresholds(Metric):
         name = type(self).__name__
         if getattr(total, "minus_ones", 0) and total.zeros:
             raise ValueError(f"{name} was given targets of both 0 and -1. Only one can mark the negatives.")
-        sweeps = list(self._store.sweeps(total))
-        lacking = {"positive": [i for i, sweep in enumerate(sweeps) if not sweep.positives[-1]]}
-        if self._needs_negatives:
-            lacking["negative"] = [i for i, sweep in enumerate(sweeps) if not sweep.negatives[-1]]
-        for kind, classes in lacking.items():
-            if classes:
-                which = f" for {len(classes)} of its classes, such as {classes[0]}" * (len(sweeps) > 1)
-                warn_of_result(f"{name} has no {kind} targets{which}", stacklevel=4)
-        return sweeps
+        sweeps = dict(enumerate(self._store.sweeps(total)))
+        absent, classes = [i for i, sweep in sweeps.items() if not sweep.positives[-1]], len(sweeps)
+        can_be_ignored = len(absent) < classes
+        if self._ignore_absent and can_be_ignored:
+            sweeps, absent = {i: sweep for i, sweep in sweeps.items() if sweep.positives[-1]}, []
+        without_negatives = [i for i, sweep in sweeps.items() if not sweep.negatives[-1]]
+        for kind, lacking, cure in [
+            ("positive", absent, ". ignore_absent=True leaves those out." * can_be_ignored),
+            ("negative", without_negatives if self._needs_negatives else [], ""),
+        ]:
+            if lacking:
+                which = f" for {len(lacking)} of its classes, such as {lacking[0]}" * (classes > 1)
+                warn_of_result(f"{name} has no {kind} targets{which}{cure}", stacklevel=4)
+        return list(sweeps.values())
 
 
-class ROC_AUC(_OverThresholds):
+class _MeanArea(_OverThresholds):
+    inputs = Scores(takes_columns=True)
+
+    def __init__(
+        self,
+        output_transform: Callable[..., Any] = identity,
+        check_compute_fn: bool = False,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        thresholds: int | Sequence[float] | torch.Tensor | None = None,
+        ignore_absent: bool = False,
+        group: GroupLike = None,
+    ) -> None:
+        self._ignore_absent = check_ignore_absent(ignore_absent)
+        super().__init__(
+            output_transform, check_compute_fn, device, skip_unrolling, thresholds=thresholds, group=group
+        )
+
+
+class ROC_AUC(_MeanArea):
     """P(a positive scores above a negative) + P(they tie) / 2. Without both kinds it is NaN, and warns.
 
     Takes scores and targets of shape (N,). Scores (N, C), with targets (N, C) or labels (N,), give the
@@ -84,9 +110,10 @@ class ROC_AUC(_OverThresholds):
         check_compute_fn: Has no effect.
         thresholds: Keeps counts in bins, in constant memory, and not the samples. Each score is rounded
             down to a threshold. Give a rising list, or how many to space evenly from 0 to 1.
+        ignore_absent: The mean leaves out the classes that have no positive target on any rank, unless
+            that is all of them.
     """
 
-    inputs = Scores(takes_columns=True)
     _needs_negatives = True
 
     def formula(self, total: Totals) -> Any:
@@ -95,7 +122,7 @@ class ROC_AUC(_OverThresholds):
         return Ratios(list(map(_doubled_area, sweeps, pairs)), pairs).mean() if all(pairs) else math.nan
 
 
-class AveragePrecision(_OverThresholds):
+class AveragePrecision(_MeanArea):
     """Σ (Rₙ - Rₙ₋₁) Pₙ over falling thresholds. Without positives it is 0, and warns.
 
     Takes the inputs and arguments of `ROC_AUC`.
@@ -105,8 +132,6 @@ class AveragePrecision(_OverThresholds):
     >>> metric.compute()
     0.75
     """
-
-    inputs = Scores(takes_columns=True)
 
     def formula(self, total: Totals) -> Any:
         sweeps, sums = self._sweeps(total), []
@@ -122,8 +147,8 @@ class AveragePrecision(_OverThresholds):
 class RocCurve(_OverThresholds):
     """FP / negatives and TP / positives at falling thresholds, from infinity down.
 
-    Takes scores and targets of shape (N,), and the arguments of `ROC_AUC`. As in scikit-learn, a point
-    midway between its neighbours is left out, unless ``thresholds`` is given.
+    Takes scores and targets of shape (N,), and ``thresholds`` as `ROC_AUC` does. As in scikit-learn, a
+    point midway between its neighbours is left out, unless ``thresholds`` is given.
 
     >>> metric = RocCurve()
     >>> metric.update(([3.0, 2.0, 1.0], [1, 0, 1]))
@@ -150,8 +175,8 @@ class RocCurve(_OverThresholds):
 class PrecisionRecallCurve(_OverThresholds):
     """TP / (TP + FP) and TP / positives at rising thresholds, and a last point (1, 0) that has none.
 
-    Takes scores and targets of shape (N,), and the arguments of `ROC_AUC`. Precision is 1 at a threshold
-    that no score reaches. Without positives recall is 1, and it warns.
+    Takes scores and targets of shape (N,), and ``thresholds`` as `ROC_AUC` does. Precision is 1 at a
+    threshold that no score reaches. Without positives recall is 1, and it warns.
 
     >>> metric = PrecisionRecallCurve(thresholds=3)
     >>> metric.update(([0.9, 0.6, 0.3, 0.1], [1, 0, 1, 0]))

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ...common.arguments import check_choice, check_number, identity
+from ...common.arguments import check_choice, check_int, check_number, identity
 from ...distributed.discovery import GroupLike
 from ..core.metric import Device, Totals
-from .outcomes import FromCounts, Outcomes
+from .outcomes import FromCounts, Outcomes, check_ignore_absent
 from .precision_recall import AVERAGES, Precision, Recall
 
 _MEAN = "macro avg"
@@ -28,8 +28,9 @@ class Fbeta(FromCounts):
         average: True is the mean of the scores that False gives, and for binary inputs that is the score
             of class 1 alone. None, "macro", "micro" and "weighted" are as in `Precision`.
         precision, recall: Metrics without an average, whose counts to share. One of them is enough.
-            They then decide the transform, the device, the kind of labels and the group.
-        is_multilabel, ignore_index: As in `Precision`.
+            They then decide the transform, the device, the kind of labels and the group, but not
+            ``ignore_absent``.
+        is_multilabel, ignore_index, ignore_absent, num_classes, class_dim: As in `Precision`.
     """
 
     def __init__(
@@ -43,15 +44,21 @@ class Fbeta(FromCounts):
         *,
         is_multilabel: bool = False,
         ignore_index: int | None = None,
+        ignore_absent: bool = False,
+        num_classes: int | None = None,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
         check_choice("average", average, AVERAGES)
         self._beta, self._average = _check_beta(beta), average
+        self._ignore_absent = check_ignore_absent(ignore_absent, average)
         options: dict[str, Any] = {
             "output_transform": output_transform,
             "device": device,
             "is_multilabel": is_multilabel or None,
             "ignore_index": ignore_index,
+            "num_classes": num_classes,
+            "class_dim": None if check_int("class_dim", class_dim) == 1 else class_dim,
             "group": group,
         }
         options = {name: value for name, value in options.items() if value is not None}
@@ -68,7 +75,7 @@ class Fbeta(FromCounts):
                 "The precision and the recall of Fbeta must see the same predictions and targets"
             )
         outcomes = Outcomes.of(total, both_classes=self._both_classes)
-        return outcomes.averaged(outcomes.fbeta(self._beta), self._average)
+        return outcomes.averaged(outcomes.fbeta(self._beta), self._average, self._ignore_absent)
 
 
 class ClassificationReport(FromCounts):
@@ -82,7 +89,8 @@ class ClassificationReport(FromCounts):
     Args:
         output_dict: Gives a dict, and not its JSON text.
         labels: A name for each class.
-        ignore_index: Targets with this value are left out.
+        ignore_index, ignore_absent, num_classes, class_dim: As in `Precision`. An absent class keeps its
+            own entry, and is left out of the means alone.
     """
 
     def __init__(
@@ -96,6 +104,9 @@ class ClassificationReport(FromCounts):
         metrics_result_mode: str = "both",
         *,
         ignore_index: int | None = None,
+        ignore_absent: bool = False,
+        num_classes: int | None = None,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
         self._beta, self._f_name, self._output_dict = _check_beta(beta), f"f{beta}-score", output_dict
@@ -103,9 +114,13 @@ class ClassificationReport(FromCounts):
         self._labels = [] if labels is None else list(labels)
         if len({*self._labels, _MEAN}) <= len(self._labels):
             raise ValueError(f"labels must differ from each other and from {_MEAN!r}, got {labels!r}")
-        counts = Precision(
-            output_transform, False, is_multilabel, device, ignore_index=ignore_index, group=group
-        )
+        self._ignore_absent = check_ignore_absent(ignore_absent)
+        inputs: dict[str, Any] = {
+            "ignore_index": ignore_index,
+            "num_classes": num_classes,
+            "class_dim": class_dim,
+        }
+        counts = Precision(output_transform, False, is_multilabel, device, **inputs, group=group)
         super().__init__(counts, metrics_result_mode=metrics_result_mode)
 
     def formula(self, total: Totals) -> Any:
@@ -116,7 +131,9 @@ class ClassificationReport(FromCounts):
             raise ValueError(f"ClassificationReport has {len(labels)} labels for {classes} classes")
         names = ("precision", "recall", self._f_name)
         scores = (outcomes.precision(), outcomes.recall(), outcomes.fbeta(self._beta))
-        rows = zip(*([*each.each(), each.mean()] for each in scores), strict=True)
+        rows = zip(
+            *([*each.each(), outcomes.mean(each, self._ignore_absent)] for each in scores), strict=True
+        )
         return {
             label: dict(zip(names, row, strict=True))
             for label, row in zip([*labels[:classes], _MEAN], rows, strict=True)

@@ -13,12 +13,12 @@ from ..core.errors import also_value_error
 from ..core.metric import Totals
 from ..core.partial_results import is_computing_parts
 from .confusion import ConfusionMatrix
-from .outcomes import FromCounts, Outcomes
+from .outcomes import FromCounts, Outcomes, check_ignore_absent
 from .ratios import Ratios
 
 
 class _FromConfusion(FromCounts):
-    _takes_mean = False
+    _takes_mean = _ignore_absent = False
 
     def __init__(self, cm: ConfusionMatrix, ignore_index: int | None = None) -> None:
         if not isinstance(cm, ConfusionMatrix):
@@ -35,9 +35,10 @@ class _FromConfusion(FromCounts):
         # Scores of 0 would put such a sample or slice among the worst.
         if is_computing_parts() and not total.matrix.any():
             raise NotComputableError(f"{type(self).__name__} has no target within its classes")
-        scores = self._scores(Outcomes.of_confusion(total.matrix).without(self._ignore_index))
+        outcomes = Outcomes.of_confusion(total.matrix).without(self._ignore_index)
+        scores = self._scores(outcomes)
         if self._takes_mean:
-            return torch.tensor(scores.mean(), dtype=torch.float64, device="cpu")
+            return torch.tensor(outcomes.mean(scores, self._ignore_absent), dtype=torch.float64, device="cpu")
         return scores.tensor()
 
     def _scores(self, outcomes: Outcomes) -> Ratios:
@@ -77,9 +78,20 @@ class mIoU(IoU):
     >>> metric.update(([[9, 1, 0], [0, 6, 4], [1, 8, 1]], [0, 1, 2]))
     >>> metric.compute().item()
     0.5
+
+    Args:
+        ignore_index: As in `IoU`.
+        ignore_absent: Leaves out the classes that have no count in the matrix, neither as targets nor as
+            predictions. If none is left, the mean is NaN, and warns.
     """
 
     _takes_mean = True
+
+    def __init__(
+        self, cm: ConfusionMatrix, ignore_index: int | None = None, *, ignore_absent: bool = False
+    ) -> None:
+        self._ignore_absent = check_ignore_absent(ignore_absent)
+        super().__init__(cm, ignore_index)
 
 
 class DiceCoefficient(_FromConfusion):
@@ -114,14 +126,14 @@ class cmAccuracy(_FromConfusion):
 
 
 class _MeanOrEach(_FromConfusion):
-    def __init__(self, cm: ConfusionMatrix, average: bool = True) -> None:
+    def __init__(self, cm: ConfusionMatrix, average: bool = True, *, ignore_absent: bool = False) -> None:
         check_choice("average", average, (True, False))
-        self._takes_mean = average
+        self._takes_mean, self._ignore_absent = average, check_ignore_absent(ignore_absent, average)
         super().__init__(cm)
 
 
 class cmPrecision(_MeanOrEach):
-    """TP / (TP + FP) for each class, or with ``average`` their mean.
+    """TP / (TP + FP) for each class, or with ``average`` their mean. ``ignore_absent`` is as in `mIoU`.
 
     >>> metric = cmPrecision(ConfusionMatrix(2))
     >>> metric.update(([[9, 1], [6, 4], [2, 8]], [0, 1, 1]))
@@ -134,7 +146,7 @@ class cmPrecision(_MeanOrEach):
 
 
 class cmRecall(_MeanOrEach):
-    """TP / (TP + FN) for each class, or with ``average`` their mean.
+    """TP / (TP + FN) for each class, or with ``average`` their mean. ``ignore_absent`` is as in `mIoU`.
 
     >>> metric = cmRecall(ConfusionMatrix(2), average=False)
     >>> metric.update(([[9, 1], [6, 4], [2, 8]], [0, 1, 1]))

@@ -1,16 +1,18 @@
 """The inputs of classification metrics: binary, multiclass and multilabel, and the tokens of sequences."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from ...common.arguments import check_callable, check_int, identity
-from ..core.inputs import Inputs, shapes_of
+from ..core.inputs import shapes_of
+from ..core.limits import cells_that_fit, check_size
 from ..core.tensors import unpack_pair
 from ..transfers import borrowed
-from .labels import LabelBatch
+from .class_dim import ByClass
+from .labels import IdBatch, LabelBatch
 from .scores import best_of, comparable
 from .zeros_and_ones import checked, narrowed
 
@@ -19,15 +21,24 @@ _LABELS_TO_NARROW = range(1 << 13, 1 << 16)
 
 
 @dataclass(frozen=True)
-class Labels(Inputs):
-    """Scores (N, C, ...) with labels (N, ...), or zeros and ones of the same shape on both sides."""
+class Labels(ByClass):
+    """Scores (N, C, ...) with labels (N, ...), or zeros and ones of the same shape on both sides.
+
+    With ``num_classes``, class ids take the place of the zeros and ones.
+    """
 
     is_multilabel: bool = False
     ignore_index: int | None = None
+    num_classes: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.ignore_index is not None:
             check_int("ignore_index", self.ignore_index)
+        if self.num_classes is not None:
+            check_size("num_classes", self.num_classes, 2, cells_that_fit(24), "Number the classes from 0")
+            if self.is_multilabel:
+                raise ValueError("num_classes is for class ids. Leave it out with is_multilabel=True.")
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         """Many scores would fill the feed at once, so only each row's best and its index are held.
@@ -51,31 +62,57 @@ class Labels(Inputs):
         kind = "multiclass" if best else self._kind(y_pred, y)
         if 0 in y.shape:
             raise ValueError(f"Each sample must have at least one label, got {shapes_of(y_pred, y)}")
-        return (
-            "binary labels"
-            if kind == "binary"
-            else f"{y_pred.shape[1]} {'labels' if self.is_multilabel else 'classes'}"
-        )
+        if kind == "binary":
+            return "binary labels" if self.num_classes is None else f"{self.num_classes} classes"
+        classes = y_pred.shape[1 if best else self.class_dim]
+        if self.num_classes not in (None, classes):
+            expected = f"scores of shape {self.shape_of_scores(self.num_classes)} or class ids"
+            raise ValueError(
+                f"num_classes={self.num_classes} needs {expected}, but this batch has {classes} classes"
+            )
+        return f"{classes} {'labels' if self.is_multilabel else 'classes'}"
 
     def read(self, *tensors: torch.Tensor) -> LabelBatch:
         y_pred, y, *best = tensors
-        if not best and (kind := self._kind(y_pred, y)) != "multiclass":
-            return checked(LabelBatch(y_pred, y, kind=kind, ignore_index=self.ignore_index))
-        best = best or best_of(comparable(y_pred))
-        return LabelBatch(y_pred, y, *best, kind="multiclass", ignore_index=self.ignore_index)
+        if best:
+            return LabelBatch(y_pred, y, *best, kind="multiclass", ignore_index=self.ignore_index)
+        if (kind := self._kind(y_pred, y)) == "multiclass":
+            scores = self.classes_second(y_pred)
+            return LabelBatch(
+                scores, y, *best_of(comparable(scores)), kind=kind, ignore_index=self.ignore_index
+            )
+        if self.num_classes is not None:
+            return self._as_ids(self.num_classes, y_pred, y)
+        sides = map(self.classes_second, tensors) if self.is_multilabel else tensors
+        return checked(LabelBatch(*sides, kind=kind, ignore_index=self.ignore_index))
+
+    def widened(self) -> "Labels":
+        """Scores are read alike with and without ``num_classes``."""
+        return self if self.num_classes is None else replace(self, num_classes=None)
+
+    def _from_widened(self, batch: LabelBatch) -> LabelBatch:
+        if (classes := self.num_classes) is None or batch.kind == "multiclass":
+            return batch
+        if classes not in batch.read_as_ids:
+            batch.read_as_ids[classes] = self._as_ids(classes, *batch.tensors)
+        return batch.read_as_ids[classes]
+
+    def _as_ids(self, classes: int, *sides: torch.Tensor) -> IdBatch:
+        return IdBatch(*sides, classes=classes, class_dim=self.class_dim, ignore_index=self.ignore_index)
 
     def _kind(self, y_pred: torch.Tensor, y: torch.Tensor) -> str:
+        """By the shapes alone, so class ids are "binary"."""
         if self.is_multilabel:
-            if y_pred.shape == y.shape and y.ndim > 1 and y.shape[1] > 1:
+            if y_pred.shape == y.shape and y.ndim > 1 and y.shape[self.class_dim] > 1:
                 return "multilabel"
-            expected = "both have the shape (N, labels, ...), with at least 2 labels"
-        else:
-            if y_pred.shape == y.shape:
-                return "binary"
-            if y_pred.ndim > 1 and y_pred.shape[1] > 0 and y_pred.shape[:1] + y_pred.shape[2:] == y.shape:
-                return "binary" if y_pred.shape[1] == 1 else "multiclass"
-            expected = "have the shapes (N, classes, ...) and (N, ...), or one shape if they are binary"
-        raise ValueError(f"y_pred and y must {expected}, got {shapes_of(y_pred, y)}")
+            expected = f"both have the shape {self.shape_of_scores('labels')}, with at least 2 labels"
+            raise ValueError(f"y_pred and y must {expected}, got {shapes_of(y_pred, y)}")
+        if y_pred.shape == y.shape:
+            return "binary"
+        if classes := self.classes_for(y_pred, y):
+            return "binary" if classes == 1 else "multiclass"
+        expected = f"have the shapes {self.shape_of_scores()} and (N, ...), or one shape if they are labels"
+        raise self.wrong_shapes(expected, y_pred, y)
 
 
 def are_many_plain_scores(y_pred: torch.Tensor, y: torch.Tensor) -> bool:

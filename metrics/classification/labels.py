@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..core.inputs import Batch
-from ..statistics import Count, Histogram, Invalid, NaNs, Statistic
+from ..statistics import Count, Histogram, Invalid, NaNs, Statistic, Suspect
 from ..statistics.flags import NOWHERE
 from ..statistics.masks import any_in_rows, mask_of
 from .scores import comparable
@@ -22,11 +22,13 @@ class LabelBatch(Batch):
         classes: Their number, which is 2 for binary inputs.
     """
 
-    def __init__(self, *tensors: torch.Tensor, kind: str, ignore_index: int | None) -> None:
+    def __init__(self, *tensors: torch.Tensor, kind: str, ignore_index: int | None, classes: int = 0) -> None:
         y_pred, y, *self._best_and_index = tensors
         super().__init__(y_pred, y)
-        self.kind, self.classes = kind, 2 if kind == "binary" else y_pred.shape[1]
+        self.kind, self.classes = kind, classes or (2 if kind == "binary" else y_pred.shape[1])
         self._ignore_index = ignore_index
+        self.read_as_ids: dict[int, IdBatch] = {}
+        """By the number of classes, for the members of a group that do not take it for binary."""
 
     @cached_property
     def predicted(self) -> torch.Tensor:
@@ -58,8 +60,7 @@ class LabelBatch(Batch):
 
     @cached_property
     def bad_target(self) -> torch.Tensor:
-        highest = self.classes - 1 if self.kind == "multiclass" else 1
-        outside = mask_of(lambda target: (target < 0) | (target > highest), self.target)
+        outside = _are_outside(self.classes if self.kind == "multiclass" else 2, self.target)
         return outside | self.not_whole if self.y.is_floating_point() else outside
 
     @cached_property
@@ -108,7 +109,12 @@ class LabelBatch(Batch):
         return {
             "count": Count(self.wanted_rows),
             **_flags(self.kind, self.classes, masks, self.y, self._best),
+            **self.flags_of_predictions(self._wanted),
         }
+
+    def flags_of_predictions(self, where: torch.Tensor | None) -> dict[str, Statistic]:
+        """Those that multiclass predictions can raise in these rows, apart from NaN."""
+        return {}
 
     @property
     def wanted_rows(self) -> torch.Tensor | int:
@@ -137,6 +143,57 @@ class LabelBatch(Batch):
         )
 
 
+class IdBatch(LabelBatch):
+    """Class ids on both sides. It counts as their one-hot scores would."""
+
+    def __init__(
+        self, *tensors: torch.Tensor, classes: int, class_dim: int, ignore_index: int | None
+    ) -> None:
+        super().__init__(*tensors, kind="multiclass", ignore_index=ignore_index, classes=classes)
+        self._class_dim = class_dim
+
+    @cached_property
+    def predicted(self) -> torch.Tensor:
+        return self._best.long()
+
+    @cached_property
+    def counts(self) -> torch.Tensor:
+        return self._if_wanted(~(self.bad_target | self._is_no_class))
+
+    def flags_of_predictions(self, where: torch.Tensor | None) -> dict[str, Statistic]:
+        bad = self._is_no_class & ~self.nan
+        what = f"predictions other than the class ids 0 to {self.classes - 1}"
+        return {
+            "bad_prediction": Invalid(bad if where is None else bad & where, what, self._best),
+            **flags_of_one_hot(self.tensors[1], self.classes, self._class_dim),
+        }
+
+    @cached_property
+    def _best(self) -> torch.Tensor:
+        return self._in_rows(self.tensors[0])
+
+    @cached_property
+    def _is_no_class(self) -> torch.Tensor:
+        outside = _are_outside(self.classes, self.predicted)
+        if not self._best.is_floating_point():
+            return outside
+        return outside | mask_of(lambda ids, given: ids != given, self.predicted, self._best)
+
+
+def flags_of_one_hot(y: torch.Tensor, classes: int, class_dim: int) -> dict[str, Statistic]:
+    """One-hot masks on both sides would pass for the ids 0 and 1. Ids may have their shape by chance."""
+    if y.ndim < 2 or y.shape[class_dim] != classes:
+        return {}
+    y = comparable(y)
+    is_one_hot = ((y == 1).sum(class_dim) == 1).all() & ((y == 0) | (y == 1)).all()
+    what = f"targets that look one-hot, but are read as class ids (take argmax({class_dim}) of both sides)"
+    return {"one_hot": Suspect(is_one_hot.expand(len(y)), what)}
+
+
+def _are_outside(classes: int, labels: torch.Tensor) -> torch.Tensor:
+    return mask_of(lambda labels: (labels < 0) | (labels >= classes), labels)
+
+
 @cache
 def unraised_flags(kind: str) -> dict[str, Statistic]:
     """Those of a binary or multilabel batch that holds no bad value."""
@@ -146,6 +203,7 @@ def unraised_flags(kind: str) -> dict[str, Statistic]:
 def _flags(kind: str, classes: int, masks: list[torch.Tensor], y: Any, y_pred: Any) -> dict[str, Statistic]:
     nan, bad_target, *bad_prediction = masks
     expected = f"outside 0 to {classes - 1}" if kind == "multiclass" else "other than 0 and 1"
+    expected += " (class ids need num_classes=)" * (kind == "binary")
     flags: dict[str, Statistic] = {
         "nan": NaNs(nan, "predictions of NaN"),
         "bad_target": Invalid(bad_target, f"targets {expected}", y),

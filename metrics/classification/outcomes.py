@@ -1,14 +1,17 @@
 """Hits, misses and false alarms for each class, and the scores and metrics that are made of them."""
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 import torch
 
+from ...common.arguments import check_choice
 from ..core import results
 from ..core.metric import Metric, Totals
 from ..core.metrics_lambda import MetricsLambda
+from ..core.partial_results import warn_of_result
 from ..statistics.weights import in_whole_numbers
 from .ratios import Ratios
 
@@ -59,13 +62,31 @@ class Outcomes:
             [top * a + bottom * p for p, a in zip(self.predicted, self.actual, strict=True)],
         )
 
-    def averaged(self, scores: Ratios, average: bool | str | None) -> Any:
+    def averaged(self, scores: Ratios, average: bool | str | None, ignore_absent: bool = False) -> Any:
         """A float for an average, and otherwise a tensor, which has no dimensions if it has one score."""
         if not average:
             return scores.tensor().squeeze(0)
         if average == "micro":
             return scores.pooled()
-        return scores.mean(self.actual if average == "weighted" else None)
+        return scores.mean(self.actual) if average == "weighted" else self.mean(scores, ignore_absent)
+
+    def mean(self, scores: Ratios, ignore_absent: bool) -> float:
+        """A class is absent if it was neither predicted nor the target."""
+        if not ignore_absent:
+            return scores.mean()
+        if not any(is_present := [each > 0 for each in _added(self.predicted, self.actual)]):
+            warn_of_result("Every class is absent, so their mean with ignore_absent=True is NaN")
+            return math.nan
+        return scores.mean(is_present)
+
+
+def check_ignore_absent(ignore_absent: bool, average: bool | str | None = True) -> bool:
+    check_choice("ignore_absent", ignore_absent, (True, False))
+    if ignore_absent and (not average or average == "samples"):
+        raise ValueError(
+            f"ignore_absent is for a mean over classes, which average={average!r} is not. Give average=True."
+        )
+    return ignore_absent
 
 
 def _in_any_unit(counts: list[list[Any]], is_whole: bool) -> Outcomes:

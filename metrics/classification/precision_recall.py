@@ -11,7 +11,7 @@ from ..statistics import Sum
 from .accuracy import OfLabels
 from .inputs import Labels
 from .labels import LabelBatch
-from .outcomes import Outcomes
+from .outcomes import Outcomes, check_ignore_absent
 from .ratios import Ratios
 
 AVERAGES = (False, None, True, "macro", "micro", "weighted")
@@ -32,13 +32,16 @@ class _ShareOfHits(OfLabels):
         skip_unrolling: bool = False,
         *,
         ignore_index: int | None = None,
+        ignore_absent: bool = False,
+        num_classes: int | None = None,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
         check_choice("average", average, (*AVERAGES, "samples"))
         if average == "samples" and not is_multilabel:
             raise ValueError("average='samples' needs is_multilabel=True")
-        self._average = average
-        self.inputs = Labels(is_multilabel, ignore_index)
+        self._average, self._ignore_absent = average, check_ignore_absent(ignore_absent, average)
+        self.inputs = Labels(is_multilabel, ignore_index, num_classes=num_classes, class_dim=class_dim)
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: LabelBatch) -> Terms:
@@ -51,7 +54,7 @@ class _ShareOfHits(OfLabels):
         if self._average == "samples":
             return total.shares / total.count
         outcomes = Outcomes.of(total, both_classes=self._average is not False)
-        return outcomes.averaged(self._scores(outcomes), self._average)
+        return outcomes.averaged(self._scores(outcomes), self._average, self._ignore_absent)
 
 
 class Precision(_ShareOfHits):
@@ -67,7 +70,11 @@ class Precision(_ShareOfHits):
             None is the same, but gives both binary classes. "macro" or True is the mean over all classes,
             "weighted" weights them by their targets, and "micro" pools their counts. "samples" is the mean
             of each multilabel sample's own score.
-        ignore_index: Targets with this value are left out.
+        ignore_absent: The mean leaves out the classes or labels that are in neither the targets nor the
+            predictions of any rank, where they would count as 0. What is predicted for an ignored target
+            does not make a class present. If none is left, the mean is NaN, and warns. It makes no
+            difference to "micro" and "weighted", and is refused where there is no mean over classes.
+        ignore_index, num_classes, class_dim: As in `Accuracy`.
     """
 
     _scores = staticmethod(Outcomes.precision)

@@ -17,7 +17,7 @@ from ..kernels.loading import load_if_large
 from ..statistics import Statistic
 from ..transfers import to_device
 from .holding import WITHOUT_FLOAT64, Holding, holding_for
-from .inputs import Inputs
+from .inputs import Batch, Inputs
 from .numbers import Numbers, columns_of
 from .overrides import overrides, terms_can_wait
 from .own_samples import NOTHING, own_samples
@@ -57,7 +57,7 @@ class Feed:
         self._holding = Holding()
         self._capacity = 0
         self._can_wait = True
-        self._layout = ""
+        self._layouts: list[str] = []
 
     def accept(self, output: Any) -> Unpacked:
         """Raises for a bad batch, before anything has changed."""
@@ -83,8 +83,8 @@ class Feed:
         if not self._capacity:
             return
         if not (held := self._held):
-            for reader in self._readers:
-                reader._rank_state.expect_from(self, self._layout)
+            for reader, layout in zip(self._readers, self._layouts, strict=True):
+                reader._rank_state.expect_from(self, layout)
         held.append(self._holding.keep(batch))
         if len(held) >= self._capacity:
             self.fold_held()
@@ -120,12 +120,11 @@ class Feed:
                 raise TypeError(
                     f"Expected a dense tensor of real numbers, got {tensor.dtype}, {tensor.layout}"
                 )
-        layout = self._inputs.check(*tensors)
+        shared, layouts = self._inputs.check(*tensors), []
         for reader in self._readers:
             # A member's own inputs may accept less than those it shares.
-            if reader.inputs is not self._inputs:
-                reader.inputs.check(*tensors)
-            reader._check_layout(layout)
+            layouts.append(shared if reader.inputs is self._inputs else reader.inputs.check(*tensors))
+            reader._check_layout(layouts[-1])
 
         if self._form is None:
             self._can_wait = all(map(terms_can_wait, self._readers))
@@ -137,22 +136,26 @@ class Feed:
             load_if_large(sum(tensor.numel() for tensor in tensors))
         # Batches of several sizes may be held together, so the largest of them sets the limit.
         self._capacity = min(capacity, self._capacity) if self._held else capacity
-        self._form, self._holding, self._layout = form, holding, layout
+        self._form, self._holding, self._layouts = form, holding, layouts
 
     def _fold(self, batches: list[Any]) -> None:
         # State is made and changed in inference mode alone, whatever mode the caller is in.
         with torch._C._InferenceMode(True), torch._C._DisableAutocast():
             first, *others = self._holding.columns(batches)
             device = first.device
-            batch = self._inputs.read(
-                first, *[c if c.device == device else to_device(c, device) for c in others]
-            )
-            for reader in self._readers:
-                # Ours go first, since they may find out what saves the common terms a pass over the batch.
-                terms = reader.terms(batch) if self._is_ours else None
-                common = batch.common_terms if reader._takes_common_terms else {}
-                terms = reader.terms(batch) if terms is None else terms
-                reader._rank_state.add({**common, **terms}, is_on_host=first.is_cpu)
+            tensors = [first, *[c if c.device == device else to_device(c, device) for c in others]]
+            step = self._inputs._samples_at_a_time(*tensors) if self._is_ours else None
+            for piece in zip(*(each.split(step) for each in tensors), strict=True) if step else [tensors]:
+                self._add_terms_of(self._inputs.read(*piece), first.is_cpu)
+
+    def _add_terms_of(self, shared: Batch, is_on_host: bool) -> None:
+        for reader in self._readers:
+            batch = shared if reader.inputs is self._inputs else reader.inputs._from_widened(shared)
+            # Ours go first, since they may find out what saves the common terms a pass over the batch.
+            terms = reader.terms(batch) if self._is_ours else None
+            common = batch.common_terms if reader._takes_common_terms else {}
+            terms = reader.terms(batch) if terms is None else terms
+            reader._rank_state.add({**common, **terms}, is_on_host=is_on_host)
 
 
 def fold_before_setattr(cls: Any) -> None:

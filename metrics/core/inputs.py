@@ -64,6 +64,14 @@ class Inputs:
         """Inputs that differ from these at most by a looser `check`, and so can share their batches."""
         return self
 
+    def _from_widened(self, batch: Any) -> Batch:
+        """What `read` would have given, from the batch that `widened` has read."""
+        return batch
+
+    def _samples_at_a_time(self, *tensors: torch.Tensor) -> int | None:
+        """How many samples of a batch to read at once, if the temporaries of all could be too large."""
+        return None
+
     def _unpack_lightly(self, output: Any) -> Any:
         """For instep's own terms alone. It may give narrower or reduced tensors, or `Numbers`."""
         return self.unpack(output)

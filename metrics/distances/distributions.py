@@ -1,11 +1,15 @@
 """Entropies and divergences, in nats, of logits of shape (N, classes, ...)."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..core.metric import Metric, Terms, Totals
+from ...common.arguments import identity
+from ...distributed.discovery import GroupLike
+from ..classification.class_dim import read_classes_from
+from ..core.metric import Device, Metric, Terms, Totals
 from ..general.means import quotients
 from ..kernels.terms import expected, expected_log, expected_log_ratio
 from ..row_sums import sum_terms
@@ -13,7 +17,24 @@ from ..statistics import Sum
 from .logits import LogitBatch, LogitPairs, Logits
 
 
-class Entropy(Metric):
+class _OfLogits(Metric):
+    terms_are_per_sample = True
+
+    def __init__(
+        self,
+        output_transform: Callable[..., Any] = identity,
+        device: Device = "cpu",
+        skip_unrolling: bool = False,
+        metrics_result_mode: str = "both",
+        *,
+        class_dim: int = 1,
+        group: GroupLike = None,
+    ) -> None:
+        read_classes_from(class_dim, self)
+        super().__init__(output_transform, device, skip_unrolling, metrics_result_mode, group=group)
+
+
+class Entropy(_OfLogits):
     """mean(-sum(p log p)), where p = softmax(y_pred). The targets are not used.
 
     >>> import torch
@@ -21,10 +42,12 @@ class Entropy(Metric):
     >>> metric.update(torch.tensor([[0.0, 0.0, -math.inf]]))
     >>> metric.compute() == math.log(2)
     True
+
+    Args:
+        class_dim: The logits are (N, classes, ...), or with -1 (N, ..., classes). No shape can tell which.
     """
 
     inputs = Logits()
-    terms_are_per_sample = True
     required_output_keys = ("y_pred",)
 
     def terms(self, batch: LogitBatch) -> Terms:
@@ -42,6 +65,9 @@ class MutualInformation(Entropy):
     >>> metric.update(torch.tensor([[0.0, -math.inf], [-math.inf, 0.0]]))
     >>> metric.compute() == math.log(2)
     True
+
+    Args:
+        class_dim: The logits are (N, classes, ...), or with -1 (N, ..., classes). No shape can tell which.
     """
 
     inputs = Logits(fixed_classes=True)
@@ -58,17 +84,19 @@ class MutualInformation(Entropy):
         return max(entropy_of_mean - super().formula(total), 0.0) + 0.0
 
 
-class KLDivergence(Metric):
+class KLDivergence(_OfLogits):
     """mean(sum(p log(p / q))), where p = softmax(y) and q = softmax(y_pred).
 
     >>> metric = KLDivergence()
     >>> metric.update(([[0.0, 0.0]], [[0.0, -math.inf]]))
     >>> metric.compute() == math.log(2)
     True
+
+    Args:
+        class_dim: The logits are (N, classes, ...), or with -1 (N, ..., classes). No shape can tell which.
     """
 
     inputs = LogitPairs(takes_extras=True)
-    terms_are_per_sample = True
 
     def terms(self, batch: LogitBatch) -> Terms:
         return {"divergences": Sum(batch.softmax.sum_of(expected_log_ratio))}
@@ -84,6 +112,9 @@ class JSDivergence(KLDivergence):
     >>> metric.update(([[-math.inf, 0.0]], [[0.0, -math.inf]]))
     >>> metric.compute() == math.log(2)
     True
+
+    Args:
+        class_dim: The logits are (N, classes, ...), or with -1 (N, ..., classes). No shape can tell which.
     """
 
     def terms(self, batch: LogitBatch) -> Terms:

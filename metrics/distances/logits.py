@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from ..core.inputs import Batch, Inputs, shapes_of
+from ..classification.class_dim import ByClass
+from ..classification.softmax import Softmax
+from ..core.inputs import Batch, shapes_of
 from ..core.tensors import as_batch, split_pair
 from ..statistics import Count, NaNs, Statistic
 from ..statistics.masks import mask_of
-from .softmax import Softmax
 
 
 class LogitBatch(Batch):
@@ -33,7 +34,7 @@ class LogitBatch(Batch):
 
 
 @dataclass(frozen=True)
-class LogitPairs(Inputs):
+class LogitPairs(ByClass):
     """``(y_pred, y)``, both logits of shape (N, classes, ...)."""
 
     def check(self, *tensors: torch.Tensor) -> str:
@@ -41,11 +42,13 @@ class LogitPairs(Inputs):
         if tensors[-1].shape != shape:
             raise ValueError(f"y_pred and y must have the same shape, got {shapes_of(*tensors)}")
         if len(shape) < 2 or 0 in shape:
-            raise ValueError(f"Logits must have the shape (N, classes, ...), got {shapes_of(*tensors)}")
+            raise ValueError(
+                f"Logits must have the shape {self.shape_of_scores()}, got {shapes_of(*tensors)}"
+            )
         return ""
 
     def read(self, *tensors: torch.Tensor) -> LogitBatch:
-        return LogitBatch(*tensors)
+        return LogitBatch(*map(self.classes_second, tensors))
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Logits(LogitPairs):
 
     def check(self, *tensors: torch.Tensor) -> str:
         super().check(*tensors)
-        return f"{tensors[0].shape[1]} classes" if self.fixed_classes else ""
+        return f"{tensors[0].shape[self.class_dim]} classes" if self.fixed_classes else ""
 
 
 def _starts_with_batch(output: Sequence[Any]) -> bool:

@@ -8,30 +8,29 @@ import torch
 
 from ...common.arguments import check_int, identity
 from ...distributed.discovery import GroupLike
-from ..core.inputs import Batch, Inputs, shapes_of
+from ..classification.class_dim import ByClass, read_classes_from
+from ..classification.softmax import Softmax
+from ..core.inputs import Batch
 from ..core.metric import Device, Metric, Terms, Totals
-from ..distances.softmax import Softmax
 from ..exact import exponential
 from ..statistics import Count, Invalid, NaNs, Sum
 
 
 @dataclass(frozen=True)
-class _Logits(Inputs):
+class _Logits(ByClass):
     """``(N, V, ...)`` and ``(N, ...)``, read as one row for each token."""
 
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y = tensors
-        if y_pred.ndim < 2 or y_pred.shape[1] == 0 or (len(y_pred), *y_pred.shape[2:]) != y.shape:
-            raise ValueError(
-                f"y_pred and y must have the shapes (N, V, ...) and (N, ...), got {shapes_of(*tensors)}"
-            )
+        if not (vocabulary := self.classes_for(y_pred, y)):
+            raise self.wrong_shapes(f"have the shapes {self.shape_of_scores('V')} and (N, ...)", y_pred, y)
         if y.is_floating_point():
             raise TypeError(f"y must hold the integer ids of tokens, got {y.dtype}")
-        return f"a vocabulary of {y_pred.shape[1]}"
+        return f"a vocabulary of {vocabulary}"
 
     def read(self, *tensors: torch.Tensor) -> Batch:
         y_pred, y = tensors
-        return Batch(y_pred.movedim(1, -1).reshape(-1, y_pred.shape[1]), y.reshape(-1).long())
+        return Batch(y_pred.movedim(self.class_dim, -1).flatten(0, -2), y.reshape(-1).long())
 
 
 class Perplexity(Metric):
@@ -44,6 +43,10 @@ class Perplexity(Metric):
     >>> metric.update((torch.zeros(1, 8, 3), torch.tensor([[2, 5, -100]])))
     >>> round(metric.compute(), 12), metric.num_samples
     (8.0, 2)
+
+    Args:
+        class_dim: -1 takes logits of shape (N, ..., V), such as (batch, tokens, V). That is the quicker
+            layout, since it needs no copy.
     """
 
     inputs = _Logits()
@@ -55,8 +58,10 @@ class Perplexity(Metric):
         device: Device = "cpu",
         ignore_index: int = -100,
         *,
+        class_dim: int = 1,
         group: GroupLike = None,
     ) -> None:
+        read_classes_from(class_dim, self)
         self._ignore_index = check_int("ignore_index", ignore_index)
         super().__init__(output_transform, device, group=group)
 

@@ -28,11 +28,11 @@ _LOW_BITS = 2**32 - 1
 _LIMBS = 68
 LENGTH_OF_TABLE = _LIMBS + 3
 _NAN, _PLUS_INF, _MINUS_INF = range(_LIMBS, LENGTH_OF_TABLE)
-_UNIT_EXPONENT = 1075
+UNIT_EXPONENT = 1075
 TERMS_IN_CACHE = 1 << 15
 _TERMS_IN_KERNEL = 1 << 20
 # In one pass, whose temporaries take about 40 bytes for each.
-_TERMS_ON_ACCELERATOR = 1 << 24
+TERMS_ON_ACCELERATOR = 1 << 24
 # Each pass goes over some limbs of every column.
 _FEWEST_ROWS_IN_A_PASS = 8
 # A term adds less than 2**33 to a limb.
@@ -90,7 +90,7 @@ class Sum(Additive):
             if len(columns := [terms.double() for each in sums for terms in each._terms]) > 1:
                 stacked = torch.stack(columns, 1)
                 together = _zero_for(stacked)
-                _add_in_passes(together, stacked, _TERMS_ON_ACCELERATOR * min(len(columns), 4))
+                _add_in_passes(together, stacked, TERMS_ON_ACCELERATOR * min(len(columns), 4))
                 tables = together.table.split([len(each._terms) for each in sums], 1)
                 for each, table in zip(sums, tables, strict=True):
                     own = table.sum(1) if (parts := table.shape[1]) > 1 else table[:, 0]
@@ -139,7 +139,7 @@ class Sum(Additive):
         if limbs[_PLUS_INF] or limbs[_MINUS_INF]:
             return math.inf if limbs[_PLUS_INF] else -math.inf
         return Fraction(
-            sum(limb << 32 * place for place, limb in enumerate(limbs) if limb), 1 << _UNIT_EXPONENT
+            sum(limb << 32 * place for place, limb in enumerate(limbs) if limb), 1 << UNIT_EXPONENT
         )
 
 
@@ -157,7 +157,7 @@ def _quotient(numerator: int, denominator: int) -> float:
 
 def _for_each_sum(table: np.ndarray, of_ratio: Callable[[int, int], Any]) -> np.ndarray:
     """An array of objects. A sum that met NaN or an infinity is that float."""
-    flat, (rows_after_point, bits_left) = table.reshape(len(table), -1), divmod(_UNIT_EXPONENT, 32)
+    flat, (rows_after_point, bits_left) = table.reshape(len(table), -1), divmod(UNIT_EXPONENT, 32)
     limbs = {row - rows_after_point: flat[row] for row in _rows_in_use(table) if row < _LIMBS}
     totals, scale = as_integers(limbs, flat.shape[1])
     sums = np.fromiter(map(of_ratio, totals, repeat(scale << bits_left)), object, len(totals))
@@ -175,7 +175,7 @@ def _zero_for(terms: torch.Tensor) -> Accumulator:
 
 
 def _add_in_passes(
-    state: Accumulator, terms: torch.Tensor, room_on_accelerator: int = _TERMS_ON_ACCELERATOR
+    state: Accumulator, terms: torch.Tensor, room_on_accelerator: int = TERMS_ON_ACCELERATOR
 ) -> None:
     for rows in _in_passes(terms, room_on_accelerator):
         table = state.make_room(rows.shape[0])
@@ -188,6 +188,13 @@ def _accumulate(table: torch.Tensor, terms: torch.Tensor) -> None:
     # This adds only zeros, infinities and NaN, so its order does not matter. A finite sum adds 0 to a limb.
     rest = (terms - finite).sum(0, keepdim=True).nan_to_num_(1.0, 2.0, 3.0).long()
     table[_NAN - 1 :].scatter_add_(0, rest, rest)
+    limb, parts = in_limbs(finite)
+    for place, part in enumerate(parts):
+        table[place:].scatter_add_(0, limb, part)
+
+
+def in_limbs(finite: torch.Tensor) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    """The lowest limb of each float64, and what it adds to that and the next two. It overwrites them."""
     # Subnormals have the exponent field 0, but the scale of exponent 1.
     power_of_two = (finite.view(torch.int64) & 0x7FF << 52).clamp_(min=1 << 52)
     integer = finite.div_(power_of_two.view(torch.float64)).mul_(2.0**52).long()
@@ -195,9 +202,7 @@ def _accumulate(table: torch.Tensor, terms: torch.Tensor) -> None:
     limb, shift = power_of_two >> 57, (power_of_two >> 52).bitwise_and_(31)
     # The shifted integer has up to 85 bits: its lowest 32, and all above them.
     low, high = (integer << shift).bitwise_and_(_LOW_BITS), integer >> (32 - shift)
-    table.scatter_add_(0, limb, low)
-    table[1:].scatter_add_(0, limb, high & _LOW_BITS)
-    table[2:].scatter_add_(0, limb, high >> 32)
+    return limb, (low, high & _LOW_BITS, high >> 32)
 
 
 def _carry(table: Any, start: int = 0, stop: int = _LIMBS - 1) -> None:

@@ -8,7 +8,16 @@ import torch
 from ignite.engine import Engine
 
 import instep.metrics
-from instep.metrics import Bleu, CharacterErrorRate, MetricGroup, Perplexity, Rouge, RougeL, RougeN
+from instep.metrics import (
+    Bleu,
+    CharacterErrorRate,
+    MetricGroup,
+    Perplexity,
+    Rouge,
+    RougeL,
+    RougeN,
+    WordErrorRate,
+)
 from instep.metrics.nlp.sequences import (
     count_ngrams,
     edit_distance,
@@ -186,3 +195,35 @@ def test_a_bad_batch_raises_and_adds_nothing(metric, output, message):
 def test_bad_arguments(build, message):
     assert error_of(build).startswith("ValueError")
     assert message in error_of(build)
+
+
+@pytest.mark.parametrize(
+    ("y_pred", "y", "expected"),
+    [
+        ("a b c", "a x c d", 1 / 2),
+        (" a\tb\n", "a  b", 0),
+        ("Cat sat.", "cat sat", 1),
+        ("a b c d", "a", 3),
+        (["", "a b"], ["a b", "a b"], 1 / 2),
+        ("a", " ", 1),
+        ("", " ", 0),
+    ],
+)
+def test_word_error_rate_counts_edits_of_words(y_pred, y, expected):
+    metric = WordErrorRate()
+    metric.update((y_pred, y))
+    assert metric.compute() == expected
+
+
+def test_word_error_rate_refuses_lists_of_words_and_changes_nothing():
+    metric = WordErrorRate()
+    metric.update(("a b", "a c"))
+    with pytest.raises(TypeError, match="must be a string"):
+        metric.update(([["a", "b"]], [["a", "b"]]))
+    assert metric.compute() == 1 / 2
+
+
+def test_the_two_error_rates_share_no_counts_in_a_group():
+    group = MetricGroup({"characters": CharacterErrorRate(), "words": WordErrorRate()})
+    group.update(("the cat", "the car"))
+    assert group.compute() == {"characters": 1 / 7, "words": 1 / 2}

@@ -6,8 +6,10 @@ import data
 import ignite.metrics.confusion_matrix
 import torcheval.metrics as te
 import torchmetrics.classification as tm
-from libraries import NO_CHECKS, both, namesakes, peer
+from libraries import NO_CHECKS, both, like_ignite, namesakes, peer
 from row import LARGE, SMALL, Row, by
+
+import instep.metrics
 
 
 def rows(device):
@@ -22,6 +24,10 @@ def rows(device):
     yield _multilabel_precision(device, 256, 80)
     yield _binary_recall(device, 8, 512, 512)
     yield _matrix_of_masks(device, 8, 21, 512, 512)
+    yield from _calibration(device, SMALL, 64, 10, binary=64, updates=500)
+    yield from _calibration(device, LARGE, 256, 1000, binary=65536, updates=20)
+    yield _f1_of_ids(device, SMALL, 64, updates=500)
+    yield _f1_of_ids(device, LARGE, 65536, updates=10)
 
 
 def peers_of_scores(classes):
@@ -128,3 +134,25 @@ def _binary_recall(device, *shape):
     ]
     draw = partial(data.labels, 2, *shape)
     return Row("Recall", f"binary masks, {by(*shape)}", LARGE, draw, uses, updates=8, floor=5)
+
+
+def _calibration(device, size, batch, classes, binary, updates):
+    def row(work, draw, theirs, **arguments):
+        uses = [
+            like_ignite(instep.metrics.CalibrationError(device=device, **arguments)),
+            peer(theirs, device),
+        ]
+        return Row("CalibrationError", work, size, draw, uses, updates)
+
+    theirs = tm.MulticlassCalibrationError(classes, **NO_CHECKS)
+    yield row(f"logits, {by(batch, classes)}", partial(data.scores, batch, classes), theirs, from_logits=True)
+    theirs = tm.BinaryCalibrationError(**NO_CHECKS)
+    yield row(f"{binary:,} probabilities", partial(data.probabilities, binary), theirs)
+
+
+def _f1_of_ids(device, size, batch, updates):
+    ours = instep.metrics.Fbeta(1, device=device, num_classes=10, ignore_absent=True)
+    uses = [like_ignite(ours), *(peer(metric, device) for metric in peers_of_scores(10)["f1"])]
+    return Row(
+        "Fbeta", f"macro F1, {batch:,} class ids", size, partial(data.labels, 10, batch), uses, updates
+    )

@@ -5,9 +5,11 @@ from functools import partial
 import data
 import torcheval.metrics as te
 import torchmetrics.text as tm
-from libraries import namesakes, peer
+from libraries import like_ignite, namesakes, peer
 from row import LARGE, SMALL, Row, by
 from torchmetrics.text.rouge import ROUGEScore
+
+import instep.metrics
 
 
 def rows(device):
@@ -15,6 +17,8 @@ def rows(device):
     yield from _of_texts(device, LARGE, 32, 200, updates=2)
     yield _error_rate(device, SMALL, 8, 8, updates=30)
     yield _error_rate(device, LARGE, 16, 60, updates=2)
+    yield _word_error_rate(device, SMALL, 8, 12, updates=50)
+    yield _word_error_rate(device, LARGE, 32, 200, updates=1)
     yield _perplexity(device, SMALL, 64, 100, updates=500)
     yield _perplexity(device, LARGE, 512, 50257, updates=2, floor=0.3)
 
@@ -56,6 +60,13 @@ def _error_rate(device, size, batch, words, updates):
     uses = [*namesakes("CharacterErrorRate", device), peer(tm.CharErrorRate(), device)]
     draw = partial(data.transcripts, batch, words)
     return Row("CharacterErrorRate", f"{batch} texts of {words} words", size, draw, uses, updates)
+
+
+def _word_error_rate(device, size, batch, words, updates):
+    peers = [peer(metric, device) for metric in (tm.WordErrorRate(), te.WordErrorRate())]
+    uses = [like_ignite(instep.metrics.WordErrorRate(device=device)), *peers]
+    draw = partial(data.transcripts, batch, words)
+    return Row("WordErrorRate", f"{batch} texts of {words} words", size, draw, uses, updates)
 
 
 def _perplexity(device, size, *shape, **options):

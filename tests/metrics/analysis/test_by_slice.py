@@ -171,7 +171,7 @@ def test_a_nan_spoils_only_its_slice(make):
 
 
 def test_bad_values_raise_as_they_do_without_slices():
-    with pytest.raises(ValueError, match="Accuracy was given targets other than 0 and 1, such as 7"):
+    with pytest.raises(ValueError, match=r"Accuracy was given targets other than 0 and 1 .*, such as 7"):
         computed(BySlice(m.Accuracy(), 2), ([1, 1], [1, 7], [1, 2]))
 
 

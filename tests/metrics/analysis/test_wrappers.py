@@ -342,7 +342,7 @@ def test_per_sample_of_other_metrics():
     assert m.Accuracy().per_sample(([], [])).shape == (0,)
     with pytest.raises(TypeError, match="One sample has no result in this BySlice"):
         BySlice(m.Accuracy(), 2).per_sample(output)
-    with pytest.raises(ValueError, match=r"targets other than 0 and 1, such as 7: 1 on rank 0\.$"):
+    with pytest.raises(ValueError, match=r"targets other than 0 and 1 .*, such as 7: 1 on rank 0\.$"):
         m.Accuracy().per_sample(([1], [7]))
 
 

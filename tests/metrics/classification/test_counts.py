@@ -152,17 +152,17 @@ def test_a_result_is_not_the_state():
     ("make", "y_pred", "y", "message"),
     [
         (lambda: m.ConfusionMatrix(3), (4, 2), (4,), r"\(N, 3, ...\).* has 2 classes"),
-        (lambda: m.ConfusionMatrix(2), (4,), (4,), "has binary labels"),
+        (lambda: m.ConfusionMatrix(2), (4,), (5,), r"got \(4,\) and \(5,\)"),
         (
             lambda: m.MultiLabelConfusionMatrix(3),
             (4, 2),
             (4, 2),
             "num_classes=3, but this batch has 2 labels",
         ),
-        (m.CohenKappa, (4, 3), (4,), r"labels of shape \(N,\), got \(4, 3\)"),
+        (m.CohenKappa, (4, 3), (4, 3), r"with num_classes= labels of any one shape, got \(4, 3\)"),
         (m.CohenKappa, (4,), (5,), r"got \(4,\) and \(5,\)"),
-        (m.MatthewsCorrCoef, (4,), (4, 3), "or y_pred must be scores"),
-        (m.MatthewsCorrCoef, (4, 3, 1), (4,), "or y_pred must be scores"),
+        (m.MatthewsCorrCoef, (4,), (4, 3), r"scores \(N, classes, ...\) and labels"),
+        (m.MatthewsCorrCoef, (4, 3, 1), (4,), r"scores \(N, classes, ...\) and labels"),
     ],
 )
 def test_a_wrong_shape_raises_at_update_and_changes_nothing(make, y_pred, y, message):

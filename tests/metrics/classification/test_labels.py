@@ -114,9 +114,9 @@ def test_multilabel_needs_several_labels_on_both_sides(y_pred, y):
         ([[1, 0]], [0.5], "targets outside 0 to 1, such as 0.5"),
         ([[1, 0]], [math.nan], "targets outside 0 to 1, such as nan"),
         (torch.zeros(1, 260), torch.tensor([260.0]).bfloat16(), "targets outside 0 to 259, such as 260"),
-        ([1], [2], "targets other than 0 and 1, such as 2"),
-        ([0.75], [1], "binary predictions other than 0 and 1, such as 0.75"),
-        ([9], [1], "binary predictions other than 0 and 1, such as 9"),
+        ([1], [2], "targets other than 0 and 1 .*, such as 2"),
+        ([0.75], [1], "binary predictions other than 0 and 1 .*, such as 0.75"),
+        ([9], [1], "binary predictions other than 0 and 1 .*, such as 9"),
     ],
 )
 def test_a_bad_value_raises_at_compute(make, y_pred, y, message):

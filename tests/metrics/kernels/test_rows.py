@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from instep import metrics
 from instep.metrics import regression, row_sums
-from instep.metrics.distances.softmax import Softmax
+from instep.metrics.classification.softmax import Softmax
 from instep.metrics.kernels import rows, terms
 from instep.metrics.statistics import Sum, sums
 

@@ -1,11 +1,13 @@
 import json
+import math
 from functools import partial
 
 import numpy as np
 import torch
+from scipy import special
 from sklearn import metrics as sk
 
-from catalogue import Row, seeded
+from catalogue import Row, exact_mean, seeded
 from catalogue.core import multiclass
 
 AVERAGES = {
@@ -46,6 +48,31 @@ def masks():
     return scores, y.masked_fill(y == 3, 255)
 
 
+def tokens():
+    """Scores (N, tokens, classes). Of five classes, the last never occurs."""
+    scores = torch.randn(13, 3, 5, generator=seeded(15)) - torch.tensor([0, 0, 0, 0, 99])
+    return scores, torch.randint(4, (13, 3), generator=seeded(16))
+
+
+def token_ids():
+    scores, y = tokens()
+    return scores.argmax(2), y
+
+
+def probabilities():
+    scores, y = multiclass()
+    return scores.softmax(1), y
+
+
+def binary_probabilities():
+    return torch.rand(41, generator=seeded(17)), binary()[1]
+
+
+def by_token(reference):
+    """Makes each token a sample."""
+    return lambda y_pred, y: reference(y_pred.reshape(y.size, *y_pred.shape[2:]), y.ravel())
+
+
 def on_labels(score, dropping=255, **options):
     """Calls one of scikit-learn's scores with the predicted labels."""
 
@@ -78,7 +105,7 @@ def on_matrix(name, reference, splits=False, matrix_average=None, **options):
         return metric(package.ConfusionMatrix(4, matrix_average), **options)
 
     words = [f"{option}={value}" for option, value in options.items()] + [matrix_average or "counts"]
-    return Row(name, "-".join(words), make, masks, reference, splits=splits)
+    return Row(name, "-".join(words), make, masks, reference, "ignore_absent" not in options, splits)
 
 
 def precision_rows(name, score):
@@ -116,6 +143,37 @@ def top_2_without_class_0(scores, y):
 
 def label_matrices(y_pred, y):
     return sk.multilabel_confusion_matrix(y, y_pred)
+
+
+def calibration(n_bins=15, norm="l1", link=lambda scores: scores):
+    def reference(scores, y):
+        p = link(scores)
+        confidence, came_true = (p, y) if p.ndim == 1 else (p.max(1), p.argmax(1) == y)
+        bins = np.floor(confidence * n_bins)
+        # Each sample has the gap of its bin.
+        gaps = [abs(exact_mean((confidence - came_true)[bins == each])) for each in bins]
+        return {"l1": exact_mean(gaps), "l2": math.sqrt(exact_mean(np.square(gaps))), "max": max(gaps)}[norm]
+
+    return reference
+
+
+def own_row(name, data, reference, **options):
+    """With an argument that ignite lacks."""
+    return row(name, data, reference, like_ignite=False, **options)
+
+
+def token_rows():
+    for name, reference, options in [
+        ("Accuracy", on_labels(sk.accuracy_score), {}),
+        ("Precision", on_masks(sk.precision_score, range(5), average=None), {}),
+        ("Fbeta", f2(average="macro"), {"beta": 2, "ignore_absent": True}),
+        ("CohenKappa", on_labels(sk.cohen_kappa_score), {}),
+        ("MatthewsCorrCoef", on_labels(sk.matthews_corrcoef), {}),
+        ("ConfusionMatrix", on_labels(sk.confusion_matrix, labels=range(5)), {"num_classes": 5}),
+    ]:
+        yield own_row(name, tokens, by_token(reference), **options, class_dim=-1)
+        with_classes = options | {"num_classes": 5}
+        yield own_row(name, token_ids, by_token(reference), splits=name == "Fbeta", **with_classes)
 
 
 def matrix(**options):
@@ -233,4 +291,23 @@ ROWS = [
     on_matrix("cmPrecision", on_masks(sk.precision_score, average=None), average=False),
     on_matrix("cmRecall", on_masks(sk.recall_score, average="macro"), splits=True),
     on_matrix("cmRecall", on_masks(sk.recall_score, average=None), average=False),
+    on_matrix("mIoU", on_labels(sk.jaccard_score, average="macro"), ignore_absent=True),
+    *token_rows(),
+    own_row("CalibrationError", binary_probabilities, calibration(), splits=True),
+    own_row("CalibrationError", probabilities, calibration(4, "max"), n_bins=4, norm="max"),
+    own_row(
+        "CalibrationError",
+        binary_probabilities,
+        calibration(norm="l2", link=special.expit),
+        norm="l2",
+        from_logits=True,
+    ),
+    own_row(
+        "CalibrationError",
+        tokens,
+        by_token(calibration(link=partial(special.softmax, axis=1))),
+        from_logits=True,
+        class_dim=-1,
+        splits=True,
+    ),
 ]

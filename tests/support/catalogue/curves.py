@@ -23,6 +23,15 @@ def signed_column():
     return 8 * scores - 4, 2 * y - 1
 
 
+def with_an_absent_class():
+    scores, y = multiclass()
+    return scores, y % 3
+
+
+def of_present_classes(score):
+    return lambda scores, y: np.mean([score(y == each, scores[:, each]) for each in np.unique(y)])
+
+
 def scored(score):
     return lambda scores, y: score(y.squeeze(), scores.squeeze())
 
@@ -56,6 +65,7 @@ def area_rows(name, score):
         row(name, signed_column, scored(score)),
         row(name, multilabel, scored(score)),
         row(name, multiclass, one_against_the_rest(score), like_ignite=name == "AveragePrecision"),
+        row(name, with_an_absent_class, of_present_classes(score), ignore_absent=True, like_ignite=False),
         row(name, tied_scores, rounded_down(score, quarters), **binned),
         row(name, multilabel, rounded_down(score, quarters), splits=name == "ROC_AUC", **binned),
         row(name, tied_scores, rounded_down(score, EDGES), thresholds=EDGES, like_ignite=False),

@@ -50,6 +50,18 @@ def jensen_shannon(y_pred, y):
     return exact_mean(distance.jensenshannon(probabilities(y), probabilities(y_pred), axis=1) ** 2)
 
 
+def with_classes_last(name, reference):
+    return Row(
+        name,
+        "class_dim",
+        lambda m: getattr(m, name)(class_dim=-1),
+        normal(3, 5),
+        lambda *sides: reference(*(side.swapaxes(1, 2) for side in sides)),
+        like_ignite=False,
+        splits=False,
+    )
+
+
 OF_LOGITS = {
     "Entropy": entropy,
     "JSDivergence": jensen_shannon,
@@ -70,4 +82,6 @@ ROWS = [
     variation("CosineSimilarity", "eps", lambda p, y: exact_mean((p * y).sum(1)) / 400, normal(7), eps=20.0),
     *(row(name, reference, normal(7)) for name, reference in OF_LOGITS.items()),
     *(variation(name, "positions", reference, normal(5, 3, 3)) for name, reference in OF_LOGITS.items()),
+    with_classes_last("MutualInformation", mutual_information),
+    with_classes_last("KLDivergence", kullback_leibler),
 ]

@@ -71,6 +71,10 @@ def nltk_error_rate(y_pred, y):
     return sum(map(edit_distance, y_pred, y)) / sum(map(len, y))
 
 
+def nltk_word_error_rate(y_pred, y):
+    return nltk_error_rate(*([text.split() for text in side] for side in (y_pred, y)))
+
+
 def perplexity(scores, y, ignore_index=-100):
     picked = np.take_along_axis(special.log_softmax(scores, axis=1), y.clip(0)[:, None], 1)[:, 0]
     return np.exp(-exact_mean(picked[y != ignore_index]))
@@ -147,6 +151,9 @@ ROWS = [
     rouge_row("RougeL", ["L"], splits=True, alpha=0.7),
     rouge_row("RougeL", ["L"], splits=False, multiref="best", alpha=1),
     Row("CharacterErrorRate", "", lambda m: m.CharacterErrorRate(), transcripts, nltk_error_rate),
+    Row(
+        "WordErrorRate", "", lambda m: m.WordErrorRate(), transcripts, nltk_word_error_rate, like_ignite=False
+    ),
     Row("Perplexity", "sequences", lambda m: m.Perplexity(), partial(logits, 5), perplexity),
     Row("Perplexity", "tokens", lambda m: m.Perplexity(), logits, perplexity, splits=False),
     Row(

@@ -1,4 +1,4 @@
-"""The character error rate."""
+"""The error rates of characters and of words."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,17 +18,35 @@ from .sequences import edit_distance
 class _Strings(Inputs):
     """Two strings, or two lists of them. Gives each sample's edits and the length of its reference."""
 
+    in_words: bool = False
+
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         sides = split_pair(output, self.takes_extras)
         pairs = paired(*([side] if isinstance(side, str) else side for side in sides))
         for text in (text for pair in pairs for text in pair):
             if not isinstance(text, str):
                 raise TypeError(f"Each sample must be a string, got {describe(text)}")
+        if self.in_words:
+            pairs = [(predicted.split(), reference.split()) for predicted, reference in pairs]
         rows = [(edit_distance(reference, predicted), len(reference)) for predicted, reference in pairs]
         return (table_of(rows),)
 
 
-class CharacterErrorRate(Metric):
+class _ErrorRate(Metric):
+    terms_are_per_sample = True
+    _length_name: str
+    """The name under which the references' length is stored."""
+
+    def terms(self, batch: Batch) -> Terms:
+        edits, lengths = batch.tensors[0].unbind(1)
+        return {"edits": Count(edits), self._length_name: Count(lengths)}
+
+    def formula(self, total: Totals) -> Any:
+        length = getattr(total, self._length_name)
+        return divide(total.edits, length) if length else float(total.edits > 0)
+
+
+class CharacterErrorRate(_ErrorRate):
     """sum(edits) / sum(len(y)), where an edit inserts, deletes or replaces one character of y_pred.
 
     It takes two strings, or two lists of them. If all references are empty, it is 1 with any edit.
@@ -40,11 +58,20 @@ class CharacterErrorRate(Metric):
     """
 
     inputs = _Strings(takes_extras=True)
-    terms_are_per_sample = True
+    _length_name = "characters"
 
-    def terms(self, batch: Batch) -> Terms:
-        edits, lengths = batch.tensors[0].unbind(1)
-        return {"edits": Count(edits), "characters": Count(lengths)}
 
-    def formula(self, total: Totals) -> Any:
-        return divide(total.edits, total.characters) if total.characters else float(total.edits > 0)
+class WordErrorRate(_ErrorRate):
+    """sum(edits) / sum(words of y), where an edit inserts, deletes or replaces one word of y_pred.
+
+    It takes two strings, or two lists of them, and splits them at whitespace. Case and punctuation count.
+    If no reference has a word, it is 1 with any edit.
+
+    >>> metric = WordErrorRate()
+    >>> metric.update((["the cat sat", "on a mat"], ["the cat sat down", "on the red mat"]))
+    >>> metric.compute()
+    0.375
+    """
+
+    inputs = _Strings(in_words=True, takes_extras=True)
+    _length_name = "words"

@@ -8,11 +8,11 @@ from functools import cached_property, partial
 
 import torch
 
-from ..classification.scores import comparable
 from ..kernels.loading import kernels_serve
 from ..kernels.rows import Term
 from ..kernels.softmax import sum_over_softmax
 from ..row_sums import in_pieces, sum_each_sample, sum_terms
+from .scores import comparable
 
 
 class Softmax:

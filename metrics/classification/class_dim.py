@@ -1,0 +1,57 @@
+"""Where scores have their classes: in dimension 1, or last, as a language model's have."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ...common.arguments import check_choice, check_int
+from ..core.inputs import Inputs, shapes_of
+
+_SCORES_AT_A_TIME = 1 << 24
+
+
+@dataclass(frozen=True)
+class ByClass(Inputs):
+    """Inputs whose first tensor may be scores (N, classes, ...), or with ``class_dim=-1`` (N, ..., classes).
+
+    They are checked and held as they came, and `read` works on a view.
+    """
+
+    class_dim: int = field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_choice("class_dim", check_int("class_dim", self.class_dim), (1, -1))
+
+    def classes_second(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores if self.class_dim == 1 or scores.ndim < 3 else scores.movedim(-1, 1)
+
+    def classes_for(self, y_pred: torch.Tensor, y: torch.Tensor) -> int:
+        """How many scores there are for each target, or 0 if the shapes do not fit."""
+        return y_pred.shape[self.class_dim] if _fit(y_pred.shape, y.shape, self.class_dim) else 0
+
+    def shape_of_scores(self, classes: object = "classes") -> str:
+        return f"(N, {classes}, ...)" if self.class_dim == 1 else f"(N, ..., {classes})"
+
+    def wrong_shapes(self, expected: str, y_pred: torch.Tensor, y: torch.Tensor) -> ValueError:
+        """It names the cure if the classes seem to be at the other end."""
+        problem, other = f"y_pred and y must {expected}, got {shapes_of(y_pred, y)}", -self.class_dim
+        if _fit(y_pred.shape, y.shape, other) and not self.classes_for(y_pred, y):
+            where = "the last dimension" if other == -1 else "dimension 1"
+            problem += f". If the classes are in {where}, give class_dim={other}."
+        return ValueError(problem)
+
+    def _samples_at_a_time(self, *tensors: torch.Tensor) -> int | None:
+        # A slice such as logits[:, :-1] is a matrix of rows only within each sample, and else a copy.
+        size = tensors[0].numel()
+        return -(-_SCORES_AT_A_TIME * len(tensors[0]) // size) if size > _SCORES_AT_A_TIME else None
+
+
+def read_classes_from(class_dim: int, metric: Any) -> None:
+    """For a metric whose inputs are an attribute of its class, which a subclass may have replaced."""
+    if check_int("class_dim", class_dim) != 1:
+        metric.inputs = replace(metric.inputs, class_dim=class_dim)
+
+
+def _fit(scores: torch.Size, targets: torch.Size, class_dim: int) -> bool:
+    return len(scores) > 1 and targets == (scores[:1] + scores[2:] if class_dim == 1 else scores[:-1])
