@@ -1,3 +1,5 @@
 """Metrics of torchmetrics, as ours."""
 
-__all__ = []
+from .metric import from_torchmetrics
+
+__all__ = ["from_torchmetrics"]

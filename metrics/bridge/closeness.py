@@ -1,0 +1,61 @@
+"""Whether two states or two results are equal, or equal up to rounding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...common.nested import children
+
+Tolerance = Callable[[torch.Tensor], torch.Tensor | float]
+"""How far each element may be from those of a float tensor."""
+
+_NUMERIC = torch.Tensor | np.ndarray | np.number | float
+
+
+def are_close(expected: Any, found: Any, tolerance: Tolerance) -> bool:
+    """Of nested values. NaN equals NaN, and objects such as figures, which cannot be compared, are alike."""
+    if expected is found:
+        return True
+    own, theirs = children(expected), children(found)
+    if own is not None and theirs is not None:
+        own, theirs = dict(own), dict(theirs)
+        return own.keys() == theirs.keys() and all(are_close(own[k], theirs[k], tolerance) for k in own)
+    if isinstance(expected, _NUMERIC) and isinstance(found, _NUMERIC):
+        return _are_close_tensors(_as_tensor(expected), _as_tensor(found), tolerance)
+    if type(expected) is not type(found):
+        return False
+    return expected == found if isinstance(expected, int | str | bytes | torch.dtype) else True
+
+
+def between_repeats(expected: torch.Tensor) -> torch.Tensor | float:
+    """For the same work done twice. An accelerator may add in another order each time."""
+    return 0.0 if expected.is_cpu else 32 * between_orders(expected)
+
+
+def between_orders(expected: torch.Tensor) -> torch.Tensor | float:
+    """For a result from the same batches in two orders. One number may be a difference of ones near 1."""
+    largest = expected.nan_to_num(0.0, 0.0, 0.0).abs().max()
+    return torch.finfo(expected.dtype).eps * (32 * largest + (expected.numel() == 1))
+
+
+def between_sums(expected: torch.Tensor) -> torch.Tensor:
+    """For a sum that took a batch's terms at once, and one that may have taken them one by one."""
+    return max(4e-4, 4 * torch.finfo(expected.dtype).eps) * expected.abs()
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    # A float may well be the item() of a float32.
+    return value if isinstance(value, torch.Tensor) else torch.tensor(value)
+
+
+def _are_close_tensors(expected: torch.Tensor, found: torch.Tensor, tolerance: Tolerance) -> bool:
+    if expected.shape != found.shape:
+        return False
+    if (is_equal := expected == found).all():
+        return True
+    if not expected.is_floating_point():
+        return False
+    is_near = ((expected - found).abs() <= tolerance(expected)) & expected.isfinite()
+    return bool((is_equal | is_near | (expected.isnan() & found.isnan())).all())

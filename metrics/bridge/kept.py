@@ -1,0 +1,101 @@
+"""What each batch added to the list states, and two orders for those batches.
+
+The *data's order* is the one in which one process would have met them. `eval_loader` tells it. Without
+that it is assumed that batch k went to rank k mod size, so it depends on who held which batch. The *order
+of values* depends on the batches alone, but is not the one that the plain metric sees.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+
+from ...common.nested import map_tensors
+from ...distributed.exchange.wire import digest
+from ..statistics.base import Gathered
+from ..statistics.keys import stored_by_name
+
+Items = list[list[Any]]
+"""One batch's new items, for each list state."""
+
+
+class Stretch(TypedDict):
+    """Batches that one rank met one after the other."""
+
+    rank: int
+    age: int
+    """How often they have been saved and loaded. The older ones came first."""
+    starts: list[int | None]
+    """Where each starts in the data set, if that is known."""
+    batches: list[Items]
+
+
+@stored_by_name
+class KeptBatches(Gathered):
+    """The formula gets a list of `Stretch`."""
+
+    def __init__(self, rank: int, starts: list[int | None], batches: list[Items]) -> None:
+        self._stretch = Stretch(rank=rank, age=0, starts=starts, batches=batches)
+
+    def add_to(self, state: list[Stretch] | None) -> list[Stretch]:
+        state = state or []
+        state.append(self._stretch)
+        return state
+
+    @staticmethod
+    def export(state: list[Stretch]) -> list[Stretch]:
+        return map_tensors(torch.Tensor.cpu, state)
+
+    @staticmethod
+    def merge(parts: Sequence[list[Stretch]]) -> list[Stretch]:
+        return [stretch for part in parts for stretch in part]
+
+    @staticmethod
+    def value(merged: list[Stretch]) -> list[Stretch]:
+        return merged
+
+
+def aged(stretches: Sequence[Stretch]) -> list[Stretch]:
+    return [{**stretch, "age": stretch["age"] + 1} for stretch in stretches]
+
+
+class _Batch(NamedTuple):
+    age: int
+    turn: int
+    rank: int
+    start: Any
+    items: Items
+
+
+def in_order_of_data(stretches: Sequence[Stretch]) -> tuple[list[Items], bool]:
+    """The batches, and whether their order is known rather than assumed."""
+    batches, turns = [], Counter[tuple[int, int]]()
+    for stretch in stretches:
+        age, rank = stretch["age"], stretch["rank"]
+        for start, items in zip(stretch["starts"], stretch["batches"], strict=True):
+            batches.append(_Batch(age, turns[age, rank], rank, start, items))
+            turns[age, rank] += 1
+    # Without a second rank at one time, they arrived in order.
+    is_known = len(turns) == len({age for age, _ in turns})
+    batches.sort(key=lambda batch: (-batch.age, batch.turn, batch.rank))
+    if not is_known and _are_of_one_pass(batches):
+        batches.sort(key=lambda batch: (-batch.age, batch.start))
+        is_known = True
+    return [batch.items for batch in batches], is_known
+
+
+def in_order_of_values(batches: Sequence[Items]) -> list[Items]:
+    return sorted(batches, key=digest)
+
+
+def _are_of_one_pass(batches: Sequence[_Batch]) -> bool:
+    """Whether their positions tell their order: no rank went back, and no two ranks had one batch."""
+    if any(batch.start is None for batch in batches):
+        return False
+    by_rank = sorted(batches, key=lambda batch: (batch.age, batch.rank))
+    if any((a.age, a.rank) == (b.age, b.rank) and a.start > b.start for a, b in pairwise(by_rank)):
+        return False
+    holders = {(batch.age, batch.start, batch.rank) for batch in batches}
+    return len(holders) == len({holder[:2] for holder in holders})
