@@ -1,0 +1,157 @@
+"""COCO's twelve numbers for 1,000 images of 100 detections, beside the tools that are made for that.
+
+python benchmarks/detection.py [--rounds 3] [--without pycocotools]
+
+Every library starts from the same tensors, and takes them in the quickest form that it has. For the others,
+the time of the evaluation alone is given too, without that conversion and the building of their indices.
+instep loads Numba only where boxes are crowded, as in the last row.
+"""
+
+import argparse
+import contextlib
+import io
+import os
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parent / "speed"))
+from families.detection import scenes
+from report import figure, print_head, print_line
+
+from instep.metrics import CommonObjectDetectionMetrics
+
+from catalogue.detection import KEYS
+from kernel_paths import without_kernels
+
+IMAGES, DETECTIONS, BATCH = 1000, 100, 16
+OBJECTS_AND_CLASSES = (7, 80), (100, 80), (100, 1)
+
+
+def with_instep(path, y_pred, y, classes):
+    with path():
+        metric = CommonObjectDetectionMetrics(classes)
+        for start in range(0, len(y), BATCH):
+            metric.update((y_pred[start : start + BATCH], y[start : start + BATCH]))
+        result = metric.compute()
+    return [result[key] for key in KEYS], None
+
+
+def columns_of(images, *keys):
+    """The image, the box as (x, y, width, height), and those entries."""
+    corners, *others = (torch.cat([image[key] for image in images]).numpy() for key in ("bbox", *keys))
+    corners = corners.astype(float)
+    numbers = np.arange(len(images)).repeat([len(image["bbox"]) for image in images])
+    return numbers, np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]), *others
+
+
+def listed(count):
+    return [{"id": number, "name": str(number), "width": 1000, "height": 1000} for number in range(count)]
+
+
+def data_set(kind, images, classes, key, name):
+    """From dicts, which spares them the copies of loadRes."""
+    coco, rows = kind(), zip(*(each.tolist() for each in columns_of(images, "labels", key)), strict=True)
+    annotations = [
+        {"id": i, "image_id": image, "category_id": label, "bbox": box, "area": box[2] * box[3], name: value}
+        for i, (image, box, label, value) in enumerate(rows, 1)
+    ]
+    coco.dataset = {"images": listed(len(images)), "categories": listed(classes), "annotations": annotations}
+    coco.createIndex()
+    return coco
+
+
+def summary_of(evaluator):
+    start = time.process_time()
+    evaluator.evaluate()
+    evaluator.accumulate()
+    evaluator.summarize()
+    return list(evaluator.stats[:12]), time.process_time() - start
+
+
+def from_dicts(kind, evaluator, y_pred, y, classes):
+    sides = (
+        data_set(kind, y, classes, "iscrowd", "iscrowd"),
+        data_set(kind, y_pred, classes, "scores", "score"),
+    )
+    return summary_of(evaluator(*sides, "bbox"))
+
+
+def with_pycocotools(*work):
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    return from_dicts(COCO, COCOeval, *work)
+
+
+def with_faster_coco_eval(*work):
+    from faster_coco_eval import COCO, COCOeval_faster
+
+    return from_dicts(COCO, COCOeval_faster, *work)
+
+
+def with_hotcoco(y_pred, y, classes):
+    from hotcoco import COCO, COCOeval
+
+    images, boxes, labels, is_crowd = columns_of(y, "labels", "iscrowd")
+    targets = COCO.from_arrays(listed(len(y)), listed(classes), images, labels, boxes, iscrowd=is_crowd)
+    detections = targets.load_res(np.column_stack(columns_of(y_pred, "scores", "labels")))
+    return summary_of(COCOeval(targets, detections, "bbox"))
+
+
+LIBRARIES = {
+    "instep": partial(with_instep, contextlib.nullcontext),
+    "instep without Numba": partial(with_instep, without_kernels),
+    "hotcoco": with_hotcoco,
+    "faster-coco-eval": with_faster_coco_eval,
+    "pycocotools": with_pycocotools,
+}
+
+
+def without_ties(y_pred):
+    """The same ranking. With ties, the others' results depend on the order of the images."""
+    ranks = torch.cat([image["scores"] for image in y_pred]).argsort().argsort() + 1
+    for image, scores in zip(y_pred, (ranks / len(ranks)).split(DETECTIONS), strict=True):
+        image["scores"] = scores
+
+
+def cell_for(run, work, rounds, expected):
+    times = []
+    # The first round loads what it needs. One that takes many seconds is not repeated.
+    while len(times) <= rounds and not (times and times[0][0] > 10):
+        start = time.process_time()
+        with contextlib.redirect_stdout(io.StringIO()):
+            result, alone = run(*work)
+        times.append((time.process_time() - start, alone))
+        np.testing.assert_allclose(result, expected, rtol=0, atol=1e-12)
+    whole, alone = zip(*(times[1:] or times), strict=True)
+    return figure(1e3 * median(whole)) + ("" if None in alone else f" ({figure(1e3 * median(alone))})")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--without", nargs="+", default=[], choices=LIBRARIES)
+    options = parser.parse_args()
+    libraries = {name: run for name, run in LIBRARIES.items() if name not in options.without}
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    print("CPU time in ms, and in brackets that of the evaluation alone. All results agree to 1e-12.\n")
+    print_head("Objects in an image", "Classes", *libraries)
+    for objects, classes in OBJECTS_AND_CLASSES:
+        torch.manual_seed(0)
+        work = *scenes(IMAGES, DETECTIONS, objects, classes), classes
+        without_ties(work[0])
+        expected, _ = with_instep(without_kernels, *work)
+        cells = [cell_for(run, work, options.rounds, expected) for run in libraries.values()]
+        print_line(str(objects), str(classes), *cells)
+
+
+if __name__ == "__main__":
+    main()
