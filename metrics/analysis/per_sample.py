@@ -26,7 +26,7 @@ from .wrapper import Evaluator, collect
 def results_by_sample(metric: Metric, output: Any) -> Any:
     routes = [(Use(Role.SAMPLE, "per_sample"), *route) for route in routes_in(metric, "per_sample").values()]
     for route in routes:
-        if "BySlice" in route[-1]._unfit_for or any(_has_keys(step) for step in route[1:]):
+        if {"BySlice", "per_sample"} & {*route[-1]._unfit_for} or any(map(_has_keys, route[1:])):
             raise TypeError(f"One sample has no result in this {type(metric).__name__}")
     if dtensors_in(output) and reaches_a_metric(output, routes):
         raise TypeError("per_sample does not communicate, so it takes no DTensor. Give it their to_local().")

@@ -1,3 +1,6 @@
 """Scores of a clustering."""
 
-__all__ = []
+from .centroids import CalinskiHarabaszScore, DaviesBouldinScore
+from .silhouette import SilhouetteScore
+
+__all__ = ["CalinskiHarabaszScore", "DaviesBouldinScore", "SilhouetteScore"]

@@ -24,6 +24,10 @@ class Composite(Metric):
     """Has no statistics of its own. Its parts may be ignite's metrics too, which synchronise themselves."""
 
     _has_parts = True
+    _shares_out_samples = False
+    """Each part gets only some of the samples."""
+    _is_saved_whole = False
+    """Inside another composite it has one state, and not one for each leaf."""
 
     def _parts(self) -> Sequence[IgniteMetric]:
         raise NotImplementedError
@@ -38,6 +42,13 @@ class Composite(Metric):
         for part in self._parts():
             leaves += part._leaves() if isinstance(part, Composite) else [part]
         return list(dict.fromkeys(leaves))
+
+    def _saved_parts(self) -> list[Any]:
+        saved = []
+        for part in self._parts():
+            is_split = isinstance(part, Composite) and not part._is_saved_whole
+            saved += part._saved_parts() if is_split else [part]
+        return list(dict.fromkeys(saved))
 
     def _our_leaves(self) -> list[Metric]:
         return [leaf for leaf in self._leaves() if isinstance(leaf, Metric)]
@@ -67,10 +78,10 @@ class Composite(Metric):
 
     def state_dict(self) -> "OrderedDict[str, Any]":
         with self._merged_together(self._our_leaves(), "state_dict"):
-            return self._pack([leaf.state_dict() for leaf in self._leaves()])
+            return self._pack([leaf.state_dict() for leaf in self._saved_parts()])
 
     def _load_content(self, state_dict: Mapping[str, Any]) -> None:
-        states, leaves = state_dict["content"], self._leaves()
+        states, leaves = state_dict["content"], self._saved_parts()
         if len(states) != len(leaves):
             raise ValueError(
                 f"The saved {type(self).__name__} had {len(states)} metrics, but this has {len(leaves)}"

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -51,14 +52,20 @@ class CopyCollector(Collector):
             route, delivery, count
         )
         parts = {keys: cutter.take(own) for keys, own in by_keys.items()}
-        if not are_samples:
+        whole = delivery.after(route)
+        if sum(map(len, by_keys.values())) < count and by_keys:
+            whole = cutter.take(np.concatenate(list(by_keys.values())))
+            if not are_samples:
+                rest = Delivery(whole)
+                whole, rows = rest.after(route), self._rows_in(rest) or 0
+        if not are_samples and by_keys:
             deliveries = {keys: Delivery(part) for keys, part in parts.items()}
             locator.note_regrouping(
                 route, count, rows, sum(self._rows_in(each) or 0 for each in deliveries.values())
             )
             parts = {keys: each.after(route) for keys, each in deliveries.items()}
         cutter.warn_of_doubts()
-        return count, lambda: self._add(parts, delivery.after(route), in_words(columns.kinds))
+        return count, lambda: self._add(parts, whole, in_words(columns.kinds))
 
     def _rows_in(self, delivery: Delivery, count: int | None = None) -> int | None:
         return next(lengths_in(delivery.after(self._route), self._metric._skip_unrolling, count), None)
@@ -77,7 +84,8 @@ class CopyCollector(Collector):
             for own, level in zip(labels, codes, strict=True)
         ]
         rows = np.split(np.argsort(groups.of_rows, kind="stable"), np.bincount(groups.of_rows).cumsum())[:-1]
-        return dict(zip(zip(*levels, strict=True), rows, strict=True))
+        by_keys = zip(zip(*levels, strict=True), rows, strict=True)
+        return dict(compress(by_keys, self._are_wanted(codes)[groups.examples]))
 
     def _add(self, parts: dict[SliceKeys, Any], whole: Any, layout: str) -> None:
         self._follow_settings()

@@ -88,17 +88,18 @@ class RowCollector(Collector):
         by_role = list(zip((use.role for use in self._uses), (each.cpu() for each in columns), strict=True))
         keys = [column.long().numpy() for role, column in by_role if role is not Role.WEIGHT]
         terms: dict[str, Statistic] = {"count": Count(len(columns[0]))}
-        weights, counts = None, np.ones(len(columns[0]), bool)
+        weights, counts = None, self._are_wanted([column for _, column in by_role])
         if factors := [column.double() for role, column in by_role if role is Role.WEIGHT]:
             weights, terms["bad weights"] = _product_of(factors)
-            counts = weights > 0
+            counts &= weights > 0
 
         samples = KeyedSamples(len(counts), keys, weights)
         tables: dict[str, Table] = {SEEN: samples.tally(counts)}
-        if weights is not None and not counts.all():
+        if not counts.all():
             # Before terms sees them, so that whatever they hold does no harm.
             tensors = [tensor[np.flatnonzero(counts)] for tensor in tensors]
-            samples = KeyedSamples(len(tensors[0]), [key[counts] for key in keys], weights[counts])
+            weights = None if weights is None else weights[counts]
+            samples = KeyedSamples(len(tensors[0]), [key[counts] for key in keys], weights)
         if len(tensors[0]):
             own = self._own_terms(tensors)
             terms |= {f"{name} flag": each for name, each in own.items() if isinstance(each, Flag)}

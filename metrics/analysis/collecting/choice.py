@@ -4,6 +4,7 @@ from typing import Any
 
 from ignite.metrics import Metric as IgniteMetric
 
+from ....common.arguments import identity
 from ....distributed.discovery import GroupLike
 from ...core.composite import Composite
 from ...core.metric import Metric
@@ -32,9 +33,13 @@ def routes_in(metric: Any, wrapper: str) -> dict[Metric, Route]:
             raise TypeError(f"{wrapper} cannot take {name}, whose own {method} it would pass over")
     if isinstance(metric, Composite):
         routes: dict[Metric, Route] = {}
+        has_transform = metric._reads_columns and metric._output_transform is not identity
+        is_step = has_transform or isinstance(metric, MetricGroup)
         for part in metric._parts():
             for leaf, route in routes_in(part, wrapper).items():
-                routes.setdefault(leaf, (metric, *route) if isinstance(metric, MetricGroup) else route)
+                routes.setdefault(leaf, (metric, *route) if is_step else route)
+        if metric._shares_out_samples:
+            raise TypeError(f"{wrapper} cannot take metrics that keep a copy for each subgroup")
         return routes
     if not metric._has_terms():
         raise TypeError(f"{wrapper} cannot take {name}, which has no terms")

@@ -1,8 +1,9 @@
 """The base of a wrapper's parts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from ....common.results import Key
@@ -112,6 +113,14 @@ class Collector(Metric):
 
     def _view_in(self, statistics: dict[str, Any]) -> View:
         raise NotImplementedError
+
+    def _are_wanted(self, columns: Sequence[Any]) -> np.ndarray:
+        """Which samples no wrapper leaves out by its key. It takes a column on the host for each."""
+        wanted = np.ones(len(columns[0]), bool)
+        for use, column in zip(self._uses, columns, strict=True):
+            if use.only is not None:
+                wanted &= self._codes.are_among(np.asarray(column), use.only)
+        return wanted
 
     def _name_in_reports(self) -> str:
         return type(self._metric).__name__

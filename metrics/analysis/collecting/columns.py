@@ -1,6 +1,7 @@
 """What a wrapper reads of each sample: its weight, or its key."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -25,11 +26,18 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """A wrapper's column, and what it is for. Samples have none: they are numbered as they come."""
+    """A wrapper's column, and what it is for. Samples have none: they are numbered as they come.
+
+    Attributes:
+        only: If given, samples with any other key are left out, whatever they hold.
+        arrange: Makes a tuple of the output. Its last entry is the column, and the metric gets the others.
+    """
 
     role: Role
     name: str
     column: Column | None = None
+    only: tuple[Key, ...] | None = None
+    arrange: Callable[[Any], tuple[Any, ...]] | None = None
 
     def __str__(self) -> str:
         text = None if self.column is None else as_text(self.column)
@@ -37,7 +45,7 @@ class Use:
 
 
 def as_column(values: Any, name: str) -> torch.Tensor:
-    column = as_batch(_plain(values), name)
+    column = as_batch(plain_column(values), name)
     if column.ndim > 1 and column.shape[1:].numel() != 1:
         raise ValueError(f"{name} must have one value for each sample, got {describe(column)}")
     return column if column.ndim == 1 else column.flatten()
@@ -55,7 +63,7 @@ class Codes(dict[str, int]):
 
     def read(self, values: Any, name: str) -> tuple[torch.Tensor, str]:
         """A column of keys as whole numbers, and in words what they were."""
-        values = _plain(values)
+        values = plain_column(values)
         if isinstance(values, list | tuple) and values and isinstance(values[0], str):
             return torch.from_numpy(
                 np.fromiter(map(self.__getitem__, values), np.int64, len(values))
@@ -71,6 +79,11 @@ class Codes(dict[str, int]):
             raise ValueError(f"{name} has ints that no int64 holds. Give them as strings.")
         return column, "bools" if column.dtype == torch.bool else "ints"
 
+    def are_among(self, codes: np.ndarray, keys: tuple[Key, ...]) -> np.ndarray:
+        return np.isin(
+            codes, np.array([self[key] if isinstance(key, str) else key for key in keys], np.int64)
+        )
+
     def labels(self, kind: str) -> dict[int, Key]:
         """What the codes of that kind of keys stand for."""
         if kind == "strings":
@@ -78,7 +91,7 @@ class Codes(dict[str, int]):
         return {0: False, 1: True} if kind == "bools" else {}
 
 
-def _plain(values: Any) -> Any:
+def plain_column(values: Any) -> Any:
     """Arrays of strings and pandas' columns become lists and arrays of numbers."""
     if isinstance(values, torch.Tensor | list) or not hasattr(values, "__array__"):
         return values

@@ -35,7 +35,7 @@ class Locator:
         if rows in lengths[:1] or not lengths:
             return rows
         # The first entry may be a model's several outputs, or no batch at all.
-        is_regrouping = self._regroups or hasattr(route[-1]._output_transform, "_regroups_rows")
+        is_regrouping = self._regroups or _says_it_regroups(route[-1])
         others = lengths_in(delivery.output, route[-1]._skip_unrolling, rows)
         return rows if rows in others and not is_regrouping else lengths[0]
 
@@ -47,7 +47,7 @@ class Locator:
             if rows != count:
                 raise wrong_length(route, rows, count)
             return True
-        if rows != count or self._regroups or hasattr(route[-1]._output_transform, "_regroups_rows"):
+        if rows != count or self._regroups or _says_it_regroups(route[-1]):
             return False
         if self._samples_tried >= _SAMPLES_TO_TRY or count == 1:
             return True
@@ -103,4 +103,10 @@ def _may_regroup(route: Route, delivery: Delivery) -> bool:
     if dtensors_in(delivery.output):
         return False
     metrics: list[Any] = [step for step in route if isinstance(step, Metric)]
-    return route[-1]._may_lack_rows or any(each._output_transform is not identity for each in metrics)
+    has_transform = any(each._output_transform is not identity for each in metrics)
+    return has_transform or route[-1]._may_lack_rows or _says_it_regroups(route[-1])
+
+
+def _says_it_regroups(metric: Metric) -> bool:
+    """Its transform makes rows of tokens, or its inputs make rows of boxes."""
+    return hasattr(metric._output_transform, "_regroups_rows") or hasattr(metric.inputs, "_regroups_rows")

@@ -13,7 +13,7 @@ from ...core.overrides import overrides
 from .columns import Role, Use
 
 Route = tuple[Any, ...]
-"""A `Use` for each wrapper on the way, and each group. Its end is the metric."""
+"""A `Use` for each wrapper on the way, and each group or transform. Its end is the metric."""
 
 
 class Delivery:
@@ -26,8 +26,10 @@ class Delivery:
 
     def column(self, route: Route) -> Any:
         """That of the `Use` in which the route ends."""
+        # One that arranges the output has found its column on the way.
+        use, output = route[-1], self.after(route)
         if route not in self._columns:
-            self._columns[route] = read_column(route[-1].name, route[-1].column, self.after(route))
+            self._columns[route] = read_column(use.name, use.column, output)
         return self._columns[route]
 
     def after(self, route: Route) -> Any:
@@ -36,6 +38,9 @@ class Delivery:
             step, output = route[-1], self.after(route[:-1])
             if isinstance(step, Use):
                 output = output.whole if isinstance(output, _PairOfDict) else output
+                if step.arrange is not None:
+                    entries = step.arrange(output)
+                    output, self._columns[route] = entries[:-1], entries[-1]
             elif step._output_transform is not identity:
                 with torch.no_grad():
                     output = step._output_transform(output)
@@ -66,10 +71,14 @@ class _PairOfDict(tuple[Any, ...]):
 
 def _without_columns(output: Any, metric: Metric, route: Route) -> Any:
     """``(y_pred, y, weight)`` needs no transform."""
+    takes_any = metric._takes_any_arguments
+    if takes_any and isinstance(output, _PairOfDict):
+        return output.whole
     if not isinstance(output, tuple | list) or is_list_of_samples(output):
         return output
     keys = metric.required_output_keys or ()
-    if len(keys) > 1 and not (overrides(type(metric), "update") or overrides(type(metric.inputs), "unpack")):
+    has_own_form = takes_any or overrides(type(metric), "update") or overrides(type(metric.inputs), "unpack")
+    if len(keys) > 1 and not has_own_form:
         if len(output) > 2 and any(_takes_a_place_of_the_pair(use) for use in route if isinstance(use, Use)):
             raise ValueError(
                 f"{type(metric).__name__} takes the first two entries of the output as y_pred and y, but one "
@@ -77,10 +86,12 @@ def _without_columns(output: Any, metric: Metric, route: Route) -> Any:
             )
         has_kwargs = len(keys) > 2 and len(output) > 2 and isinstance(output[2], Mapping)
         return tuple(output[: 2 + has_kwargs])
-    columns = [use.column for use in route if isinstance(use, Use)]
-    read = {column % len(output) for column in columns if isinstance(column, int)}
-    length = len(output)
-    while length - 1 in read and length > min(max(len(keys), 1), 2):
+    uses = [use for use in route if isinstance(use, Use)]
+    if any(use.arrange for use in uses):
+        return output
+    read = {use.column % len(output) for use in uses if isinstance(use.column, int)}
+    length, shortest = len(output), max(len(keys) if takes_any else min(len(keys), 2), 1)
+    while length - 1 in read and length > shortest:
         length -= 1
     return output if length == len(output) else output[0] if length == 1 else output[:length]
 
