@@ -39,7 +39,11 @@ class Snapshot:
     def add(self, name: str, kind: type[Statistic], part: Any) -> None:
         """A statistic and its subclass have one key, so the key may be there already."""
         key = key_of(name, kind)
-        if issubclass(kind, Additive):
+        if issubclass(kind, Additive) and isinstance(part, dict):
+            # Which of these tables it has depends on its values, and so may differ between ranks.
+            for suffix, table in part.items():
+                self.add(f"{name} {suffix}", kind, table)
+        elif issubclass(kind, Additive):
             self.tables[key] = self.tables[key] + part if key in self.tables else part
         else:
             self.gathered[key] = (

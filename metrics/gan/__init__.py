@@ -1,3 +1,6 @@
 """Metrics of generated images."""
 
-__all__ = []
+from .fid import FID
+from .inception_score import InceptionScore
+
+__all__ = ["FID", "InceptionScore"]

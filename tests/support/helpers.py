@@ -68,3 +68,16 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def on_thread_counts(work, counts=(1, 2, 3)):
+    """Its result on each number of threads. The work must leave the count as it found it."""
+    before, results = torch.get_num_threads(), []
+    try:
+        for count in counts:
+            torch.set_num_threads(count)
+            results.append(work())
+            assert torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(before)
+    return results
