@@ -20,11 +20,14 @@ def figure(value):
 
 
 def print_speed_head():
-    print_head("Work", "Updates", "instep, ms", *(f"{name}, ms" for name in PEERS), "Fastest peer / instep")
+    times = (f"{name}, ms" for name in ("instep", *PEERS, "Others"))
+    print_head("Work", "Updates", *times, "Fastest peer / instep")
 
 
 def print_speed(row, times):
-    cells = [figure(1e3 * median(times[name])) if name in times else "" for name in ("instep", *PEERS)]
+    medians = {name: figure(1e3 * median(seconds)) for name, seconds in times.items()}
+    cells = [medians.pop(name, "") for name in ("instep", *PEERS)]
+    cells.append("; ".join(f"{name} {each}" for name, each in medians.items()))
     updates = "" if row.only_compute else f"{row.updates:,}"
     print_line(str(row), updates, *cells, f"{ratio(times):.2f}" if len(times) > 1 else "")
 

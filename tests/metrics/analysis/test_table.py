@@ -106,7 +106,7 @@ def test_each_slice_has_the_bits_of_its_samples_alone(row):
             expected = computed(alone, data.plain([i for i in range(data.size) if data.sites[i] == site]))
         except NotComputableError:
             assert all(np.isnan(np.asarray(leaf)).all() for leaf in tree_leaves(result[site]))
-            assert result.num_samples[site] == 0
+            assert result.num_samples[site] == (alone.num_samples or 0)
         else:
             assert_same(result[site], expected)
             assert result.num_samples[site] == alone.num_samples
