@@ -1,3 +1,6 @@
-"""Segmentation, scored for each image."""
+"""Segmentation, scored for each image, with MONAI's inputs and arguments."""
 
-__all__ = []
+from .distances import HausdorffDistance, SurfaceDistance
+from .overlap import MeanDice, MeanIoU
+
+__all__ = ["HausdorffDistance", "MeanDice", "MeanIoU", "SurfaceDistance"]
