@@ -12,7 +12,7 @@ from ..common.protocols import SavedWithRun
 from ..distributed.discovery import GroupLike, channel_of
 from .checkpoint import Checkpoint
 from .early_stopping import EarlyStopping
-from .engine import internals
+from .engine import internals, monai_saver
 from .engine.phases import Phase, owner_of
 from .engine.polling import StopPoller
 from .engine.reporting import add_on_rank_zero, alone
@@ -28,6 +28,9 @@ class RankZero:
     While that handler is built and whenever it runs, ignite sees a single process, so its hidden
     collectives cannot wait for the other ranks. Handlers that decide for all ranks, such as
     `EarlyStopping`, and anything that calls torch.distributed itself, must not be wrapped.
+
+    Given ``functools.partial(MetricsSaver, metric_details=...)``, every rank notes its images' names for
+    MONAI's handler, which then writes a row for each image of all ranks. That takes one exchange an epoch.
 
     Args:
         factory: Returns the handler, and is called once, however many engines it is attached to.
@@ -49,13 +52,17 @@ class RankZero:
         """Further arguments go to the handler's own ``attach``."""
         Run.of(engine)
         is_attached = False
+        names = None
+        if self._event is None:
+            names = monai_saver.ImageNames.if_needed(engine, self._factory, self._group)
+        wrap = partial(_Alone, group=self._group, names=names)
 
         def attach_once(engine: Engine) -> None:
             nonlocal is_attached
             if not is_attached:
                 attach = partial(self._build_and_attach, engine, *args, **kwargs)
                 with internals.ignite_alone():
-                    fire_started = internals.attach_late(engine, attach, partial(_Alone, group=self._group))
+                    fire_started = internals.attach_late(engine, attach, wrap)
                 is_attached = True
                 fire_started()
 
@@ -88,14 +95,18 @@ class RankZero:
 class _Alone(internals.Wrapper):
     _phase = Phase.REPORT
 
-    def __init__(self, handler: Callable[..., Any], group: GroupLike) -> None:
+    def __init__(
+        self, handler: Callable[..., Any], group: GroupLike, names: monai_saver.ImageNames | None
+    ) -> None:
         super().__init__(handler)
         self._group = group
+        is_saver = monai_saver.is_saver(type(handler))
+        self._call = partial(monai_saver.save, handler, names=names) if is_saver else handler
         _refuse_if_it_meets_other_ranks(owner_of(handler))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         with channel_of(self._group).guard("RankZero"), internals.ignite_alone(), alone():
-            self.handler(*args, **kwargs)
+            self._call(*args, **kwargs)
 
 
 def _refuse_if_it_meets_other_ranks(owner: Any) -> None:

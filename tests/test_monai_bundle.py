@@ -1,16 +1,20 @@
 """MONAI itself runs the bundle in examples/."""
 
+import csv
 import io
 import re
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from ignite.engine import Engine
 
-from instep.handlers import TensorBoard, TextLog, Validation
+from instep.distributed import RankFailedError, eval_loader
+from instep.handlers import RankZero, TensorBoard, TextLog, Validation, evaluate
 from instep.metrics import Accuracy
+from instep.metrics.segmentation import MeanDice
 
 from event_files import event_files, images, scalars, steps
 
@@ -29,10 +33,12 @@ def run_bundle(folder, epochs):
         y_pred = torch.cat([part("unet").eval()(batch).argmax(1) for batch in batches])
     y = torch.cat([sample["label"].as_tensor() for sample in samples])
     results = part("validate#evaluator").state.metrics
-    return {name: torch.as_tensor(value, dtype=torch.float64).tolist() for name, value in results.items()}, (
-        y.flatten().tolist(),
-        y_pred.flatten().tolist(),
-    )
+    plain = {name: torch.as_tensor(value, dtype=torch.float64).tolist() for name, value in results.items()}
+    return plain, (y.tolist(), y_pred.tolist())
+
+
+def rows_in(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
 
 
 def log_of_bundle(folder, epochs):
@@ -51,32 +57,47 @@ def test_the_config_knows_nothing_of_ranks():
 @pytest.mark.filterwarnings("ignore:parsing config_file")
 @pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
 def test_the_bundle_trains_logs_once_and_resumes(ranks, tmp_path):
-    pytest.importorskip("monai")
-    from sklearn.metrics import accuracy_score, confusion_matrix, jaccard_score
+    monai = pytest.importorskip("monai")
+    from sklearn.metrics import accuracy_score, confusion_matrix
 
-    (results, pixels), (of_rank_1, _) = ranks.run(run_bundle, tmp_path, 2)
+    (results, masks), (of_rank_1, _) = ranks.run(run_bundle, tmp_path, 2)
     assert results == of_rank_1
+    assert not [text for texts in ranks.warnings for text in texts if re.search("Dice|Predictions", text)]
+    y, y_pred = (torch.tensor(each)[:, None] for each in masks)
+    pixels = y.flatten().tolist(), y_pred.flatten().tolist()
     assert results["confusion"] == confusion_matrix(*pixels).tolist()
     assert results["accuracy"] == accuracy_score(*pixels)
-    assert results["mean_iou"] == pytest.approx(jaccard_score(*pixels, average="macro"), abs=1e-12)
+
+    dice = monai.metrics.DiceMetric(include_background=False, num_classes=2)
+    by_image = dice(y_pred, y).flatten().tolist()
+    assert len(set(by_image)) == 11
+    assert results["mean_dice"] == pytest.approx(dice.aggregate().item(), abs=1e-6)
+    names = [f"discs_{number}.png" for number in range(64, 75)]
+    rows = rows_in(tmp_path / "images.csv")
+    assert [(int(row["index"]), row["image"]) for row in rows] == list(enumerate(names))
+    assert [float(row["dice"]) for row in rows] == pytest.approx(by_image, abs=1e-6)
+    rows = rows_in(tmp_path / "mean_dice_raw.csv")
+    assert [row["filename"] for row in rows] == names
+    assert [float(row["class0"]) for row in rows] == pytest.approx(by_image, abs=1e-6)
+
     assert len(event_files(tmp_path / "logs")) == 1
     assert f"accuracy,{results['accuracy']}" in (tmp_path / "metrics.csv").read_text().splitlines()
     assert list(images(tmp_path / "logs")) == ["validation/confusion"]
     [best] = (tmp_path / "best").glob("*.pt")
     before = scalars(tmp_path / "logs")
-    best_score = max(score for _, score in before["validation/mean_iou"])
-    assert float(best.stem.removeprefix("model_mean_iou=")) == pytest.approx(best_score, abs=1e-4)
+    best_score = max(score for _, score in before["validation/mean_dice"])
+    assert float(best.stem.removeprefix("model_mean_dice=")) == pytest.approx(best_score, abs=1e-4)
 
     log, of_rank_1 = ranks.run(log_of_bundle, tmp_path, 3)
     assert re.search(r"(?m)^Resumed at epoch 2, .*\n(.*\n)*Epoch 3/3: loss .* lr 0.01, 8 steps", log)
-    assert re.search(r"(?m)^Validation at epoch 3, iteration 24: mean_iou \d", log)
+    assert re.search(r"(?m)^Validation at epoch 3, iteration 24: mean_dice \d", log)
     assert "Finished" in log
+    assert not re.search("[\r\x1b]", log)
     assert "Finished" not in of_rank_1
     by_step, by_epoch = list(range(1, 25)), [8, 16, 24]
     assert steps(tmp_path / "logs") == {
         **{f"train/{name}": by_step for name in ("loss", "lr")},
-        **{f"validation/{name}": by_epoch for name in ("mean_iou", "accuracy", "loss")},
-        **{f"validation/dice/{name}": by_epoch for name in ("background", "disc")},
+        **{f"validation/{name}": by_epoch for name in ("mean_dice", "accuracy", "loss")},
     }
     losses = scalars(tmp_path / "logs")["validation/loss"]
     assert losses[:2] == before["validation/loss"]
@@ -114,3 +135,79 @@ def test_under_validation_an_evaluator_counts_its_trainers_epochs():
     trainer.run([-1, 1, -1], max_epochs=3, epoch_length=1)
     state = evaluator.state
     assert (state.best_metric, state.best_metric_epoch, state.epoch, state.iteration) == (1, 2, 3, 2)
+
+
+def save_details(folder, how, images=7, is_monais=False):
+    """Image n has a Dice of 2 / (n + 2)."""
+    import monai.handlers
+
+    pixels = torch.arange(8).view(1, 1, 8)
+    cases = [{"y_pred": pixels <= n, "y": pixels == 0, "filename_or_obj": f"{n}.nii"} for n in range(images)]
+    evaluator = Engine(lambda engine, batch: batch)
+    (monai.handlers.MeanDice if is_monais else MeanDice)().attach(evaluator, "dice")
+    build = partial(
+        monai.handlers.MetricsSaver, save_dir=str(folder), metric_details="*", summary_ops="notnans"
+    )
+    if how == "on every rank":
+        build().attach(evaluator)
+    else:
+        RankZero(build if how == "partial" else lambda: build()).attach(evaluator)
+    for _ in range(2):
+        evaluate(evaluator, eval_loader(cases, batch_size=2))
+
+
+def saved_details(folder):
+    rows = rows_in(folder / "dice_raw.csv")
+    numbers = [int(row["filename"].removesuffix(".nii")) for row in rows]
+    assert [float(row["class0"]) for row in rows] == pytest.approx([2 / (n + 2) for n in numbers])
+    assert float(rows_in(folder / "dice_summary.csv")[0]["notnans"]) == len(rows)
+    return numbers
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(backends=["gloo", "threads"], min_size=2, max_size=2)
+@pytest.mark.parametrize("images", [7, 1], ids=["unequal shares", "an empty rank"])
+def test_metrics_saver_in_rank_zero_writes_the_images_of_all_ranks_in_order(ranks, tmp_path, images):
+    pytest.importorskip("monai")
+    ranks.run(save_details, tmp_path, "partial", images)
+    assert saved_details(tmp_path) == list(range(images))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
+def test_metrics_saver_on_every_rank_pairs_each_name_with_its_score(ranks, tmp_path):
+    pytest.importorskip("monai")
+    ranks.run(save_details, tmp_path, "on every rank")
+    assert saved_details(tmp_path) == [0, 1, 4, 5, 2, 3, 6]
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
+def test_metrics_saver_in_rank_zero_serves_monais_own_metric(ranks, tmp_path):
+    pytest.importorskip("monai")
+    ranks.run(save_details, tmp_path, "partial", 7, True)
+    assert saved_details(tmp_path) == list(range(7))
+
+
+@pytest.mark.slow
+def test_metrics_saver_warns_of_a_metric_without_details(tmp_path):
+    monai = pytest.importorskip("monai")
+    evaluator = Engine(lambda engine, batch: ([1], [1]))
+    Accuracy().attach(evaluator, "accuracy")
+    RankZero(partial(monai.handlers.MetricsSaver, save_dir=tmp_path, metric_details="accuracy")).attach(
+        evaluator
+    )
+    with pytest.warns(UserWarning, match=r"no rows for \['accuracy'\].*per_sample"):
+        evaluator.run([[{"filename_or_obj": "1.nii"}]])
+    assert (tmp_path / "metrics.csv").read_text() == "accuracy,1.0\n"
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(backends=["threads"], min_size=2, max_size=2)
+def test_metrics_saver_behind_a_lambda_names_the_cure_on_several_ranks(ranks, tmp_path):
+    pytest.importorskip("monai")
+    save_details(tmp_path / "alone", "lambda")
+    assert saved_details(tmp_path / "alone") == list(range(7))
+    with pytest.raises(RankFailedError, match=r"4 names for the 7 images of 'dice'.*functools.partial"):
+        ranks.run(save_details, tmp_path, "lambda")
+    assert not (tmp_path / "dice_raw.csv").exists()

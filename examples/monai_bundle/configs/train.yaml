@@ -14,7 +14,10 @@ samples: >-
   num_seg_classes=1, random_state=numpy.random.RandomState(seed)) for seed in range(75)]
 dataset:
   _target_: Dataset
-  data: "$[{'image': image[None], 'label': label[None]} for image, label in @samples]"
+  # Each image has a file name, as if LoadImaged had read it.
+  data: >-
+    $[{'image': monai.data.MetaTensor(image[None], meta={'filename_or_obj': f'discs_{number}.png'}),
+    'label': label[None]} for number, (image, label) in enumerate(@samples)]
   transform:
     _target_: EnsureTyped
     keys: [image, label]
@@ -45,21 +48,25 @@ validate:
     _target_: instep.distributed.eval_loader
     dataset: $@dataset[64:]
     batch_size: 4
+  # The scores stay in "pred", for the loss. The label needs no one-hot form.
+  postprocessing:
+    _target_: Compose
+    transforms:
+      - {_target_: CopyItemsd, keys: pred, names: mask}
+      - {_target_: AsDiscreted, keys: mask, argmax: true, to_onehot: 2}
+  dice:
+    _target_: instep.metrics.segmentation.MeanDice
+    include_background: false
+    output_transform: $monai.handlers.from_engine(['mask', 'label'])
   # MONAI's labels have a channel, and ignite's conventions have none.
   scores_and_classes: "$lambda output: ([s['pred'] for s in output], [s['label'][0].long() for s in output])"
-  confusion:
-    _target_: instep.metrics.ConfusionMatrix
-    num_classes: 2
-    output_transform: "@validate#scores_and_classes"
   key_metric:
-    mean_iou:
-      _target_: instep.metrics.mIoU
-      cm: "@validate#confusion"
+    mean_dice: "@validate#dice"
   additional_metrics:
-    confusion: "@validate#confusion"
-    dice:
-      _target_: instep.metrics.DiceCoefficient
-      cm: "@validate#confusion"
+    confusion:
+      _target_: instep.metrics.ConfusionMatrix
+      num_classes: 2
+      output_transform: "@validate#scores_and_classes"
     accuracy:
       _target_: instep.metrics.Accuracy
       output_transform: "@validate#scores_and_classes"
@@ -70,26 +77,34 @@ validate:
   handlers:
     - _target_: instep.handlers.EarlyStopping
       patience: 3
-      score_function: mean_iou
+      score_function: mean_dice
     - _target_: instep.handlers.Checkpoint
       to_save: {model: "@network"}
       save_handler: $@output_dir + '/best'
-      score_function: mean_iou
+      score_function: mean_dice
     - _target_: instep.handlers.TensorBoard
       log_dir: $@output_dir + '/logs'
       class_names: "@class_names"
+    - _target_: instep.handlers.Predictions
+      columns:
+        image: "$lambda output: [s['image'].meta['filename_or_obj'] for s in output]"
+        dice: $@validate#dice.per_sample
+      path: $@output_dir + '/images.csv'
     # One of MONAI's own handlers. With the mode "callable", MONAI leaves the building to RankZero.
     - _target_: instep.handlers.RankZero
       factory:
         _target_: MetricsSaver
         _mode_: callable
         save_dir: "@output_dir"
-        metrics: [mean_iou, accuracy]
+        metrics: [mean_dice, accuracy]
+        metric_details: [mean_dice]
+        batch_transform: "$lambda batch: [s['image'].meta for s in batch]"
   evaluator:
     _target_: SupervisedEvaluator
     device: "@device"
     val_data_loader: "@validate#dataloader"
     network: "@network"
+    postprocessing: "@validate#postprocessing"
     key_val_metric: "@validate#key_metric"
     additional_metrics: "@validate#additional_metrics"
     val_handlers: "@validate#handlers"
