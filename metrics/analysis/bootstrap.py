@@ -64,7 +64,7 @@ class Bootstrap(Wrapper):
         if self._tail <= 0:
             raise ValueError(f"confidence must be below 1, such as 0.95, got {confidence}")
         _check_has_interval(metric)
-        self._has_clusters = cluster is not None
+        self._has_clusters, self._biased = cluster is not None, sorted(_biased_in(metric))
         column = None if cluster is None else check_column("cluster", cluster)
         super().__init__(
             metric, Use(Role.SAMPLE if cluster is None else Role.CLUSTER, "Bootstrap's cluster", column)
@@ -122,6 +122,14 @@ class Bootstrap(Wrapper):
                 f"Bootstrap has no result{spell(keys)} for some resamples, as when one lacks a class. Its "
                 "interval is that of the others."
             )
+        # By chance, one side may get up to about the square root of their number more than its share.
+        most = np.maximum((resampled > value).sum(0), (resampled < value).sum(0)) if self._biased else 0
+        if (most > 0.75 * counts + np.sqrt(counts)).any():
+            warn_of_result(
+                "Most of Bootstrap's resamples fall on one side of the result, so the interval is shifted: "
+                f"resampling biases {' and '.join(self._biased)}. Use only its width, or take a plain "
+                "difference of two models or subgroups, Bootstrap(a - b), in which that cancels."
+            )
         resampled.sort(0)
         bounds = []
         for share in (self._tail, 1 - self._tail):
@@ -164,6 +172,15 @@ def _shown_by(metric: Metric) -> list[Metric]:
         return _shown_by(metric._metric)
     parts: Any = metric._parts() if isinstance(metric, MetricGroup) else None
     return [metric] if parts is None else [shown for part in parts for shown in _shown_by(part)]
+
+
+def _biased_in(metric: Any) -> set[str]:
+    """The classes in it that say that resamples miss their result, as the widest of several gaps does."""
+    if hasattr(metric, "_is_biased_in_resamples"):
+        return {type(metric).__name__}
+    if isinstance(metric, Wrapper):
+        return _biased_in(metric._metric)
+    return set().union(*map(_biased_in, metric._parts() if metric._has_parts else ()))
 
 
 def _numbers_in(result: Any) -> _Numbers:

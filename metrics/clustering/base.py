@@ -16,8 +16,11 @@ from ..core.metric import Device, Metric, Terms, Totals
 from ..core.partial_results import warn_of_result
 from ..core.settings import COMPUTE_FN
 from ..core.state import State
-from ..core.tensors import unpack_pair
+from ..core.tensors import may_hold_nan, unpack_pair
 from ..statistics import Count, Invalid, Samples, Statistic
+from ..statistics.flags import NOWHERE
+from ..statistics.masks import is_on_host
+from ..statistics.row_order import order_of_rows
 
 _KEYS = ("features", "labels")
 
@@ -26,8 +29,8 @@ class _ClusteredBatch(Batch):
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
         features, labels = self.tensors
-        # Only NaN and the infinities survive a product with 0, and a sum finds them faster than isfinite.
-        is_bad = (features * 0).sum(1).isnan() | labels.isnan()
+        is_sound = is_on_host(features) and math.isfinite(features.sum()) and not may_hold_nan(labels)
+        is_bad = NOWHERE if is_sound else ~features.isfinite().all(1) | labels.isnan()
         return {"count": Count(len(labels)), "bad": Invalid(is_bad, "samples with NaN or an infinity")}
 
 
@@ -62,6 +65,7 @@ class ClusteringScore(Metric):
     terms_are_per_sample = True
     compute_fn = COMPUTE_FN
     _unfit_for = ("Weighted", "per_sample")
+    _is_biased_in_resamples = True
 
     def __init__(
         self,
@@ -75,24 +79,30 @@ class ClusteringScore(Metric):
         super().__init__(output_transform, device, skip_unrolling, group=group)
 
     def terms(self, batch: Batch) -> Terms:
-        return {"samples": Samples(*batch.tensors)}
+        return {"samples": Samples(*batch.tensors, ordered=False)}
 
     def formula(self, total: Totals) -> float:
         features, labels = total.samples
-        labels = labels.double() if labels.is_floating_point() else labels
-        names, clusters = np.unique(labels.numpy(), return_inverse=True)
-        if not 1 < len(names) < len(clusters):
-            found = "all are in one" if len(names) == 1 else "each is a cluster of its own"
+        rows = self._rows_to_score(order_of_rows(total.samples))
+        clusters = _by_label(rows, (labels.double() if labels.is_floating_point() else labels).numpy()[rows])
+        if not 1 < len(clusters) < len(rows):
+            found = "all are in one" if len(clusters) == 1 else "each is a cluster of its own"
             warn_of_result(
                 f"{type(self).__name__} is NaN: it needs at least 2 clusters and more samples than clusters, "
-                f"but of its {len(clusters)} samples {found}",
+                f"but of its {len(rows)} samples {found}",
                 stacklevel=3,
             )
             return math.nan
-        return self._score(features, clusters)
+        # NumPy lacks the narrowest floats.
+        is_narrow = features.is_floating_point() and features.element_size() < 4
+        return self._score((features.float() if is_narrow else features).numpy(), clusters)
 
-    def _score(self, features: torch.Tensor, clusters: np.ndarray) -> float:
-        """The rows are in the order of their values, and the clusters are numbered from 0 without gaps."""
+    def _rows_to_score(self, rows: np.ndarray) -> np.ndarray:
+        """Of all the rows, which come in the order of their values."""
+        return rows
+
+    def _score(self, features: np.ndarray, clusters: list[np.ndarray]) -> float:
+        """Each cluster is the indices of its rows, in an order that depends on the values alone."""
         raise NotImplementedError
 
     def _load_ignites(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
@@ -107,3 +117,12 @@ class ClusteringScore(Metric):
                 state.layout, batch = self.inputs.check(*tensors), self.inputs.read(*tensors)
                 state.add({**batch.common_terms, **self.terms(batch)})
         self._start_from(State(restored=state.snapshot(with_restored=False) if state.layout else None))
+
+
+def _by_label(rows: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """By rising label. The rows of each keep their order."""
+    # NumPy sorts 16 bits many times faster.
+    is_narrow = labels.dtype.kind == "i" and labels.min() >= -(2**15) and labels.max() < 2**15
+    keys = labels.astype(np.int16) if is_narrow else labels
+    keys = keys[order := np.argsort(keys, kind="stable")]
+    return np.split(rows[order], np.flatnonzero(keys[1:] != keys[:-1]) + 1)

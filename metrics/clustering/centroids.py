@@ -1,17 +1,14 @@
 """Scores that compare the spread around the clusters' centroids with the distances between those.
 
-Rows are added one after the other, in the order of their values. No matrix product is used, since its
-last bits depend on the number of threads.
+NumPy adds on one thread, and the rows come in the order of their values. No matrix product is used, since
+its last bits depend on the number of threads.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from ..core.partial_results import warn_of_result
-from ..row_sums import sum_each_sample
 from .base import ClusteringScore
 
 # Centroids that are closer than this share of their clusters' spread differ by rounding alone.
@@ -19,30 +16,33 @@ _ROUNDING = 1e-12
 _ELEMENTS_IN_CACHE = 1 << 16
 
 
-@dataclass(frozen=True)
-class _Clusters:
-    """For each cluster: its size, its centroid, and each sample's squared distance from that.
+class _Geometry:
+    """Of the clusters.
 
-    Centroids are measured from the first sample, so that an offset of all the features costs no digits.
+    Attributes:
+        sizes: How many samples each has.
+        centroids: A column for each. They are measured from one sample, so an offset costs no digits.
+        squares: For each, its samples' squared distances from its centroid.
     """
 
-    sizes: np.ndarray
-    centroids: np.ndarray
-    squares: list[np.ndarray]
-
-    @staticmethod
-    def of(features: torch.Tensor, clusters: np.ndarray) -> "_Clusters":
-        sizes, centroids, squares = np.bincount(clusters), [], []
-        first = features[0].double().numpy()
-        for rows in torch.from_numpy(np.argsort(clusters, kind="stable")).split(sizes.tolist()):
-            points = features.index_select(0, rows).double().numpy()
-            # Measured from one of them, equal points have no spread at all.
-            origin = points[0].copy()
-            points -= origin
-            mean = points.sum(0) / len(points)
-            centroids.append(origin - first + mean)
-            squares.append(_squared_distances(points, mean))
-        return _Clusters(sizes, np.stack(centroids), squares)
+    def __init__(self, features: np.ndarray, clusters: list[np.ndarray]) -> None:
+        self.sizes = np.array([len(rows) for rows in clusters])
+        self.centroids = np.empty((features.shape[1], len(clusters)))
+        self.squares: list[np.ndarray] = []
+        # Measured from one of them, equal points have no spread at all.
+        origins = features[[rows[0] for rows in clusters]].T.astype(np.float64)
+        step = max(_ELEMENTS_IN_CACHE // features.shape[1], 1)
+        for index, rows in enumerate(clusters):
+            origin, blocks, total = origins[:, index, None], [], np.zeros(len(origins))
+            for start in range(0, len(rows), step):
+                blocks.append(block := features.take(rows[start : start + step], 0).T.astype(np.float64, "C"))
+                block -= origin
+                total += block.sum(1)
+            mean = total[:, None] / len(rows)
+            self.centroids[:, index, None] = origin - origins[:, :1] + mean
+            self.squares.append(
+                np.concatenate([_squared_lengths(np.subtract(each, mean, each)) for each in blocks])
+            )
 
 
 class CalinskiHarabaszScore(ClusteringScore):
@@ -57,18 +57,18 @@ class CalinskiHarabaszScore(ClusteringScore):
     50.0
     """
 
-    def _score(self, features: torch.Tensor, clusters: np.ndarray) -> float:
-        found, count = _Clusters.of(features, clusters), len(clusters)
-        if not (within := _sum_of(np.concatenate(found.squares))):
+    def _score(self, features: np.ndarray, clusters: list[np.ndarray]) -> float:
+        found = _Geometry(features, clusters)
+        if not (within := math.fsum(map(np.sum, found.squares))):
             warn_of_result(
                 f"{type(self).__name__} is 1 by convention, since the samples of each cluster are all equal",
                 stacklevel=4,
             )
             return 1.0
-        centroids = found.centroids
-        center = (centroids * found.sizes[:, None]).sum(0) / count
-        between = _sum_of(found.sizes * _squared_distances(centroids, center))
-        return between * (count - len(centroids)) / (within * (len(centroids) - 1))
+        count = int(found.sizes.sum())
+        center = (found.centroids * found.sizes).sum(1, keepdims=True) / count
+        between = math.fsum(found.sizes * _squared_lengths(found.centroids - center))
+        return between * (count - len(clusters)) / (within * (len(clusters) - 1))
 
 
 class DaviesBouldinScore(ClusteringScore):
@@ -84,12 +84,12 @@ class DaviesBouldinScore(ClusteringScore):
     0.2
     """
 
-    def _score(self, features: torch.Tensor, clusters: np.ndarray) -> float:
-        found = _Clusters.of(features, clusters)
-        spreads = np.array([_sum_of(np.sqrt(squares)) for squares in found.squares]) / found.sizes
+    def _score(self, features: np.ndarray, clusters: list[np.ndarray]) -> float:
+        found = _Geometry(features, clusters)
+        spreads = np.array([np.sqrt(squares).sum() for squares in found.squares]) / found.sizes
         worst, coincide = [], False
-        for centroid, spread in zip(found.centroids, spreads, strict=True):
-            distances, both = np.sqrt(_squared_distances(found.centroids, centroid)), spread + spreads
+        for centroid, spread in zip(found.centroids.T, spreads, strict=True):
+            distances, both = np.sqrt(_squared_lengths(found.centroids - centroid[:, None])), spread + spreads
             is_same = distances <= _ROUNDING * both
             coincide |= np.count_nonzero(is_same) > 1
             worst.append((both / np.where(is_same, math.inf, distances)).max())
@@ -99,17 +99,9 @@ class DaviesBouldinScore(ClusteringScore):
                 "look better than they are. SilhouetteScore does not.",
                 stacklevel=4,
             )
-        return _sum_of(np.array(worst)) / len(worst)
+        return math.fsum(worst) / len(worst)
 
 
-def _squared_distances(points: np.ndarray, point: np.ndarray) -> np.ndarray:
-    rows, squares = max(_ELEMENTS_IN_CACHE // len(point), 1), np.empty(len(points))
-    for start in range(0, len(points), rows):
-        differences = points[start : start + rows] - point
-        differences *= differences
-        squares[start : start + rows] = sum_each_sample(torch.from_numpy(differences)).numpy()
-    return squares
-
-
-def _sum_of(values: np.ndarray) -> float:
-    return float(sum_each_sample(torch.from_numpy(values)[None]))
+def _squared_lengths(columns: np.ndarray) -> np.ndarray:
+    """It changes the array."""
+    return np.square(columns, columns).sum(0)

@@ -1,4 +1,4 @@
-"""The silhouette, by scikit-learn, over distances whose bits do not depend on the number of threads."""
+"""The silhouette, with scikit-learn's options."""
 
 import copy
 import warnings
@@ -6,19 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...common.arguments import check_int, identity
 from ...common.optional import require
 from ...distributed.discovery import GroupLike
 from ..core.metric import Device
-from ..row_sums import sum_each_sample
 from .base import ClusteringScore
+from .pairwise import mean_silhouette
 
 _EUCLIDEAN = ("euclidean", "l2", "nan_euclidean")
-_MAY_DIFFER_BY_RANK = ("n_jobs", "working_memory")
-# Of distances at a time. scikit-learn would take 1 GiB on each rank.
-_MEBIBYTES = 64
+_OF_DRAWING = ("sample_size", "random_state")
+_OF_SPLITTING = ("n_jobs", "working_memory")
 
 
 class SilhouetteScore(ClusteringScore):
@@ -58,19 +56,26 @@ class SilhouetteScore(ClusteringScore):
         # Ranks do not compare a dict, but they do its entries.
         self._metric_identity.collections.pop("silhouette_kwargs", None)
         self._metric_identity.arguments.pop("silhouette_kwargs", None)
-        for name in sorted(self._silhouette_kwargs.keys() - _MAY_DIFFER_BY_RANK):
+        for name in sorted(self._silhouette_kwargs.keys() - _OF_SPLITTING):
             self._metric_identity.note_argument(f"silhouette_kwargs[{name!r}]", self._silhouette_kwargs[name])
         super().__init__(output_transform, check_compute_fn, device, skip_unrolling, group=group)
 
-    def _score(self, features: torch.Tensor, clusters: np.ndarray) -> float:
-        points = features.double()
-        options = {"metric": "euclidean", "working_memory": _MEBIBYTES} | self._silhouette_kwargs
-        # scikit-learn makes these by a matrix product. Their equivalents go to SciPy, pair by pair.
-        if options["metric"] in _EUCLIDEAN:
-            options["metric"] = "sqeuclidean" if options.pop("squared", False) else "minkowski"
-        elif options["metric"] == "cosine":
-            points, options["metric"] = _directions(points), "sqeuclidean"
-        return float(_scikit_learn().silhouette_score(points.numpy(), clusters, **options))
+    def _rows_to_score(self, rows: np.ndarray) -> np.ndarray:
+        if (size := self._silhouette_kwargs.get("sample_size")) is None:
+            return rows
+        return np.random.RandomState(self._silhouette_kwargs["random_state"]).permutation(rows)[:size]
+
+    def _score(self, features: np.ndarray, clusters: list[np.ndarray]) -> float:
+        points, sizes = features[np.concatenate(clusters)].astype(np.float64), np.array([*map(len, clusters)])
+        options = {name: value for name, value in self._silhouette_kwargs.items() if name not in _OF_DRAWING}
+        metric = options.pop("metric", "euclidean")
+        if metric in _EUCLIDEAN:
+            metric = "sqeuclidean" if options.pop("squared", False) else "euclidean"
+        # scikit-learn would make these two by a matrix product.
+        if metric in ("euclidean", "cosine") and options.keys() <= set(_OF_SPLITTING):
+            return mean_silhouette(points, sizes, by_cosine=metric == "cosine")
+        labels = np.arange(len(sizes)).repeat(sizes)
+        return float(_scikit_learn().silhouette_score(points, labels, metric=metric, **options))
 
 
 def _scikit_learn() -> Any:
@@ -85,7 +90,7 @@ def _checked(kwargs: Any) -> dict[str, Any]:
     if options.get("metric") == "precomputed":
         raise ValueError(
             "SilhouetteScore sorts its rows, which would then not fit the columns of precomputed distances. "
-            'Give it the features, or use EpochMetric(sklearn.metrics.silhouette_score, order="dataset").'
+            'Give it the features, or call scikit-learn in an EpochMetric with order="dataset".'
         )
     if options.get("metric") == "mahalanobis" and "VI" not in options:
         warnings.warn(
@@ -100,13 +105,3 @@ def _checked(kwargs: Any) -> dict[str, Any]:
             seed = copy.deepcopy(seed).randint(2**31)
         options["random_state"] = 0 if seed is None else check_int("random_state", seed, 0)
     return options
-
-
-def _directions(points: torch.Tensor) -> torch.Tensor:
-    """Unit vectors, whose squared distances are twice the cosine distances. The score has no unit."""
-    lengths = torch.from_numpy(np.sqrt(sum_each_sample(points * points).numpy()))[:, None]
-    zeros = (lengths == 0).nonzero()[:, 0]
-    # scikit-learn puts a zero at right angles to all the others, so each gets an axis of its own.
-    axes = points.new_zeros(len(points), len(zeros))
-    axes[zeros] = torch.eye(len(zeros), dtype=points.dtype, device="cpu")
-    return torch.cat([points / lengths.masked_fill(lengths == 0, 1), axes], 1)

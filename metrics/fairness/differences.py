@@ -33,8 +33,10 @@ class SubgroupDifference(OfSubgroups):
 
     `Bootstrap` gives it an interval. A gap is never negative, so that cannot show that subgroups are
     alike. The interval of a signed difference can: ``Bootstrap(by_subgroup[0] - by_subgroup[1])``, of a
-    `SubgroupMetric`.
+    `SubgroupMetric`. Where subgroups are alike, most resamples have a wider gap, and Bootstrap warns.
     """
+
+    _is_biased_in_resamples = True
 
     def _combine(self) -> float:
         results = self._compute_groups()

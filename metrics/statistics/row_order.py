@@ -5,7 +5,7 @@ integers many times faster than it finds their order, so whatever must move with
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from ..kernels.pairs import pack, packed, unpack, unpacked
 
 _FEWEST_ROWS = 1 << 9
 _ROWS_IN_CACHE = 1 << 14
+_LEADING_KEYS = 16
 _FLOATS_LIKE = {torch.int32: torch.float32, torch.int64: torch.float64}
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -22,16 +23,23 @@ _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torc
 
 def sorted_rows(columns: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """The tensors are on the host, and stay as they were."""
-    if len(columns[0]) < _FEWEST_ROWS or not columns[0].numel():
-        order = _order_by_all_keys(columns)
-    elif len(columns) == 1 and _is_sorted_as_integers(columns[0]):
+    if _are_many(columns) and len(columns) == 1 and _is_sorted_as_integers(columns[0]):
         return (_sorted_alone(columns[0]),)
-    elif len(columns) == 2 and all(map(_fits_32_bits, columns)):
+    if _are_many(columns) and len(columns) == 2 and all(map(_fits_32_bits, columns)):
         return _sorted_pairs(*columns)
-    else:
-        firsts = columns[0].reshape(len(columns[0]), -1)[:, 0]
-        order = _order_by_first_key(firsts, columns) if _has_few_ties(firsts) else _order_by_all_keys(columns)
-    return tuple(column[torch.from_numpy(order)] for column in columns)
+    order = torch.from_numpy(order_of_rows(columns))
+    return tuple(column[order] for column in columns)
+
+
+def order_of_rows(columns: Sequence[torch.Tensor]) -> np.ndarray:
+    """The indices that sort them, for a formula that needs no sorted copy."""
+    if _are_many(columns) and _has_few_ties(firsts := columns[0].reshape(len(columns[0]), -1)[:, 0]):
+        return _order_by_first_key(firsts, columns)
+    return _order_by_all_keys(columns)
+
+
+def _are_many(columns: Sequence[torch.Tensor]) -> bool:
+    return len(columns[0]) >= _FEWEST_ROWS and columns[0].numel() > 0
 
 
 def _keys_of(column: torch.Tensor) -> np.ndarray:
@@ -111,6 +119,16 @@ def _from_bits(bits: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def _order_by_all_keys(columns: Sequence[torch.Tensor]) -> np.ndarray:
+    if columns[0].shape[1:].numel() <= 2 * _LEADING_KEYS or not len(columns[0]):
+        return _lexical_order(columns)
+    # The first elements of wide rows settle most of the order, even after a ReLU.
+    keys = _keys_of(columns[0].flatten(1)[:, :_LEADING_KEYS])
+    order = np.lexsort(keys[::-1])
+    keys = keys[:, order]
+    return _with_ties_settled(order, (keys[:, 1:] == keys[:, :-1]).all(0), columns, _lexical_order)
+
+
+def _lexical_order(columns: Sequence[torch.Tensor]) -> np.ndarray:
     return np.lexsort([key for column in columns for key in _keys_of(column)][::-1])
 
 
@@ -131,8 +149,17 @@ def _order_by_first_key(firsts: torch.Tensor, columns: Sequence[torch.Tensor]) -
     words.sort()
     order = (words & (1 << index_bits) - 1).view(np.int64)
     words >>= index_bits
-    is_like_next = np.concatenate([[False], words[1:] == words[:-1], [False]])
+    return _with_ties_settled(order, words[1:] == words[:-1], columns, _order_by_all_keys)
+
+
+def _with_ties_settled(
+    order: np.ndarray,
+    is_like_next: np.ndarray,
+    columns: Sequence[torch.Tensor],
+    order_of: Callable[[Sequence[torch.Tensor]], np.ndarray],
+) -> np.ndarray:
+    is_like_next = np.concatenate([[False], is_like_next, [False]])
     if len(ties := np.flatnonzero(is_like_next[1:] | is_like_next[:-1])):
         rows = order[ties]
-        order[ties] = rows[_order_by_all_keys([column[torch.from_numpy(rows)] for column in columns])]
+        order[ties] = rows[order_of([column[torch.from_numpy(rows)] for column in columns])]
     return order

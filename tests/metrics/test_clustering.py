@@ -13,8 +13,9 @@ from sklearn import metrics as sk
 from threadpoolctl import threadpool_limits
 
 from instep.distributed import MismatchError, world
-from instep.metrics import MetricGroup
+from instep.metrics import Bootstrap, MetricGroup
 from instep.metrics.clustering import CalinskiHarabaszScore, DaviesBouldinScore, SilhouetteScore
+from instep.metrics.statistics.row_order import sorted_rows
 from instep.testing import check_metric
 
 from catalogue import seeded
@@ -83,6 +84,22 @@ def test_an_offset_or_a_unit_makes_no_difference(kind, move):
     assert computed(kind(), (move(features.double()), labels)) == close_to(expected)
 
 
+@pytest.mark.parametrize("size", [90, 600])
+def test_wide_rows_with_ties_are_sorted_by_all_their_elements(size):
+    features = torch.randn(size, 40, generator=seeded(0)).relu()
+    features[::2, :20], features[::6] = 0, features[1].clone()
+    labels = torch.randint(3, (size,), generator=seeded(1))
+    ordered = [
+        [*row.tolist(), label.item()] for row, label in zip(*sorted_rows([features, labels]), strict=True)
+    ]
+    assert ordered == sorted(torch.column_stack([features, labels]).tolist())
+
+
+def test_bootstrap_warns_that_repeated_samples_make_small_clusters_look_tight():
+    with pytest.warns(RuntimeWarning, match="resampling biases DaviesBouldinScore"):
+        computed(Bootstrap(DaviesBouldinScore(), 50), blobs(90, 50))
+
+
 @pytest.mark.parametrize("make", [*REFERENCES, lambda: silhouette(metric="cosine")])
 def test_the_number_of_threads_makes_no_difference(make):
     output, before, results = blobs(301, 517), torch.get_num_threads(), set()
@@ -119,7 +136,9 @@ def test_silhouette_kwargs(kwargs):
 
 @pytest.mark.parametrize("kwargs", [{"working_memory": 0.05}, {"n_jobs": 2}])
 def test_how_scikit_learn_splits_its_work_makes_no_difference(kwargs):
-    assert computed(silhouette(**kwargs), blobs(301, 37)) == computed(silhouette(), blobs(301, 37))
+    for metric in "euclidean", "manhattan":
+        split, whole = silhouette(metric=metric, **kwargs), silhouette(metric=metric)
+        assert computed(split, blobs(301, 37)) == computed(whole, blobs(301, 37))
 
 
 def test_all_ranks_draw_the_same_sample(ranks):

@@ -300,6 +300,13 @@ def test_an_interval_for_a_gap():
     assert (signed.low, signed.high) == (gap["it/low"], gap["it/high"])
 
 
+def test_bootstrap_warns_where_every_resample_has_a_wider_gap():
+    output = *decisions()[:2], torch.arange(200) // 20
+    with pytest.warns(RuntimeWarning, match="resampling biases SubgroupAccuracyDifference"):
+        interval = computed(Bootstrap(100 * SubgroupAccuracyDifference(range(10)), 50), output)
+    assert interval.value == 0 < interval.low
+
+
 def test_undeclared_samples_are_not_drawn():
     metrics = [Bootstrap(SubgroupAccuracyDifference([0, 1]), 20) for _ in range(2)]
     metrics[0].update((*decisions()[:2], torch.full((200,), 2)))

@@ -47,6 +47,9 @@ class _WithColumns(Inputs):
         layout = self.inner.check(*tensors[: -self.columns])
         return _BEFORE_KEYS.join([layout, in_words(self.kinds)]) if self.kinds else layout
 
+    def _samples_at_a_time(self, *tensors: torch.Tensor) -> int | None:
+        return self.inner._samples_at_a_time(*tensors[: -self.columns])
+
 
 class RowCollector(Collector):
     """Its state is a `Ledger`."""

@@ -16,6 +16,7 @@ from ...statistics.counts import cells_and_ones
 from ...statistics.flags import Flag
 from ...statistics.keys import key_of, kind_of
 from ...statistics.limbs import limbs_of, sum_by_group
+from ...statistics.sums_by_bin import SumByBin
 from ...statistics.sums_of_terms import sum_of
 from .grouping import Groups, grouped
 from .tables import Rows, Sums, Table
@@ -55,6 +56,10 @@ class KeyedSamples:
             return self._rows(kind, name, [statistic._terms.double()], False, None)
         if kind is Histogram:
             return self._sums(kind, tuple(statistic._shape), [self._cells_named(name, statistic)], weights)
+        if isinstance(statistic, SumByBin):
+            samples, places, values = _nonzero(self._by_sample(name, statistic.values)[:, None])
+            bins = statistic.bins.cpu().numpy().reshape(self._count, -1)[samples, places]
+            return self._sums(kind, (statistic.size,), [(samples, bins, values)], weights)
         if kind in (Sum, Count) and not self._keys and (total := self._total(statistic, weights)):
             return Sums(kind, (), [], limbs_of(total), 1)
         if kind is Sum:
