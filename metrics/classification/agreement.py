@@ -125,7 +125,8 @@ class _Ratings(ByClass):
         super().__post_init__()
         if self.num_classes is not None:
             instead = "Leave it out, and the labels are kept in place of a table"
-            check_size("num_classes", self.num_classes, 2, cells_that_fit(128), instead)
+            classes = check_size("num_classes", self.num_classes, 2, cells_that_fit(128), instead)
+            object.__setattr__(self, "num_classes", classes)
 
     def check(self, *tensors: torch.Tensor) -> str:
         y_pred, y = tensors
@@ -142,7 +143,8 @@ class _Ratings(ByClass):
             raise ValueError(
                 f"num_classes={self.num_classes}, but this batch has scores for {columns} classes"
             )
-        return "labels"
+        # Saved states of kappa have the first of these.
+        return "labels" if self.drops_other_targets else f"{self.num_classes} classes"
 
     def read(self, *tensors: torch.Tensor) -> _RatingBatch:
         y_pred, y = tensors

@@ -35,11 +35,17 @@ class ByClass(Inputs):
 
     def wrong_shapes(self, expected: str, y_pred: torch.Tensor, y: torch.Tensor) -> ValueError:
         """It names the cure if the classes seem to be at the other end."""
-        problem, other = f"y_pred and y must {expected}, got {shapes_of(y_pred, y)}", -self.class_dim
-        if _fit(y_pred.shape, y.shape, other) and not self.classes_for(y_pred, y):
-            where = "the last dimension" if other == -1 else "dimension 1"
-            problem += f". If the classes are in {where}, give class_dim={other}."
-        return ValueError(problem)
+        seems_turned = _fit(y_pred.shape, y.shape, -self.class_dim) and not self.classes_for(y_pred, y)
+        cure = self._try_the_other_end() * seems_turned
+        return ValueError(f"y_pred and y must {expected}, got {shapes_of(y_pred, y)}{cure}")
+
+    def _cure_for_layout(self, *tensors: torch.Tensor) -> str:
+        # Where no labels tell the two apart, sequences of another length seem to have other classes.
+        return self._try_the_other_end() * (tensors[0].ndim > 2 and tensors[0].shape == tensors[-1].shape)
+
+    def _try_the_other_end(self) -> str:
+        where = "the last dimension" if self.class_dim == 1 else "dimension 1"
+        return f". If the classes are in {where}, give class_dim={-self.class_dim}."
 
     def _samples_at_a_time(self, *tensors: torch.Tensor) -> int | None:
         # A slice such as logits[:, :-1] is a matrix of rows only within each sample, and else a copy.

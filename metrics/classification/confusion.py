@@ -37,7 +37,7 @@ class _NumberOfClasses(Setting[int]):
     def __set__(self, metric: Metric, value: Any) -> None:
         super().__set__(metric, value)
         if isinstance(metric.inputs, Labels):
-            metric.inputs, metric._feed = replace(metric.inputs, num_classes=int(value)), None
+            metric.inputs, metric._feed = replace(metric.inputs, num_classes=value), None
 
 
 class ConfusionMatrix(Metric):
@@ -177,8 +177,7 @@ class MultiLabelConfusionMatrix(Metric):
     def _check_layout(self, layout: str) -> None:
         if layout != f"{self.num_classes} labels":
             raise ValueError(
-                f"MultiLabelConfusionMatrix has num_classes={self.num_classes}, but this batch has {layout}. "
-                "The labels are in dimension 1, or with class_dim=-1 in the last."
+                f"MultiLabelConfusionMatrix has num_classes={self.num_classes}, but this batch has {layout}"
             )
 
 

@@ -36,7 +36,9 @@ class Labels(ByClass):
         if self.ignore_index is not None:
             check_int("ignore_index", self.ignore_index)
         if self.num_classes is not None:
-            check_size("num_classes", self.num_classes, 2, cells_that_fit(24), "Number the classes from 0")
+            instead = "Number the classes from 0, without gaps"
+            classes = check_size("num_classes", self.num_classes, 2, cells_that_fit(24), instead)
+            object.__setattr__(self, "num_classes", classes)
             if self.is_multilabel:
                 raise ValueError("num_classes is for class ids. Leave it out with is_multilabel=True.")
 

@@ -185,7 +185,9 @@ def flags_of_one_hot(y: torch.Tensor, classes: int, class_dim: int) -> dict[str,
     if y.ndim < 2 or y.shape[class_dim] != classes:
         return {}
     y = comparable(y)
-    is_one_hot = ((y == 1).sum(class_dim) == 1).all() & ((y == 0) | (y == 1)).all()
+    # A few pixels may have no class at all.
+    ones = (y == 1).sum(class_dim)
+    is_one_hot = ((y == 0) | (y == 1)).all() & (ones.max() == 1) & (2 * ones.sum() > ones.numel())
     what = f"targets that look one-hot, but are read as class ids (take argmax({class_dim}) of both sides)"
     return {"one_hot": Suspect(is_one_hot.expand(len(y)), what)}
 

@@ -124,7 +124,11 @@ class Feed:
         for reader in self._readers:
             # A member's own inputs may accept less than those it shares.
             layouts.append(shared if reader.inputs is self._inputs else reader.inputs.check(*tensors))
-            reader._check_layout(layouts[-1])
+            try:
+                reader._check_layout(layouts[-1])
+            except ValueError as error:
+                error.args = (f"{error}{reader.inputs._cure_for_layout(*tensors)}",)
+                raise
 
         if self._form is None:
             self._can_wait = all(map(terms_can_wait, self._readers))

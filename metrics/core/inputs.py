@@ -68,6 +68,10 @@ class Inputs:
         """What `read` would have given, from the batch that `widened` has read."""
         return batch
 
+    def _cure_for_layout(self, *tensors: torch.Tensor) -> str:
+        """Follows the error for a batch whose layout is not the metric's."""
+        return ""
+
     def _samples_at_a_time(self, *tensors: torch.Tensor) -> int | None:
         """How many samples of a batch to read at once, if the temporaries of all could be too large."""
         return None

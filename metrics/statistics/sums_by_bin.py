@@ -26,24 +26,24 @@ class SumByBin(Sum):
     """
 
     def __init__(self, values: torch.Tensor, bins: torch.Tensor, size: int) -> None:
-        self._values, self._bins, self._size = values, bins, size
+        self.values, self.bins, self.size = values, bins, size
 
     @cached_property
     def _terms(self) -> list[torch.Tensor]:  # pyright: ignore[reportIncompatibleVariableOverride]
         """For a wrapper, which needs each sample's own."""
-        rows = self._values.new_zeros(len(self._values), self._size)
-        return [rows.scatter_(1, self._bins[:, None], self._values[:, None])]
+        rows = self.values.new_zeros(len(self.values), self.size)
+        return [rows.scatter_(1, self.bins[:, None], self.values[:, None])]
 
     def _is_on_host(self) -> bool:
-        return self._values.is_cpu
+        return self.values.is_cpu
 
     def _zero(self) -> Accumulator:
-        shape = LENGTH_OF_TABLE, self._size
-        return Accumulator(np.zeros(shape, np.int64) if self._is_on_host() else self._bins.new_zeros(shape))
+        shape = LENGTH_OF_TABLE, self.size
+        return Accumulator(np.zeros(shape, np.int64) if self._is_on_host() else self.bins.new_zeros(shape))
 
     def _add_terms_to(self, state: Accumulator) -> Accumulator:
         step = TERMS_IN_CACHE if self._is_on_host() else TERMS_ON_ACCELERATOR
-        for values, bins in zip(self._values.split(step), self._bins.split(step), strict=True):
+        for values, bins in zip(self.values.split(step), self.bins.split(step), strict=True):
             table = state.make_room(len(values))
             if not isinstance(table, np.ndarray):
                 _scatter(table, values, bins)

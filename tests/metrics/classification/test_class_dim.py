@@ -118,6 +118,14 @@ def test_a_shape_error_names_the_cure(name):
         MAKERS[name]().update((output[0], output[1][:, 1:]))
 
 
+@pytest.mark.parametrize("make", [m.MutualInformation, partial(m.Accuracy, is_multilabel=True)])
+def test_sequences_of_another_length_name_the_cure(make):
+    metric = make()
+    metric.update((torch.ones(2, 5, 3),) * 2)
+    with pytest.raises(ValueError, match=r"has had 5 .* has 6 .* give class_dim=-1"):
+        metric.update((torch.ones(2, 6, 3),) * 2)
+
+
 @pytest.mark.parametrize(("value", "error"), [(0, ValueError), (2, ValueError), (True, TypeError)])
 @pytest.mark.parametrize("name", MAKERS)
 def test_other_dimensions_are_refused(name, value, error):

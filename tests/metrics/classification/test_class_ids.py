@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -101,7 +102,7 @@ def test_scores_must_have_that_many_classes(name):
 @for_each_metric
 def test_one_hot_on_both_sides_does_not_pass_for_ids_in_silence(name):
     with pytest.warns(RuntimeWarning, match=r"look one-hot.*argmax\(1\)"):
-        computed(MAKERS[name](num_classes=3), (torch.eye(3), torch.eye(3)))
+        computed(MAKERS[name](num_classes=3), (torch.eye(4, 3), torch.eye(4, 3)))
 
 
 @pytest.mark.parametrize(
@@ -117,6 +118,20 @@ def test_one_hot_on_both_sides_does_not_pass_for_ids_in_silence(name):
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@for_each_metric
+def test_num_classes_may_be_numpys(name):
+    output = [0, 2, 2], [0, 1, 2]
+    assert_close(*(computed(MAKERS[name](num_classes=each), output) for each in (np.int64(3), 3)), 0)
+
+
+def test_counts_are_not_added_to_kept_labels_from_an_older_state():
+    kept, counted = m.MatthewsCorrCoef(), m.MatthewsCorrCoef(num_classes=3)
+    kept.update(([0, 1], [0, 1]))
+    counted.load_state_dict(kept.state_dict() | {"configuration": {}})
+    with pytest.raises(ValueError, match="has had labels so far, but this batch has 3 classes"):
+        counted.update(([0, 1], [0, 1]))
 
 
 def members():
