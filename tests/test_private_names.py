@@ -85,8 +85,15 @@ OF_FSDP = {
     "its group": "_partial_reduce_output",
     "a gathered parameter": "_unsharded_param",
 }
+# The source has these as keys of vars(), since a wrapper of torchmetrics hands attributes on.
+OF_TORCHMETRICS = {
+    "a metric": """_buffers _cache _computed _defaults _forward_cache _is_synced _modules _parameters
+        _reductions _to_sync _update_count""",
+    "a collection": "_enable_compute_groups _groups _groups_checked _state_is_copy",
+}
 OF_PYTEST = {"a Parser": "_anonymous _groups"}
-# Python documents the first six, and the last is pytest's, on an object that only a hook is given.
+# Python documents the first six. The next is pytest's, on an object that only a hook is given. MONAI's
+# MetricsSaver has the last, which tests/test_monai_bundle.py relies on.
 NOT_LOOKED_UP = {
     "_asdict",
     "_current_frames",
@@ -96,6 +103,7 @@ NOT_LOOKED_UP = {
     "_make",
     "_replace",
     "_arg2fixturedefs",
+    "_filenames",
 }
 
 
@@ -172,6 +180,12 @@ def test_the_names_of_ignite_torch_and_pytest_exist(tmp_path):
     assert missing(OF_IGNITE_AND_TORCH | OF_PYTEST, examples(tmp_path)) == []
 
 
+def test_the_names_of_torchmetrics_exist():
+    metric = (torchmetrics := importlib.import_module("torchmetrics")).SumMetric()
+    holders = {"a metric": metric, "a collection": torchmetrics.MetricCollection(metric)}
+    assert missing(OF_TORCHMETRICS, holders) == []
+
+
 def test_the_key_of_ignites_metric_states():
     assert list(ignite.metrics.Accuracy().state_dict()) == ["__metric_state_per_rank"]
 
@@ -209,7 +223,7 @@ def test_the_names_of_fsdp_exist(ranks):
 
 
 def test_the_source_uses_no_other():
-    tables = OF_IGNITE_AND_TORCH, OF_DDP, OF_FSDP, OF_PYTEST, *OF_BACKENDS.values()
+    tables = OF_IGNITE_AND_TORCH, OF_DDP, OF_FSDP, OF_PYTEST, OF_TORCHMETRICS, *OF_BACKENDS.values()
     known = NOT_LOOKED_UP.union(*map(listed, tables))
     known |= {name for tree in SOURCES.values() for name in defined_in(tree)}
     used = {(path, name) for path, tree in SOURCES.items() for name in used_in(tree) if is_private(name)}

@@ -21,6 +21,7 @@ from .special import is_torchmetrics_own
 # A collection notes these as it goes.
 _OF_A_COLLECTION = ("_enable_compute_groups", "_groups", "_groups_checked", "_state_is_copy")
 _MAY_DIFFER_BY_RANK = ("verbose", "validate_args")
+_LIBRARIES = ("torch", "torchmetrics")
 _LONGEST_TEXT = 80
 # What is in these is shared with the rest of the program, or is read by value.
 _NOT_OBJECTS = (type, ModuleType, Logger, Enum, partial, torch.Tensor)
@@ -62,11 +63,14 @@ def modules_in(root: Module) -> dict[str, Module]:
     return dict(found.values())
 
 
+def metrics_in(root: Module) -> dict[str, Any]:
+    base = torchmetrics().Metric
+    return {path: each for path, each in modules_in(root).items() if isinstance(each, base)}
+
+
 def is_network(value: Any) -> bool:
     """A module that is no metric, and holds none."""
-    if not isinstance(value, Module):
-        return False
-    return not any(isinstance(each, torchmetrics().Metric) for each in modules_in(value).values())
+    return isinstance(value, Module) and not metrics_in(value)
 
 
 def has_users_code(module: Module) -> bool:
@@ -76,7 +80,7 @@ def has_users_code(module: Module) -> bool:
     values = (value for _, value in leaves(attributes_of(module)) if not isinstance(value, Module))
     functions = (value.func if isinstance(value, partial) else value for value in values if callable(value))
     homes = (str(getattr(function, "__module__", None)).partition(".")[0] for function in functions)
-    return any(home not in ("torch", "torchmetrics") for home in homes)
+    return any(home not in _LIBRARIES for home in homes)
 
 
 def settings_of(module: Module, states: Collection[str]) -> dict[str, str]:
@@ -93,13 +97,14 @@ def short_text(value: Any) -> str:
     return f"{text[: _LONGEST_TEXT // 2]}... with the digest {hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
-def contents_of(value: Any, in_networks: bool, in_objects: bool) -> Any:
-    """Equal for as long as nothing in the value is changed in place. Inner metrics speak for themselves.
+def contents_of(module: Module, in_networks: bool) -> dict[str, Any]:
+    """For each attribute, something that stays equal for as long as nothing in it is changed in place.
 
-    Args:
-        in_networks: Look at their buffers. Between batches, training may change those.
-        in_objects: Look at their attributes. Those that torchmetrics keeps, such as tokenizers, have caches.
+    Inner metrics speak for themselves. The buffers of networks count only if asked for, since training may
+    change them between batches.
     """
+    # The objects that torchmetrics keeps, such as tokenizers, have caches.
+    in_objects = not is_torchmetrics_own(module)
     seen: set[int] = set()
 
     def read(part: Any) -> Any:
@@ -115,7 +120,14 @@ def contents_of(value: Any, in_networks: bool, in_objects: bool) -> Any:
             return read(vars(part))
         return _text(part)
 
-    return read(value)
+    return {name: read(each) for name, each in (_containers_in_class(module) | attributes_of(module)).items()}
+
+
+def _containers_in_class(module: Module) -> dict[str, Any]:
+    """A list in a user's class could collect samples too."""
+    bases = (base for base in type(module).__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
+    named = {name: each for base in bases for name, each in vars(base).items() if not name.startswith("__")}
+    return {name: each for name, each in named.items() if isinstance(each, list | dict | set | torch.Tensor)}
 
 
 def _text(value: Any) -> str:

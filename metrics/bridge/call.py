@@ -31,11 +31,11 @@ class Call(NamedTuple):
         """The length of the first argument that has any. Without a batch among them it is one sample."""
         count = 1
         for value in self.values:
-            while isinstance(value, Mapping) and value:
+            while type(value) is not torch.Tensor and isinstance(value, Mapping) and value:
                 value = next(iter(value.values()))
-            if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
-                if count := len(value):
-                    break
+            is_batch = getattr(value, "ndim", 0) or isinstance(value, list | tuple)
+            if is_batch and (count := len(value)):
+                break
         return count
 
 
@@ -75,7 +75,7 @@ class Signature:
         )
 
     def call_for(self, output: Any) -> Call:
-        if isinstance(output, tuple | list) and not is_list_of_samples(output) and not self._is_batch(output):
+        if isinstance(output, tuple) or (isinstance(output, list) and not _is_batch(output)):
             if output and type(output[-1]) is not torch.Tensor and self._are_keywords(output):
                 return Call(tuple(output[:-1]), dict(output[-1]))
             return Call(tuple(output), {})
@@ -89,10 +89,6 @@ class Signature:
         if isinstance(value, Mapping):
             return {key: self.plain(each, device) for key, each in value.items()}
         return [self.plain(each, device) for each in value] if type(value) is list else value
-
-    def _is_batch(self, output: Sequence[Any]) -> bool:
-        """A list of numbers is no list of arguments."""
-        return isinstance(output, list) and all(isinstance(each, int | float) for each in output)
 
     def _are_keywords(self, output: Sequence[Any]) -> bool:
         """Whether its last entry is. An argument may itself be a dict."""
@@ -113,6 +109,11 @@ class Signature:
                 'Use those names, or "y_pred" and "y" for the first two, or give it an output_transform.'
             )
         return Call(tuple(output[key] for key in by_place), kwargs)
+
+
+def _is_batch(output: list[Any]) -> bool:
+    """And no list of arguments, as a DataLoader makes of tuples."""
+    return is_list_of_samples(output) or all(isinstance(each, int | float | str) for each in output)
 
 
 def _holds_numbers(value: Any) -> bool:

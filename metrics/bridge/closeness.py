@@ -55,7 +55,7 @@ def _are_close_tensors(expected: torch.Tensor, found: torch.Tensor, tolerance: T
         return False
     if (is_equal := expected == found).all():
         return True
-    if not expected.is_floating_point():
+    if not (expected.is_floating_point() and found.is_floating_point()):
         return False
     is_near = ((expected - found).abs() <= tolerance(expected)) & expected.isfinite()
     return bool((is_equal | is_near | (expected.isnan() & found.isnan())).all())

@@ -46,7 +46,7 @@ class KeptBatches(Gathered):
 
     @staticmethod
     def export(state: list[Stretch]) -> list[Stretch]:
-        return map_tensors(torch.Tensor.cpu, state)
+        return [_on_host(stretch) for stretch in state]
 
     @staticmethod
     def merge(parts: Sequence[list[Stretch]]) -> list[Stretch]:
@@ -88,6 +88,12 @@ def in_order_of_data(stretches: Sequence[Stretch]) -> tuple[list[Items], bool]:
 
 def in_order_of_values(batches: Sequence[Items]) -> list[Items]:
     return sorted(batches, key=digest)
+
+
+def _on_host(stretch: Stretch) -> Stretch:
+    items = (item for batch in stretch["batches"] for own in batch for item in own)
+    is_there = all(type(item) is torch.Tensor and item.is_cpu for item in items)
+    return stretch if is_there else map_tensors(torch.Tensor.cpu, stretch)
 
 
 def _are_of_one_pass(batches: Sequence[_Batch]) -> bool:

@@ -1,21 +1,23 @@
 """A metric of torchmetrics, as one of ours."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ...common.arguments import identity
+from ...distributed.data.repeats import current_repeats
 from ...distributed.discovery import GroupLike, channel_of
 from ..core.metric import Device, Metric, Totals
 from ..core.own_samples import NOTHING, own_samples
 from ..statistics.keys import key_of
 from .errors import UnmergeableError, refusal
 from .kept import KeptBatches, aged
+from .private_copy import check_usable
 from .result import result_from
 from .shares import KEPT, Shares
-from .worker import Worker, check_usable
+from .worker import Worker
 
 _VERSION = 1
 
@@ -87,11 +89,11 @@ class FromTorchmetrics(Metric):
     def update(self, output: Any) -> None:
         worker, state = self._worker, self._rank_state
         call = worker.signature.call_for(output)
-        if (values := own_samples(given := call.values, self._group, _has_rows)) is NOTHING:
-            return
-        device = worker.device
-        if values is not given or not all(type(v) is torch.Tensor and v.device == device for v in values):
-            call = call.with_values([worker.signature.plain(value, device) for value in values])
+        given = values = call.values
+        if current_repeats().is_here or not _are_tensors_on(worker.device, values):
+            if (values := own_samples(given, self._group, _has_rows)) is NOTHING:
+                return
+            call = call.with_values([worker.signature.plain(value, worker.device) for value in values])
         if not (count := call.count_samples()):
             return
         if (shares := self._feed) is None:
@@ -130,6 +132,10 @@ class FromTorchmetrics(Metric):
         restored, key = self._rank_state.restored, key_of(KEPT, KeptBatches)
         if restored and key in restored.gathered:
             restored.gathered[key] = aged(restored.gathered[key])
+
+
+def _are_tensors_on(device: torch.device, values: Sequence[Any]) -> bool:
+    return all(type(value) is torch.Tensor and value.device == device for value in values)
 
 
 def _has_rows(tensor: torch.Tensor) -> bool:

@@ -1,8 +1,11 @@
 """How the batches' shares of one state become its total. There is a class for each kind of state."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,7 @@ from ..core.holding import WITHOUT_FLOAT64
 from ..statistics import Count, Statistic, Sum
 from ..statistics.sums import rounded_quotients
 from .errors import UnmergeableError
-from .statistics import Highest, Lowest, RoundedSum, Variants
+from .statistics import Highest, IntegerSum, Lowest, RoundedSum, Variants
 
 # An exact sum takes 568 bytes for each element.
 WIDEST_EXACT_SUM = 1 << 16
@@ -33,7 +36,7 @@ class Reduction(ABC):
 
     def blank(self) -> Any:
         """What the state is before each batch."""
-        return self.default.clone()
+        return own_copy(self.default)
 
     @abstractmethod
     def as_if_after(self, share: Any, batches: int) -> Any:
@@ -58,12 +61,8 @@ class Folded(Reduction):
 class Summed(Folded):
     """Its default counts once, and not for each batch."""
 
-    def __init__(self, name: str, default: torch.Tensor) -> None:
-        super().__init__(name, default)
-        self._zero = torch.zeros_like(default)
-
     def blank(self) -> torch.Tensor:
-        return self._zero.clone()
+        return torch.zeros_like(self.default)
 
     def as_if_after(self, share: torch.Tensor, batches: int) -> torch.Tensor:
         if share.is_floating_point():
@@ -135,17 +134,14 @@ class Constant(Folded):
         (form, values), *others = merged.items()
         if others or len(values) > 1:
             raise UnmergeableError(
-                f"its state {self.name!r} differs between batches, and dist_reduce_fx={self._declared!r} does "
-                "not say how they combine. Keep a sum and a count, or a list"
+                f"its state {self.name!r} differs between batches, and dist_reduce_fx={self._declared!r} "
+                "does not say how they combine. Keep a sum and a count, or a list"
             )
         return values[0].reshape(_read_form(form)[1])
 
 
 class Calls(Folded):
     """``update_count``, by which a formula may divide."""
-
-    def blank(self) -> int:
-        return 0
 
     def as_if_after(self, share: int, batches: int) -> int:
         return share * batches
@@ -162,9 +158,6 @@ class Calls(Folded):
 
 class Listed(Reduction):
     """A list that each batch appends to. Its shares are kept, and joined in the order of the batches."""
-
-    def blank(self) -> Any:
-        return []
 
     def as_if_after(self, share: Any, batches: int) -> Any:
         return share * _repeats_that_fit(share, batches)
@@ -193,9 +186,6 @@ class Listed(Reduction):
 
 class Concatenated(Listed):
     """A tensor that each batch adds rows to."""
-
-    def blank(self) -> torch.Tensor:
-        return self.default.clone()
 
     def as_if_after(self, share: torch.Tensor, batches: int) -> torch.Tensor:
         return torch.cat([torch.atleast_1d(share)] * _repeats_that_fit(share, batches))
@@ -231,6 +221,11 @@ def reduction_for(name: str, default: Any, declared: str | None) -> Reduction:
     )
 
 
+def own_copy(state: Any) -> Any:
+    """One that an update may change. The items of a list are shared."""
+    return state.clone() if isinstance(state, torch.Tensor) else copy.copy(state)
+
+
 def is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str, bytes)
 
@@ -247,10 +242,10 @@ def _repeats_that_fit(share: Any, wanted: int) -> int:
 
 def _stacked_by_form(shares: Sequence[torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
     """Flat rows for each dtype and shape, since an update may widen its state to suit its input."""
-    by_form: dict[tuple[torch.dtype, torch.Size], list[torch.Tensor]] = {}
-    for share in shares:
-        by_form.setdefault((share.dtype, share.shape), []).append(share)
-    for (dtype, shape), alike in by_form.items():
+    forms = [*map(attrgetter("dtype", "shape"), shares)]
+    is_one_form = forms.count(forms[0]) == len(forms)
+    for dtype, shape in forms[:1] if is_one_form else dict.fromkeys(forms):
+        alike = [*shares] if is_one_form else [*compress(shares, map((dtype, shape).__eq__, forms))]
         rows = (torch.stack(alike) if len(alike) > 1 else alike[0]).reshape(len(alike), shape.numel())
         form = " ".join([str(dtype).removeprefix("torch."), *map(str, shape)])
         yield form, rows.cpu() if rows.device.type in WITHOUT_FLOAT64 else rows
@@ -263,7 +258,7 @@ def _read_form(form: str) -> tuple[torch.dtype, list[int]]:
 
 def _sum_of(rows: torch.Tensor) -> Statistic:
     if not rows.is_floating_point():
-        return Count(rows)
+        return IntegerSum(rows)
     if rows.shape[1] <= WIDEST_EXACT_SUM:
         return Sum(rows)
     return RoundedSum(reduce(torch.add, rows[1:], rows[0].double()))

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...distributed.exchange.wire import digest
 from ..core.partial_results import warn_of_result
 from .closeness import are_close, between_orders, between_repeats
-from .errors import UnmergeableError
+from .errors import UnmergeableError, outside_add_state
 from .kept import Items, in_order_of_data, in_order_of_values
-from .reductions import Folded, Listed
+from .reductions import Folded, Listed, Reduction
 from .shares import ASSIGNED, KEPT, REFUSALS, from_plain
-from .worker import Assigned, Worker, outside_add_state
+from .worker import Assigned, Worker
 
 
 def result_from(merged: Mapping[str, Any], worker: Worker) -> Any:
@@ -34,7 +35,7 @@ def result_from(merged: Mapping[str, Any], worker: Worker) -> Any:
             each: each.total([item for batch in batches for item in batch[index]])
             for index, each in enumerate(listed)
         }
-        states = totals | joined
+        states: dict[Reduction, Any] = {**totals, **joined}
         return worker.compute([states[each] for each in worker.reductions], assigned)
 
     batches, is_order_known = in_order_of_data(merged.get(KEPT, []))
@@ -52,9 +53,9 @@ def result_from(merged: Mapping[str, Any], worker: Worker) -> Any:
         return steady
     if not is_order_known:
         warn_of_result(
-            f"The result of {worker.name} depends on the order of its batches, as with tied scores or a value "
-            "for each sample. It takes batch k to have gone to rank k mod size. To be sure of the order, "
-            "update it from one pass of instep.distributed.eval_loader."
+            f"The result of {worker.name} depends on the order of its batches, as with tied scores or a "
+            "value for each sample. It takes batch k to have gone to rank k mod size. To be sure of the "
+            "order, update it from one pass of instep.distributed.eval_loader."
         )
     return result
 
@@ -62,6 +63,6 @@ def result_from(merged: Mapping[str, Any], worker: Worker) -> Any:
 def _agreed(variants: Sequence[Assigned]) -> Assigned:
     first, last = variants[0], variants[-1]
     for name in sorted(first.keys() | last.keys()):
-        if first.get(name) != last.get(name):
+        if digest(first.get(name)) != digest(last.get(name)):
             raise outside_add_state(name)
     return from_plain(first)

@@ -4,17 +4,18 @@ from typing import Any
 
 import torch
 
-from ...common.nested import leaves
+from ...common.nested import leaves, map_tensors
 from ...distributed.data.positions import latest_positions
+from ...distributed.exchange.wire import digest
 from ..core.state import State
 from ..statistics import Count, Statistic
 from . import trial
 from .call import Call
-from .errors import UnmergeableError
+from .errors import UnmergeableError, outside_add_state
 from .kept import Items, KeptBatches
 from .reductions import Folded, Listed, bytes_in, is_plain
 from .statistics import Variants
-from .worker import Assigned, Worker, outside_add_state
+from .worker import Assigned, Worker
 
 # The names of statistics that belong to no one state. Those of a state are "its name|a form".
 KEPT, ASSIGNED, REFUSALS = "kept", "assigned", "refusals"
@@ -43,6 +44,10 @@ class Shares:
         try:
             if trial.is_due(worker.batches_seen + 1):
                 shares, assigned = trial.update_with_trial(worker, call)
+            elif worker.only_counts and self._held:
+                # Counts are exact however they are grouped, so the last share simply runs on.
+                shares, assigned = worker.update(call, self._held[-1], {})
+                self._held.pop()
             else:
                 shares, assigned = worker.update(call, worker.blanks(), {})
             items = [reduction.items(shares[index]) for index, reduction in self._listed]
@@ -52,17 +57,18 @@ class Shares:
             return
         worker.batches_seen += 1
         # A state that was replaced, and not added to, may be the caller's own tensor.
-        own = worker.is_all_torchmetrics
-        self._held.append([shares[index] if own else _copied(shares[index]) for index, _ in self._folded])
+        folded = [shares[index] for index, _ in self._folded] if self._listed else shares
+        self._held.append(folded if worker.is_all_torchmetrics else [*map(_copied, folded)])
         self._count += count
-        if assigned not in self._assigned:
-            self._assigned.append(assigned)
+        self._assigned[digest(assigned) if assigned else ""] = assigned
         if self._listed:
             positions = latest_positions()
             self._starts.append(None if positions is None else positions.start)
             self._kept.append(items)
         if not self._capacity:
-            self._capacity = max(1, min(_MOST_BATCHES, _MOST_BYTES // (bytes_in(self._held) or 1)))
+            self._capacity = max(
+                1 + worker.only_counts, min(_MOST_BATCHES, _MOST_BYTES // (bytes_in(self._held) or 1))
+            )
         if len(self._held) >= self._capacity:
             self._fold()
 
@@ -79,7 +85,7 @@ class Shares:
         self._held: list[list[Any]] = []
         self._kept: list[Items] = []
         self._starts: list[int | None] = []
-        self._assigned: list[Assigned] = []
+        self._assigned: dict[str, Assigned] = {}
         self._count = 0
 
     def _fold(self) -> None:
@@ -87,7 +93,8 @@ class Shares:
             return
         # State is made and changed in inference mode alone, whatever mode the caller is in.
         with torch.inference_mode():
-            terms: dict[str, Statistic] = {"count": Count(self._count), ASSIGNED: Variants(self._assigned)}
+            assigned = Variants([*self._assigned.values()])
+            terms: dict[str, Statistic] = {"count": Count(self._count), ASSIGNED: assigned}
             for (_, reduction), shares in zip(self._folded, zip(*self._held, strict=True), strict=True):
                 terms |= {f"{reduction.name}|{form}": each for form, each in reduction.terms(shares).items()}
             if self._listed:
@@ -111,8 +118,9 @@ def _as_plain(assigned: Assigned) -> Assigned:
     for name, value in sorted(assigned.items()):
         if isinstance(value, torch.dtype):
             plain[name] = {"dtype": str(value).removeprefix("torch.")}
-        elif all(is_plain(leaf) for _, leaf in leaves(value)):
-            plain[name] = {"value": tuple(value) if isinstance(value, torch.Size) else value}
+        elif all(is_plain(leaf) or type(leaf) is torch.Tensor for _, leaf in leaves(value)):
+            value = tuple(value) if isinstance(value, torch.Size) else value
+            plain[name] = {"value": map_tensors(lambda each: each.detach().to("cpu", copy=True), value)}
         else:
             raise outside_add_state(name)
     return plain

@@ -8,8 +8,19 @@ import torch
 
 from ...common.nested import map_tensors
 from ...distributed.exchange.wire import digest
+from ..statistics import Count
 from ..statistics.base import Gathered
 from ..statistics.keys import stored_by_name
+
+
+class IntegerSum(Count):
+    """Adds in place, since a confusion matrix may take many megabytes."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self._part = rows.sum(0) if len(rows) > 1 else rows[0]
+
+    def add_to(self, state: Any) -> torch.Tensor:
+        return self._part.to(torch.int64, copy=True) if state is None else state.add_(self._part)
 
 
 class _Elementwise(Gathered):

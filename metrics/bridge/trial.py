@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from ...common.nested import map_leaves, map_tensors
+from ...common.nested import map_tensors
 from .call import Call
 from .closeness import are_close, between_repeats, between_sums
-from .errors import UnmergeableError
-from .worker import Assigned, Worker, outside_add_state
+from .errors import UnmergeableError, outside_add_state
+from .reductions import own_copy
+from .worker import Assigned, Worker
 
 # A small past shows a slight dependence, and a large one a threshold. One is odd, for `Extreme`.
 _EARLIER_BATCHES = (3, 1024)
@@ -53,7 +54,7 @@ def update_with_trial(worker: Worker, call: Call) -> tuple[list[Any], Assigned]:
         try:
             earlier = [reduction.as_if_after(share, batches) for reduction, share in pairs]
             expected = [own.combined(past, share) for (own, share), past in zip(pairs, earlier, strict=True)]
-            found, assigned_later = update([*map(_own_copy, earlier)], map_leaves(_own_copy, assigned))
+            found, assigned_later = update([*map(own_copy, earlier)], map_tensors(torch.clone, assigned))
         except Exception as error:
             raise UnmergeableError(
                 f"its update fails on other states than its own, with {error!r}"
@@ -69,10 +70,3 @@ def update_with_trial(worker: Worker, call: Call) -> tuple[list[Any], Assigned]:
                     "rest to compute"
                 )
     return shares, assigned
-
-
-def _own_copy(state: Any) -> Any:
-    """A list's items are shared, since it may repeat one many times."""
-    return (
-        state.clone() if isinstance(state, torch.Tensor) else [*state] if isinstance(state, list) else state
-    )

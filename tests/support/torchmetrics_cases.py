@@ -12,7 +12,7 @@ from torchmetrics.functional.audio import scale_invariant_signal_noise_ratio
 from torchmetrics.regression import MeanAbsoluteError, MeanSquaredError
 
 CLASSES = 4
-WORDS = "the a cat dog sat ran on under mat table".split()
+WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "table"]
 
 
 @cache
@@ -241,3 +241,7 @@ def plain_result(metric, batches):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return metric.compute()
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

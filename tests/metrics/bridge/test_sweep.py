@@ -10,7 +10,7 @@ from torchmetrics.aggregation import MeanMetric
 from instep.distributed import launch, local, world
 from instep.metrics import from_torchmetrics
 
-from torchmetrics_cases import CLASSES, Draw, all_classes, batches_of, case, pairs, plain_result
+from torchmetrics_cases import CLASSES, Draw, all_classes, assert_same, batches_of, case, pairs, plain_result
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -120,10 +120,6 @@ VARIANTS = {
 # For each world, the rank of each batch. The first deals as eval_loader does, and the second skips two ranks.
 IN_TURN = {2: (0, 1, 0, 1, 0), 5: (0, 2, 3, 0, 2)}
 OUT_OF_TURN = {3: (2, 0, 0, 0, 2)}
-
-
-def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def check(build, draw):
