@@ -7,7 +7,7 @@ from ignite.metrics import Metric as IgniteMetric
 
 from ...common.nested import Keys
 from ...distributed.discovery import is_local, lasting
-from ..core.composite import Composite, common_group
+from ..core.composite import Composite, common_group, leaves_of
 from ..core.metric import Metric
 from ..core.own_samples import NOTHING
 from ..core.saved_attributes import metrics_in
@@ -78,7 +78,7 @@ class Evaluator:
 
     def __init__(self, metric: Metric) -> None:
         self._metric = stand_in_for(metric)
-        self._leaves = self._metric._leaves() if isinstance(self._metric, Composite) else [self._metric]
+        self._leaves = leaves_of(self._metric)
 
     def __call__(self, views: Sequence[View]) -> Any:
         for leaf, view in zip(self._leaves, views, strict=True):

@@ -27,22 +27,8 @@ class _Geometry:
 
     def __init__(self, features: np.ndarray, clusters: list[np.ndarray]) -> None:
         self.sizes = np.array([len(rows) for rows in clusters])
-        self.centroids = np.empty((features.shape[1], len(clusters)))
-        self.squares: list[np.ndarray] = []
-        # Measured from one of them, equal points have no spread at all.
-        origins = features[[rows[0] for rows in clusters]].T.astype(np.float64)
-        step = max(_ELEMENTS_IN_CACHE // features.shape[1], 1)
-        for index, rows in enumerate(clusters):
-            origin, blocks, total = origins[:, index, None], [], np.zeros(len(origins))
-            for start in range(0, len(rows), step):
-                blocks.append(block := features.take(rows[start : start + step], 0).T.astype(np.float64, "C"))
-                block -= origin
-                total += block.sum(1)
-            mean = total[:, None] / len(rows)
-            self.centroids[:, index, None] = origin - origins[:, :1] + mean
-            self.squares.append(
-                np.concatenate([_squared_lengths(np.subtract(each, mean, each)) for each in blocks])
-            )
+        origins, means, self.squares = zip(*(_measured(features, rows) for rows in clusters), strict=True)
+        self.centroids = np.hstack(origins) - origins[0] + np.hstack(means)
 
 
 class CalinskiHarabaszScore(ClusteringScore):
@@ -100,6 +86,19 @@ class DaviesBouldinScore(ClusteringScore):
                 stacklevel=4,
             )
         return math.fsum(worst) / len(worst)
+
+
+def _measured(features: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A cluster's first point, the way from there to its centroid, and the squared distances from that."""
+    origin = features[rows[0], :, None].astype(np.float64)
+    step, blocks, total = max(_ELEMENTS_IN_CACHE // len(origin), 1), [], np.zeros_like(origin)
+    for start in range(0, len(rows), step):
+        blocks.append(block := features.take(rows[start : start + step], 0).T.astype(np.float64, "C"))
+        # Measured from one of them, equal points have no spread at all.
+        block -= origin
+        total += block.sum(1, keepdims=True)
+    mean = total / len(rows)
+    return origin, mean, np.concatenate([_squared_lengths(np.subtract(each, mean, each)) for each in blocks])
 
 
 def _squared_lengths(columns: np.ndarray) -> np.ndarray:

@@ -181,6 +181,10 @@ def common_group(parts: Sequence[IgniteMetric]) -> Any:
     return groups[0] if groups and all(map(is_local, groups)) else None
 
 
+def leaves_of(metric: IgniteMetric) -> list[Any]:
+    return metric._leaves() if isinstance(metric, Composite) else [metric]
+
+
 def reads_columns(metric: IgniteMetric) -> TypeGuard[Metric]:
     return isinstance(metric, Metric) and metric._reads_columns
 

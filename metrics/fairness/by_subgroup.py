@@ -13,9 +13,10 @@ from ...common.nested import Keys
 from ...common.results import Key
 from ...distributed.discovery import GroupLike
 from ..core import saving
-from ..core.composite import Composite, common_group
+from ..core.composite import Composite, common_group, leaves_of
 from ..core.inputs import shapes_of
 from ..core.metric import Device, Metric
+from ..core.overrides import overrides
 from ..core.partial_results import warn_of_result
 from ..core.saved_attributes import metrics_in
 from .copies import SubgroupCopies
@@ -144,8 +145,9 @@ class SubgroupMetric(OfSubgroups):
     Args:
         base_metric: It gets ``(y_pred, y)`` as if it were updated by hand, so its ``output_transform`` is
             not applied. It keeps no samples for this one, and later changes to it are not seen. One that
-            `BySlice` cannot take, as in ignite's style, is copied for each subgroup. Then ``update`` waits
-            for the device, each copy merges as it would alone, and no wrapper takes this metric.
+            has its own ``update``, as in ignite's style, or that `BySlice` cannot take, is copied for each
+            subgroup. Then ``update`` waits for the device, a copy without terms makes its own exchange,
+            and no wrapper takes this metric.
         groups: Numbers or strings, the same on all ranks. The labels may have 10,000 different values.
         device: Has no effect. ``base_metric`` places its results.
         group: The ranks to merge over. By default those of ``base_metric``.
@@ -159,7 +161,8 @@ class SubgroupMetric(OfSubgroups):
 
 
 def _part_for(metric: IgniteMetric, subgroups: Subgroups, group: GroupLike) -> Composite:
-    if isinstance(metric, Metric):
+    # An update of the user's may keep samples in attributes, of which a slice would get another's.
+    if isinstance(metric, Metric) and not any(overrides(type(leaf), "update") for leaf in leaves_of(metric)):
         # It raises for what BySlice cannot take.
         with suppress(TypeError):
             return SubgroupSlices(metric, subgroups, group)

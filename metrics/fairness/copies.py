@@ -14,7 +14,7 @@ from ignite.metrics import Metric as IgniteMetric
 from ...common.nested import leaves, map_tensors
 from ...common.results import Key
 from ...distributed.discovery import GroupLike, channel_of
-from ..core.composite import Composite, common_group
+from ..core.composite import Composite, common_group, leaves_of
 from ..core.identity import gather_under_tag
 from ..core.metric import Metric
 from ..core.own_samples import NOTHING, own_samples
@@ -30,7 +30,7 @@ class SubgroupCopies(Composite):
     _shares_out_samples = True
 
     def __init__(self, metric: IgniteMetric, subgroups: Subgroups, group: GroupLike) -> None:
-        originals = _leaves_of(metric)
+        originals = leaves_of(metric)
         if group is not None and not all(isinstance(leaf, Metric) for leaf in originals):
             raise TypeError(f"A metric on ignite's base merges over all ranks, whatever group= is. {_CURE}")
         groups = [leaf._group for leaf in originals if isinstance(leaf, Metric)]
@@ -90,7 +90,7 @@ class SubgroupCopies(Composite):
 
     def _check_ignite_can_merge(self) -> None:
         """Its metrics hang or abort where a rank without samples has a state of another form."""
-        forms = {key: [*map(_form_of, _leaves_of(metric))] for key, metric in self.metrics.items()}
+        forms = {key: [*map(_form_of, leaves_of(metric))] for key, metric in self.metrics.items()}
         by_rank = self._gather([repr(forms[key]) for key in sorted(forms)])
         for key, of_ranks in zip(sorted(forms), zip(*by_rank, strict=True), strict=True):
             if len(set(of_ranks)) > 1:
@@ -104,11 +104,8 @@ class SubgroupCopies(Composite):
         return type(self._parts()[0]).__name__
 
     def _gather(self, value: Any) -> list[Any]:
-        return gather_under_tag(channel_of(self._group), f"compute of {self._kind} for subgroups", value)
-
-
-def _leaves_of(metric: IgniteMetric) -> list[Any]:
-    return metric._leaves() if isinstance(metric, Composite) else [metric]
+        tag = f"compute of {self._kind} for the subgroups {sorted(self.metrics)}"
+        return gather_under_tag(channel_of(self._group), tag, value)
 
 
 def _form_of(metric: IgniteMetric) -> list[str]:

@@ -13,7 +13,7 @@ from ..analysis.by_slice import split
 from ..analysis.collecting.collector import View
 from ..analysis.collecting.columns import Role, Use
 from ..analysis.wrapper import Evaluator, Wrapper
-from ..core.composite import Composite
+from ..core.composite import leaves_of
 from ..core.metric import Metric
 from ..core.metrics_lambda import MetricsLambda
 from ..core.stateful import stand_in_for
@@ -29,7 +29,7 @@ class SubgroupSlices(Wrapper):
         for each in metric._operands() if isinstance(metric, MetricsLambda) else [metric]:
             vars(each).update(_output_transform=identity)
         if group is not None:
-            for leaf in metric._leaves() if isinstance(metric, Composite) else [metric]:
+            for leaf in leaves_of(metric):
                 vars(leaf).update(_group=group)
         super().__init__(metric, Use(Role.SLICE, LABELS, 2, tuple(subgroups.names), subgroups.with_keys))
 

@@ -11,6 +11,7 @@ from ...common.columns import is_list_of_samples, read_column
 from ...common.results import Key
 from ..analysis.collecting.collector import MOST_SLICES
 from ..analysis.collecting.columns import as_column, plain_column
+from ..analysis.collecting.sharded import dtensors_in
 from ..core.tensors import PICK_IT_OUT, describe
 
 LABELS = "group_labels"
@@ -50,7 +51,10 @@ class Subgroups:
 
     def with_keys(self, output: Any) -> tuple[Any, ...]:
         """``(y_pred, y, keys)``"""
-        y_pred, y, labels = self.triple_in(output)
+        y_pred, y, labels = triple = self.triple_in(output)
+        # A wrapper only looks where they lead, and comes again with this rank's rows.
+        if dtensors_in(triple):
+            return triple
         labels = plain_column(labels)
         are_strings = isinstance(labels, list | tuple) and any(isinstance(each, str) for each in labels[:1])
         labels = labels if are_strings else as_column(labels, LABELS)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from ignite.engine import Engine
 from ignite.exceptions import NotComputableError
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.functional import cross_entropy, l1_loss
 
 from instep.distributed import MismatchError, local, world
@@ -25,6 +26,7 @@ from instep.metrics import (
     MetricGroup,
     Precision,
     Weighted,
+    sync_all_reduce,
 )
 from instep.metrics.fairness import (
     DemographicParityDifference,
@@ -37,6 +39,7 @@ from instep.metrics.fairness import (
 from catalogue import seeded
 from custom_metrics import MeanError, mean_error_on
 from helpers import exchanges_so_far
+from meshes import line_mesh
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -217,6 +220,30 @@ def test_a_selection_rate_does_not_read_the_targets():
         computed(SelectionRate(), ([0.7], [1]))
 
 
+class TimesRows(MeanAbsoluteError):
+    """It has terms, and an attribute that counts too."""
+
+    def reset(self):
+        super().reset()
+        self.rows = 0
+
+    def update(self, output):
+        super().update(output)
+        self.rows += len(output[1])
+
+    @sync_all_reduce("rows")
+    def compute(self):
+        return super().compute() * self.rows
+
+
+def test_no_subgroup_gets_the_attributes_of_another(ranks):
+    def job():
+        own = [world().rank] * 2
+        return computed(SubgroupMetric(TimesRows(), range(world().size)), on_device(errors([1, 2], own)))
+
+    assert ranks.run(job) == [dict.fromkeys(range(ranks.size), 3)] * ranks.size
+
+
 @pytest.mark.parametrize("base", [*WITH_TERMS.values(), MeanError])
 def test_a_subgroup_that_one_rank_saw(base, ranks):
     size = ranks.size
@@ -258,6 +285,22 @@ def test_ignites_own_metrics_merge_where_they_can(ranks):
         return computed(SubgroupMetric(ignite.metrics.Accuracy(), [0, 1]), output)
 
     assert ranks.run(job) == [{0: ranks.size / (ranks.size + 1), 1: 0}] * ranks.size
+
+
+@pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
+def test_dtensors_count_once(ranks):
+    def job():
+        output = errors([1, 2, 4, 8, 16], torch.tensor([0.0, 1, 1, 0, 2]))
+        return [
+            computed(
+                SubgroupMetric(base(), [0, 1]),
+                (distribute_tensor(output[0], line_mesh(), [how]), *output[1:]),
+            )
+            for base in (MeanAbsoluteError, TimesRows)
+            for how in (Shard(0), Replicate())
+        ]
+
+    assert ranks.run(job) == [[{0: 4.5, 1: 3}] * 2 + [{0: 9, 1: 6}] * 2] * 2
 
 
 @pytest.mark.ranks(backends=["threads"], min_size=2)
@@ -328,7 +371,7 @@ def test_wrappers_apply_its_transform():
     assert computed(BySlice(Weighted(gap, "weight"), "site"), output) == {"a": 6.5, "b": 1}
 
 
-@pytest.mark.parametrize("base", [MeanError, ignite.metrics.Accuracy, Frequency])
+@pytest.mark.parametrize("base", [MeanError, ignite.metrics.Accuracy, Frequency, TimesRows])
 @pytest.mark.parametrize("wrap", [Bootstrap, lambda metric: BySlice(metric, 3)])
 def test_wrappers_refuse_copies(base, wrap):
     with pytest.raises(TypeError, match="cannot take"):

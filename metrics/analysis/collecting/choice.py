@@ -39,7 +39,7 @@ def routes_in(metric: Any, wrapper: str) -> dict[Metric, Route]:
             for leaf, route in routes_in(part, wrapper).items():
                 routes.setdefault(leaf, (metric, *route) if is_step else route)
         if metric._shares_out_samples:
-            raise TypeError(f"{wrapper} cannot take metrics that keep a copy for each subgroup")
+            raise TypeError(f"{wrapper} cannot take a metric that is copied for each subgroup")
         return routes
     if not metric._has_terms():
         raise TypeError(f"{wrapper} cannot take {name}, which has no terms")
