@@ -237,7 +237,7 @@ def _to_squared_distances(
 
 def _kernel_of(rows: torch.Tensor, sigma: float) -> torch.Tensor:
     """With zeros on its diagonal."""
-    rows = rows.to(torch.float64, copy=True, memory_format=torch.contiguous_format).sub_(rows[0])
+    rows = rows.to(torch.float64, copy=True, memory_format=torch.contiguous_format).sub_(rows[0].double())
     products = rows @ rows.T
     lengths = products.diagonal().clone()
     squares = _to_squared_distances(products, lengths, lengths)

@@ -29,7 +29,7 @@ class Statistic(ABC):
 
 
 class Additive(Statistic):
-    """Exports an int64 array, which is summed over ranks."""
+    """Exports an int64 array, or a dict of them, which is summed over ranks."""
 
     @staticmethod
     def export(state: Any) -> np.ndarray:

@@ -91,10 +91,15 @@ def test_attached_in_a_group_over_eval_loader(ranks):
 
 
 @each_metric
-@pytest.mark.parametrize(("samples", "width"), [(200, 40), (8, 7001)])
-def test_same_bits_on_any_number_of_threads(make, samples, width):
-    batch = [each / math.sqrt(width) for each in embeddings(samples, (width,))]
-    assert len(set(on_thread_counts(lambda: computed(make(), [batch])))) == 1
+def test_same_bits_on_any_number_of_threads(make):
+    """The exact total shows a last bit that the mean may round away."""
+    shapes = [(211, 3), (333, 5), (40, 3001), (37, 2003), (24, 9001)]
+    batches = [[each.double() / math.sqrt(width) for each in embeddings(n, (width,))] for n, width in shapes]
+
+    def total():
+        return tuple(fed(make(), batches).state_dict()["content"]["tables"]["estimates:Sum"].tolist())
+
+    assert len(set(on_thread_counts(total))) == 1
 
 
 @each_metric
@@ -121,10 +126,10 @@ def test_values_that_are_not_finite(make, bad, side, row):
 
 
 def test_a_median_distance_of_zero_is_told_of():
-    labels = (X[:, 0] > 1).long()
+    labels = X[:, 0] > 1
     with pytest.warns(RuntimeWarning, match="median distance is 0 .then give sigma_x or sigma_y"):
         assert math.isnan(computed(HSIC(), [(X[:12], labels[:12])]))
-    expected = hsic(X[:12].double().numpy(), labels[:12].numpy(), sigma_y=1)
+    expected = hsic(X[:12].double().numpy(), labels[:12].double().numpy(), sigma_y=1)
     assert computed(HSIC(sigma_y=1), [(X[:12], labels[:12])]) == pytest.approx(expected, rel=1e-12)
 
 
