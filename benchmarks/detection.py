@@ -9,8 +9,6 @@ instep loads Numba only where boxes are crowded, as in the last row.
 
 import argparse
 import contextlib
-import io
-import os
 import sys
 import time
 from functools import partial
@@ -22,12 +20,11 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 sys.path.insert(0, str(Path(__file__).parent / "speed"))
-from families.detection import scenes
+from families.detection import TOOLS, in_cocos_order, scenes, summary_of
 from report import figure, print_head, print_line
 
 from instep.metrics import CommonObjectDetectionMetrics
 
-from catalogue.detection import KEYS
 from kernel_paths import without_kernels
 
 IMAGES, DETECTIONS, BATCH = 1000, 100, 16
@@ -40,77 +37,19 @@ def with_instep(path, y_pred, y, classes):
         for start in range(0, len(y), BATCH):
             metric.update((y_pred[start : start + BATCH], y[start : start + BATCH]))
         result = metric.compute()
-    return [result[key] for key in KEYS], None
+    return in_cocos_order(result), None
 
 
-def columns_of(images, *keys):
-    """The image, the box as (x, y, width, height), and those entries."""
-    corners, *others = (torch.cat([image[key] for image in images]).numpy() for key in ("bbox", *keys))
-    corners = corners.astype(float)
-    numbers = np.arange(len(images)).repeat([len(image["bbox"]) for image in images])
-    return numbers, np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]), *others
-
-
-def listed(count):
-    return [{"id": number, "name": str(number), "width": 1000, "height": 1000} for number in range(count)]
-
-
-def data_set(kind, images, classes, key, name):
-    """From dicts, which spares them the copies of loadRes."""
-    coco, rows = kind(), zip(*(each.tolist() for each in columns_of(images, "labels", key)), strict=True)
-    annotations = [
-        {"id": i, "image_id": image, "category_id": label, "bbox": box, "area": box[2] * box[3], name: value}
-        for i, (image, box, label, value) in enumerate(rows, 1)
-    ]
-    coco.dataset = {"images": listed(len(images)), "categories": listed(classes), "annotations": annotations}
-    coco.createIndex()
-    return coco
-
-
-def summary_of(evaluator):
+def with_tool(name, *work):
+    evaluator = TOOLS[name](*work)
     start = time.process_time()
-    evaluator.evaluate()
-    evaluator.accumulate()
-    evaluator.summarize()
-    return list(evaluator.stats[:12]), time.process_time() - start
-
-
-def from_dicts(kind, evaluator, y_pred, y, classes):
-    sides = (
-        data_set(kind, y, classes, "iscrowd", "iscrowd"),
-        data_set(kind, y_pred, classes, "scores", "score"),
-    )
-    return summary_of(evaluator(*sides, "bbox"))
-
-
-def with_pycocotools(*work):
-    from pycocotools.coco import COCO
-    from pycocotools.cocoeval import COCOeval
-
-    return from_dicts(COCO, COCOeval, *work)
-
-
-def with_faster_coco_eval(*work):
-    from faster_coco_eval import COCO, COCOeval_faster
-
-    return from_dicts(COCO, COCOeval_faster, *work)
-
-
-def with_hotcoco(y_pred, y, classes):
-    from hotcoco import COCO, COCOeval
-
-    images, boxes, labels, is_crowd = columns_of(y, "labels", "iscrowd")
-    targets = COCO.from_arrays(listed(len(y)), listed(classes), images, labels, boxes, iscrowd=is_crowd)
-    detections = targets.load_res(np.column_stack(columns_of(y_pred, "scores", "labels")))
-    return summary_of(COCOeval(targets, detections, "bbox"))
+    return summary_of(evaluator), time.process_time() - start
 
 
 LIBRARIES = {
     "instep": partial(with_instep, contextlib.nullcontext),
     "instep without Numba": partial(with_instep, without_kernels),
-    "hotcoco": with_hotcoco,
-    "faster-coco-eval": with_faster_coco_eval,
-    "pycocotools": with_pycocotools,
+    **{name: partial(with_tool, name) for name in TOOLS},
 }
 
 
@@ -126,8 +65,7 @@ def cell_for(run, work, rounds, expected):
     # The first round loads what it needs. One that takes many seconds is not repeated.
     while len(times) <= rounds and not (times and times[0][0] > 10):
         start = time.process_time()
-        with contextlib.redirect_stdout(io.StringIO()):
-            result, alone = run(*work)
+        result, alone = run(*work)
         times.append((time.process_time() - start, alone))
         np.testing.assert_allclose(result, expected, rtol=0, atol=1e-12)
     whole, alone = zip(*(times[1:] or times), strict=True)
@@ -140,7 +78,6 @@ def main():
     parser.add_argument("--without", nargs="+", default=[], choices=LIBRARIES)
     options = parser.parse_args()
     libraries = {name: run for name, run in LIBRARIES.items() if name not in options.without}
-    os.environ["RAYON_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     print("CPU time in ms, and in brackets that of the evaluation alone. All results agree to 1e-12.\n")
     print_head("Objects in an image", "Classes", *libraries)

@@ -38,6 +38,8 @@ class _OfMatchedBoxes(Metric):
     """Matches each image once for all its area ranges and thresholds, and keeps the outcomes."""
 
     terms_are_per_sample = True
+    _is_biased_in_resamples = True
+    """A repeated hit raises the best precision more than a missing one lowers it, so `Bootstrap` checks."""
     _areas: tuple[str, ...] = tuple(AREAS)
     _iou_thresholds = _IOU_THRESHOLDS
     _most_detections = 100
@@ -96,6 +98,9 @@ class ObjectDetectionAvgPrecisionRecall(_OfMatchedBoxes):
 
     A sample is an image, which may have no boxes. ``update`` copies the boxes to the host, and so waits for
     the device. Of each box it keeps 13 bytes, and 2 bits for each threshold.
+
+    Resampling raises the average precision, so with many classes `Bootstrap` warns that its interval is
+    shifted. That cancels in the difference of two models, ``Bootstrap(a[0] - b[0])``.
 
     A target with a bad label, NaN or reversed corners makes ``compute`` raise. Such a detection makes it
     warn: with a bad label it is left out, and with NaN the results are NaN.

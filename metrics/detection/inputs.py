@@ -107,9 +107,8 @@ class BoxBatch(Batch):
 
     @cached_property
     def _has_class(self) -> np.ndarray:
-        return (
-            (self._labels >= 0) & (self._labels < self._num_classes) & (self._labels == self._labels.round())
-        )
+        labels = self._labels
+        return (labels >= 0) & (labels < self._num_classes) & (labels == labels.round())
 
     @cached_property
     def _is_finite(self) -> np.ndarray:
@@ -131,20 +130,19 @@ class Boxes(Inputs):
         detections, objects = _Side(y_pred, "y_pred"), _Side(y, "y")
         if len(y_pred) != len(y):
             raise ValueError(f"y_pred has {len(y_pred)} images, but y has {len(y)}")
-        counts = [
-            count for pair in zip(objects.counts, detections.counts, strict=True) for count in (1, *pair)
-        ]
-        kinds = (np.arange(len(counts)) % 3).repeat(counts)
+        counts = np.array([[1] * len(y), objects.counts, detections.counts], np.int64).T.ravel()
+        kinds = np.array([_IMAGE, _OBJECT, _DETECTION] * len(y)).repeat(counts)
         table = np.zeros((len(kinds), _WIDTH))
         table[:, _KIND] = kinds
-        for side, kind in (objects, _OBJECT), (detections, _DETECTION):
-            rows, corners = np.flatnonzero(kinds == kind), side.corners()
-            table[rows, _CORNERS], table[rows, _LABEL] = corners, side.column("labels")
-            if kind == _DETECTION:
-                table[rows, _SCORE], table[rows, _AREA] = side.column("scores"), _areas_of(corners)
-            else:
-                table[rows, _CROWD] = side.column_or("iscrowd", np.zeros(len(rows)))
-                table[rows, _AREA] = side.column_or("area", _areas_of(corners))
+
+        rows, corners = np.flatnonzero(kinds == _DETECTION), detections.corners()
+        table[rows, _CORNERS], table[rows, _AREA] = corners, _areas_of(corners)
+        table[rows, _LABEL], table[rows, _SCORE] = detections.column("labels"), detections.column("scores")
+
+        rows, corners = np.flatnonzero(kinds == _OBJECT), objects.corners()
+        table[rows, _CORNERS], table[rows, _AREA] = corners, objects.column_or("area", _areas_of(corners))
+        table[rows, _LABEL] = objects.column("labels")
+        table[rows, _CROWD] = objects.column_or("iscrowd", np.zeros(len(rows)))
         return (torch.from_numpy(table),)
 
     def read(self, *tensors: torch.Tensor) -> BoxBatch:

@@ -36,9 +36,7 @@ def match(batch: BoxBatch, areas: Sequence[str], thresholds: np.ndarray, most: i
     is_inside = (batch.areas[:, None] >= low) & (batch.areas[:, None] <= high)
     is_crowd = batch.is_crowd[objects]
     is_wanted = is_inside[objects] & ~is_crowd[:, None]
-    spans = np.stack(
-        [groups[objects].searchsorted(groups[detections], side) for side in ("left", "right")], 1
-    )
+    spans = groups[objects].searchsorted(groups[detections, None] + [0, 1])
     verdicts = np.full((len(detections), len(areas), len(thresholds)), UNMATCHED, np.int8)
     load_if_large(int((spans[:, 1] - spans[:, 0]).sum()))
     (match_in_turn if kernels_serve() else _match_in_rounds)(
@@ -73,8 +71,9 @@ def _match_in_rounds(
     """The plain path. In a round, the next detection of every class in every image takes its turn.
 
     Args:
-        verdicts: To fill in, for each detection, area range and threshold.
+        verdicts: To fill in, for each detection, area range and rising threshold. They come as `UNMATCHED`.
         spans: For each detection, where the objects of its class and image start and stop.
+        is_wanted: For each object and area range.
     """
     is_taken = np.zeros((len(objects), *verdicts.shape[1:]), bool)
     for seekers, sought, overlaps in _near_pairs(detections, spans, objects, is_crowd, thresholds[0]):

@@ -72,7 +72,7 @@ class MeanAveragePrecision(Metric):
 
     Takes scores (N, C, ...) with classes (N, ...), or scores with zeros and ones of the same shape. The
     result is a float for binary inputs, and otherwise a float64 tensor. A class without positive targets
-    has 0, with a warning if that lowers the mean.
+    has 0, with a warning if that lowers the mean. If no class has any, the weighted mean is NaN.
 
     >>> metric = MeanAveragePrecision(class_mean=None)
     >>> metric.update(([[0.9, 0.1], [0.8, 0.2], [0.7, 0.3], [0.6, 0.4]], [0, 1, 1, 0]))
@@ -92,6 +92,7 @@ class MeanAveragePrecision(Metric):
     class_mean = Setting(one_of("macro", "weighted", "micro", None))
     get_sequence_transform = staticmethod(get_sequence_transform)
     terms_are_per_sample = True
+    _is_biased_in_resamples = True
 
     def __init__(
         self,

@@ -110,10 +110,8 @@ class _Tally:
 
     def __init__(self, marks: np.ndarray, weights: np.ndarray | None) -> None:
         self.rows = np.flatnonzero(marks.any(0))
-        self._counts = np.zeros(
-            (len(marks), len(self.rows) + 1), np.int64 if weights is None else weights.dtype
-        )
-        marks = marks.take(self.rows, 1)
+        marks, dtype = marks.take(self.rows, 1), np.int64 if weights is None else weights.dtype
+        self._counts = np.zeros((len(marks), len(self.rows) + 1), dtype)
         self._counts[:, 1:] = marks if weights is None else marks * weights[self.rows]
         self._counts.cumsum(1, out=self._counts)
 

@@ -34,7 +34,7 @@ def match_in_turn(
     is_wanted: np.ndarray,
     thresholds: np.ndarray,
 ) -> None:
-    """Fills in the verdicts, which come as `UNMATCHED`. The thresholds rise."""
+    """Follows the rules in detection/matching.py, and takes the arguments of the plain path there."""
     is_taken = np.zeros((len(objects), is_wanted.shape[1], len(thresholds)), np.bool_)
     near, overlaps = np.empty(len(objects), np.int64), np.empty(len(objects))
     for detection in range(len(detections)):

@@ -1,28 +1,47 @@
 """Mean average precision, of a classifier and of a detector."""
 
+import io
+import os
+from contextlib import redirect_stdout
 from functools import partial
 
 import data
+import numpy as np
 import torch
 import torcheval.metrics as te
 import torchmetrics.classification as tm
-from libraries import NO_CHECKS, like_ignite, namesakes, peer
+from libraries import NO_CHECKS, Use, like_ignite, namesakes, peer
 from row import LARGE, SMALL, Row, by
 
 import instep.metrics
 
-_ALONE = "ignite's and torchmetrics' need torchvision. benchmarks/detection.py has it beside COCO's tools."
+_CLASSES = 80
+_NOTE = "ignite's and torchmetrics' need torchvision. The peers' times include the reading of the tensors."
 
 
 def rows(device):
     yield _of_classes(device, SMALL, 64, 10, updates=200)
     yield _of_classes(device, LARGE, 1000, 100, updates=10)
-    for name in "ObjectDetectionAvgPrecisionRecall", "CommonObjectDetectionMetrics":
-        for size, batch, detections, updates in (SMALL, 4, 20, 100), (LARGE, 100, 100, 10):
-            uses = [like_ignite(getattr(instep.metrics, name)(device=device))]
-            draw = partial(scenes, batch, detections, objects=7, classes=80)
+    for name, evaluate, result in (
+        ("ObjectDetectionAvgPrecisionRecall", _pair_of, list),
+        ("CommonObjectDetectionMetrics", summary_of, in_cocos_order),
+    ):
+        for size, batch, detections, updates in (SMALL, 4, 20, 50), (LARGE, 100, 100, 5):
+            uses = [like_ignite(getattr(instep.metrics, name)(device=device), result=result)]
+            uses += [_use_of(tool, evaluate) for tool in ("hotcoco", "faster-coco-eval")]
+            draw = partial(scenes, batch, detections, objects=7, classes=_CLASSES)
             work = f"{batch} images of {detections} boxes"
-            yield Row(name, work, size, draw, uses, updates, all_distinct=True, note=_ALONE)
+            yield Row(name, work, size, draw, uses, updates, all_distinct=True, note=_NOTE)
+
+
+def _use_of(tool, evaluate):
+    batches = []
+
+    def compute():
+        y_pred, y = ([image for batch in side for image in batch] for side in zip(*batches, strict=True))
+        return evaluate(TOOLS[tool](y_pred, y, _CLASSES))
+
+    return Use(tool, lambda *batch: batches.append(batch), compute, batches.clear)
 
 
 def _of_classes(device, size, batch, classes, updates):
@@ -58,3 +77,88 @@ def scenes(images, detections, objects, classes):
             }
         )
     return y_pred, y
+
+
+def in_cocos_order(summary):
+    keys = "AP@50..95 AP@50 AP@75 AP-S AP-M AP-L AR-1 AR-10 AR-100 AR-S AR-M AR-L"
+    return [summary[key] for key in keys.split()]
+
+
+def summary_of(evaluator):
+    with redirect_stdout(io.StringIO()):
+        evaluator.evaluate()
+        evaluator.accumulate()
+        evaluator.summarize()
+    return list(evaluator.stats[:12])
+
+
+def _pair_of(evaluator):
+    """It is spared the other area ranges and numbers of detections."""
+    settings = evaluator.params
+    settings.areaRng, settings.areaRngLbl, settings.maxDets = [[0, 1e10]], ["all"], [100]
+    evaluator.params = settings
+    evaluator.evaluate()
+    evaluator.accumulate()
+    tables = (np.asarray(evaluator.eval[name]) for name in ("precision", "recall"))
+    return [table[table > -1].mean() for table in tables]
+
+
+def _columns_of(images, *keys):
+    """The image, the box as (x, y, width, height), and those entries."""
+    corners, *others = (torch.cat([image[key] for image in images]).cpu().numpy() for key in ("bbox", *keys))
+    corners = corners.astype(float)
+    numbers = np.arange(len(images)).repeat([len(image["bbox"]) for image in images])
+    return numbers, np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]), *others
+
+
+def _listed(count):
+    return [{"id": number, "name": str(number), "width": 1000, "height": 1000} for number in range(count)]
+
+
+def _data_set(kind, images, classes, key, name):
+    """From dicts, which spares them the copies of loadRes."""
+    coco, rows = kind(), zip(*(each.tolist() for each in _columns_of(images, "labels", key)), strict=True)
+    annotations = [
+        {"id": i, "image_id": image, "category_id": label, "bbox": box, "area": box[2] * box[3], name: value}
+        for i, (image, box, label, value) in enumerate(rows, 1)
+    ]
+    coco.dataset = {
+        "images": _listed(len(images)),
+        "categories": _listed(classes),
+        "annotations": annotations,
+    }
+    coco.createIndex()
+    return coco
+
+
+def _from_dicts(kind, evaluator, y_pred, y, classes):
+    with redirect_stdout(io.StringIO()):
+        targets = _data_set(kind, y, classes, "iscrowd", "iscrowd")
+        return evaluator(targets, _data_set(kind, y_pred, classes, "scores", "score"), "bbox")
+
+
+def _pycocotools(*work):
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    return _from_dicts(COCO, COCOeval, *work)
+
+
+def _faster_coco_eval(*work):
+    from faster_coco_eval import COCO, COCOeval_faster
+
+    return _from_dicts(COCO, COCOeval_faster, *work)
+
+
+def _hotcoco(y_pred, y, classes):
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    from hotcoco import COCO, COCOeval
+
+    images, boxes, labels, is_crowd = _columns_of(y, "labels", "iscrowd")
+    targets = COCO.from_arrays(_listed(len(y)), _listed(classes), images, labels, boxes, iscrowd=is_crowd)
+    detections = targets.load_res(np.column_stack(_columns_of(y_pred, "scores", "labels")))
+    return COCOeval(targets, detections, "bbox")
+
+
+TOOLS = {"hotcoco": _hotcoco, "faster-coco-eval": _faster_coco_eval, "pycocotools": _pycocotools}
+"""Each builds its evaluator from tensors, in the quickest way that it has."""

@@ -141,9 +141,8 @@ def test_equal_scores_are_one_step(seed):
 
 
 def test_equal_scores_give_one_result_however_the_images_arrive(ranks):
-    check_metric(
-        lambda: ObjectDetectionAvgPrecisionRecall([0.5]), scenes(1, images=9, score_levels=3), ranks=ranks
-    )
+    output = scenes(1, images=9, score_levels=3)
+    check_metric(lambda: ObjectDetectionAvgPrecisionRecall([0.5]), output, ranks=ranks)
 
 
 def test_zeros_of_either_sign_and_infinities_are_equal_scores():

@@ -257,3 +257,15 @@ def test_wrappers_take_tensors_through_the_helper_and_count_images():
     result = computed(BySlice(Weighted(metric, "weight"), "site"), columns)
     assert result[1] == computed(Pair(), tuple(map(itemgetter(1, 1, 3), (y_pred, y))))
     assert result.num_samples == {0: 1, 1: 2}
+
+
+def test_bootstrap_tells_of_a_shifted_interval_but_not_for_a_difference():
+    y_pred, y = scenes(0, images=200, classes=40, objects=12, detections=30)
+    rival = [image | {"scores": image["scores"].flip(0)} for image in y_pred]
+    a, b = (Pair([0.5], output_transform=itemgetter(side, 2)) for side in (0, 1))
+    with pytest.warns(RuntimeWarning, match="the interval is shifted"):
+        interval = computed(Bootstrap(a[0], resamples=60), (y_pred, rival, y))
+    assert interval.value - interval.low < (interval.high - interval.value) / 2
+    for sound in a[1], a[0] - b[0]:
+        interval = computed(Bootstrap(sound, resamples=60), (y_pred, rival, y))
+        assert interval.low < interval.value < interval.high
