@@ -93,6 +93,10 @@ class ImageMetric(Metric):
         raise NotImplementedError
 
     def update(self, output: Any) -> None:
+        is_batch = type(output) is tuple and len(output) == 2 and type(output[0]) is torch.Tensor
+        if is_batch and type(output[1]) is torch.Tensor and not self._reads_columns:
+            super().update(output)
+            return
         parts = self._parts_of(output)
         # No image is added until all have been checked.
         if len(parts) > 1:

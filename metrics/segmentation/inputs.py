@@ -138,7 +138,7 @@ class CountedMasks(Masks):
     def _unpack_lightly(self, output: Any) -> tuple[torch.Tensor, ...]:
         y_pred, y = pair = unpack_pair(output)
         # The feed has its say on whatever is unusual.
-        if not (y.shape[0] and _is_plain(y_pred) and _is_plain(y)):
+        if not (_is_plain(y_pred) and _is_plain(y) and y.shape[0]):
             return pair
         return (count_overlaps(y_pred, y, self._check_pair(y_pred, y)).table,)
 

@@ -14,6 +14,7 @@ _TILE_IN_CACHE, _TILE_ON_ACCELERATOR = 1 << 18, 1 << 24
 # Up to here, comparing each label with every class is quicker than a histogram.
 _FEW_CLASSES = 32
 _MOST_WORDS_SUMMED = 255
+_ONE_FOR_EACH_BYTE = np.ones(8)
 _HALVES = torch.float16, torch.bfloat16
 
 
@@ -121,10 +122,11 @@ def _count_with_numpy(y_pred: torch.Tensor, y: torch.Tensor, classes: range) -> 
         height, _, width = first.shape
         # The rows are filled up to whole words.
         padded = (np.zeros if width % 8 else np.empty)((3, height, channels, width + -width % 8), bool)
-        masks = padded[..., :width]
-        if not (_read_masks(first, classes, masks[0]) and _read_masks(second, classes, masks[1])):
+        masks = padded[..., :width] if width % 8 else padded
+        in_first, in_second = masks[0], masks[1]
+        if not (_read_masks(first, classes, in_first) and _read_masks(second, classes, in_second)):
             return None
-        np.logical_and(padded[0], padded[1], padded[2])
+        np.logical_and(in_first, in_second, masks[2])
         total = counts[:, rows]
         total += _count_in_rows(padded)
     return table
@@ -134,7 +136,7 @@ def _as_rows_of_voxels(values: torch.Tensor) -> np.ndarray | torch.Tensor:
     """Halves stay tensors, to be widened a tile at a time."""
     values = borrowed(values.detach() if values.requires_grad else values)
     whole = values if values.dtype in _HALVES else values.numpy()
-    return whole.reshape(*whole.shape[:2], -1)
+    return whole.reshape(whole.shape[0], whole.shape[1], -1)
 
 
 def _read_masks(values: np.ndarray | torch.Tensor, classes: range, masks: np.ndarray) -> bool:
@@ -159,5 +161,5 @@ def _count_in_rows(masks: np.ndarray) -> np.ndarray:
     words = masks.view(np.uint64)
     if words.shape[-1] <= _MOST_WORDS_SUMMED:
         # Each of a word's bytes counts by itself, and cannot overflow.
-        return np.add.reduce(np.add.reduce(words, -1, keepdims=True).view(np.uint8), -1, np.float64)
+        return np.add.reduce(words, -1, keepdims=True).view(np.uint8).dot(_ONE_FOR_EACH_BYTE)
     return np.reshape([np.count_nonzero(row) for row in masks.reshape(-1, masks.shape[-1])], masks.shape[:-1])
