@@ -9,6 +9,8 @@ from ...common.arguments import check_choice, check_int
 from ..core.inputs import Inputs, shapes_of
 
 _SCORES_AT_A_TIME = 1 << 24
+# Each piece costs it some more operations.
+_SCORES_ON_ACCELERATOR = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,9 @@ class ByClass(Inputs):
 
     def _samples_at_a_time(self, *tensors: torch.Tensor) -> int | None:
         # A slice such as logits[:, :-1] is a matrix of rows only within each sample, and else a copy.
-        size = tensors[0].numel()
-        return -(-_SCORES_AT_A_TIME * len(tensors[0]) // size) if size > _SCORES_AT_A_TIME else None
+        scores = tensors[0]
+        room = _SCORES_AT_A_TIME if scores.is_cpu else _SCORES_ON_ACCELERATOR
+        return -(-room * len(scores) // scores.numel()) if scores.numel() > room else None
 
 
 def read_classes_from(class_dim: int, metric: Any) -> None:

@@ -1,7 +1,5 @@
 """Exact sums of numbers from 0 to 1, one for each bin. The work does not grow with the number of bins."""
 
-from functools import cached_property
-
 import numpy as np
 import torch
 
@@ -27,12 +25,6 @@ class SumByBin(Sum):
 
     def __init__(self, values: torch.Tensor, bins: torch.Tensor, size: int) -> None:
         self.values, self.bins, self.size = values, bins, size
-
-    @cached_property
-    def _terms(self) -> list[torch.Tensor]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """For a wrapper, which needs each sample's own."""
-        rows = self.values.new_zeros(len(self.values), self.size)
-        return [rows.scatter_(1, self.bins[:, None], self.values[:, None])]
 
     def _is_on_host(self) -> bool:
         return self.values.is_cpu

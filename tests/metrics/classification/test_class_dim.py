@@ -80,11 +80,12 @@ def test_a_large_input_is_not_copied_even_if_its_last_token_is_cut_off(name, pat
     assert_close(metric.compute(), expected, 0)
 
 
-def test_a_wrapper_keeps_its_columns_beside_the_pieces_of_a_batch():
-    output, sites = output_for("Perplexity", 6, 5), torch.arange(6) % 4
-    expected = computed(m.BySlice(m.Perplexity(), 2), (*transposed(output), sites))
-    with in_pieces_of(300):
-        assert computed(m.BySlice(m.Perplexity(class_dim=-1), 2), (*output, sites)) == expected
+def test_a_wrapper_does_not_copy_it_either():
+    output = *(each[:, :-1] for each in output_for("Perplexity", 8, 1500)), torch.arange(8) % 3
+    expected = computed(m.BySlice(m.Perplexity(), 2), transposed(output))
+    with in_pieces_of(1000), LargestNewTensor(output) as largest:
+        assert computed(m.BySlice(m.Perplexity(class_dim=-1), 2), output) == expected
+    assert largest.elements < output[0].numel() / 3
 
 
 @pytest.mark.parametrize(
