@@ -260,9 +260,9 @@ def test_wrappers_take_tensors_through_the_helper_and_count_images():
 
 
 def test_bootstrap_tells_of_a_shifted_interval_but_not_for_a_difference():
-    y_pred, y = scenes(0, images=200, classes=40, objects=12, detections=30)
+    y_pred, y = scenes(0, images=100, classes=80, objects=60, detections=100, grid=0)
     rival = [image | {"scores": image["scores"].flip(0)} for image in y_pred]
-    a, b = (Pair([0.5], output_transform=itemgetter(side, 2)) for side in (0, 1))
+    a, b = (Pair([0.75], output_transform=itemgetter(side, 2)) for side in (0, 1))
     with pytest.warns(RuntimeWarning, match="the interval is shifted"):
         interval = computed(Bootstrap(a[0], resamples=60), (y_pred, rival, y))
     assert interval.value - interval.low < (interval.high - interval.value) / 2
