@@ -88,7 +88,7 @@ OF_FSDP = {
 # The source has these as keys of vars(), since a wrapper of torchmetrics hands attributes on.
 OF_TORCHMETRICS = {
     "a metric": """_buffers _cache _computed _defaults _forward_cache _is_synced _modules _parameters
-        _reductions _to_sync _update_count""",
+        _reductions _update_count""",
     "a collection": "_enable_compute_groups _groups _groups_checked _state_is_copy",
 }
 OF_PYTEST = {"a Parser": "_anonymous _groups"}

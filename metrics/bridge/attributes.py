@@ -35,7 +35,7 @@ def torchmetrics() -> Any:
 def bookkeeping() -> frozenset[str]:
     """The attributes that any metric has, whatever its class."""
     bare = type("Bare", (torchmetrics().Metric,), {"update": lambda self: None, "compute": lambda self: None})
-    return frozenset([*vars(bare()), *_OF_A_COLLECTION])
+    return frozenset([*vars(bare()), "sync", "unsync", *_OF_A_COLLECTION])
 
 
 def attributes_of(module: Module) -> dict[str, Any]:
@@ -87,7 +87,8 @@ def settings_of(module: Module, states: Collection[str]) -> dict[str, str]:
     """What ranks and saved states must agree on. Functions and objects count by their names."""
     ignored = getattr(type(module), "ignored_arguments", ())
     ignored = {*states, *_MAY_DIFFER_BY_RANK, *([ignored] if isinstance(ignored, str) else ignored)}
-    return {name: short_text(value) for name, value in attributes_of(module).items() if name not in ignored}
+    own = attributes_of(module).items()
+    return {name: short_text(each) for name, each in own if not (name in ignored or name.endswith("device"))}
 
 
 def short_text(value: Any) -> str:

@@ -8,8 +8,8 @@ import torch
 
 from ...common.nested import children
 
-Tolerance = Callable[[torch.Tensor], torch.Tensor | float]
-"""How far each element may be from those of a float tensor."""
+Tolerance = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | float]
+"""How far the elements of two float tensors may be apart."""
 
 _NUMERIC = torch.Tensor | np.ndarray | np.number | float
 
@@ -29,18 +29,29 @@ def are_close(expected: Any, found: Any, tolerance: Tolerance) -> bool:
     return expected == found if isinstance(expected, int | str | bytes | torch.dtype) else True
 
 
-def between_repeats(expected: torch.Tensor) -> torch.Tensor | float:
+def not_at_all(expected: torch.Tensor, found: torch.Tensor) -> float:
+    return 0.0
+
+
+def between_repeats(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor | float:
     """For the same work done twice. An accelerator may add in another order each time."""
-    return 0.0 if expected.is_cpu else 32 * between_orders(expected)
+    if expected.is_cpu:
+        return 0.0
+    return 1024 * torch.finfo(expected.dtype).eps * expected.nan_to_num(0.0, 0.0, 0.0).abs().max()
 
 
-def between_orders(expected: torch.Tensor) -> torch.Tensor | float:
-    """For a result from the same batches in two orders. One number may be a difference of ones near 1."""
-    largest = expected.nan_to_num(0.0, 0.0, 0.0).abs().max()
-    return torch.finfo(expected.dtype).eps * (32 * largest + (expected.numel() == 1))
+def between_orders(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor | float:
+    """For a result from the same batches in two orders."""
+    # Values that have only changed places have not been rounded, however close they are.
+    if torch.equal(*(each.nan_to_num().flatten().sort().values for each in (expected, found))):
+        return 0.0
+    # A small value, such as a correlation, may be a difference of larger ones.
+    size = expected.nan_to_num(0.0, 0.0, 0.0).abs()
+    floor = size.max().clamp(max=1.0) if size.numel() > 1 else 1.0
+    return torch.finfo(expected.dtype).eps * (32 * size + floor)
 
 
-def between_sums(expected: torch.Tensor) -> torch.Tensor:
+def between_sums(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
     """For a sum that took a batch's terms at once, and one that may have taken them one by one."""
     return max(4e-4, 4 * torch.finfo(expected.dtype).eps) * expected.abs()
 
@@ -57,5 +68,5 @@ def _are_close_tensors(expected: torch.Tensor, found: torch.Tensor, tolerance: T
         return True
     if not (expected.is_floating_point() and found.is_floating_point()):
         return False
-    is_near = ((expected - found).abs() <= tolerance(expected)) & expected.isfinite()
+    is_near = ((expected - found).abs() <= tolerance(expected, found)) & expected.isfinite()
     return bool((is_equal | is_near | (expected.isnan() & found.isnan())).all())

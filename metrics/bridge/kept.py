@@ -13,12 +13,30 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 
 from ...common.nested import map_tensors
+from ...distributed.data.positions import latest_positions
 from ...distributed.exchange.wire import digest
 from ..statistics.base import Gathered
 from ..statistics.keys import stored_by_name
 
 Items = list[list[Any]]
 """One batch's new items, for each list state."""
+Place = tuple[int, int] | None
+"""The number of a batch's pass over a data set, and where it starts in that. None if that is not known."""
+
+
+class Passes:
+    """Counts a rank's passes, such as one over real images and one over generated ones."""
+
+    def __init__(self) -> None:
+        self._number, self._latest = 0, None
+
+    def place_of_batch(self) -> Place:
+        if (positions := latest_positions()) is None:
+            return None
+        if self._latest is not None and positions is not self._latest:
+            self._number += positions.start <= self._latest.start
+        self._latest = positions
+        return self._number, positions.start
 
 
 class Stretch(TypedDict):
@@ -27,8 +45,7 @@ class Stretch(TypedDict):
     rank: int
     age: int
     """How often they have been saved and loaded. The older ones came first."""
-    starts: list[int | None]
-    """Where each starts in the data set, if that is known."""
+    places: list[Place]
     batches: list[Items]
 
 
@@ -36,8 +53,8 @@ class Stretch(TypedDict):
 class KeptBatches(Gathered):
     """The formula gets a list of `Stretch`."""
 
-    def __init__(self, rank: int, starts: list[int | None], batches: list[Items]) -> None:
-        self._stretch = Stretch(rank=rank, age=0, starts=starts, batches=batches)
+    def __init__(self, rank: int, places: list[Place], batches: list[Items]) -> None:
+        self._stretch = Stretch(rank=rank, age=0, places=places, batches=batches)
 
     def add_to(self, state: list[Stretch] | None) -> list[Stretch]:
         state = state or []
@@ -65,7 +82,7 @@ class _Batch(NamedTuple):
     age: int
     turn: int
     rank: int
-    start: Any
+    place: Any
     items: Items
 
 
@@ -74,14 +91,14 @@ def in_order_of_data(stretches: Sequence[Stretch]) -> tuple[list[Items], bool]:
     batches, turns = [], Counter[tuple[int, int]]()
     for stretch in stretches:
         age, rank = stretch["age"], stretch["rank"]
-        for start, items in zip(stretch["starts"], stretch["batches"], strict=True):
-            batches.append(_Batch(age, turns[age, rank], rank, start, items))
+        for place, items in zip(stretch["places"], stretch["batches"], strict=True):
+            batches.append(_Batch(age, turns[age, rank], rank, place, items))
             turns[age, rank] += 1
     # Without a second rank at one time, they arrived in order.
     is_known = len(turns) == len({age for age, _ in turns})
     batches.sort(key=lambda batch: (-batch.age, batch.turn, batch.rank))
-    if not is_known and _are_of_one_pass(batches):
-        batches.sort(key=lambda batch: (-batch.age, batch.start))
+    if not is_known and _have_sure_places(batches):
+        batches.sort(key=lambda batch: (-batch.age, batch.place))
         is_known = True
     return [batch.items for batch in batches], is_known
 
@@ -96,12 +113,15 @@ def _on_host(stretch: Stretch) -> Stretch:
     return stretch if is_there else map_tensors(torch.Tensor.cpu, stretch)
 
 
-def _are_of_one_pass(batches: Sequence[_Batch]) -> bool:
-    """Whether their positions tell their order: no rank went back, and no two ranks had one batch."""
-    if any(batch.start is None for batch in batches):
+def _have_sure_places(batches: Sequence[_Batch]) -> bool:
+    """No rank went back or missed a pass, and no two ranks had one batch."""
+    if any(batch.place is None for batch in batches):
         return False
     by_rank = sorted(batches, key=lambda batch: (batch.age, batch.rank))
-    if any((a.age, a.rank) == (b.age, b.rank) and a.start > b.start for a, b in pairwise(by_rank)):
+    if any((a.age, a.rank) == (b.age, b.rank) and a.place > b.place for a, b in pairwise(by_rank)):
         return False
-    holders = {(batch.age, batch.start, batch.rank) for batch in batches}
+    passes = {(batch.age, batch.rank): batch.place[0] for batch in by_rank}
+    if len({(age, last) for (age, _), last in passes.items()}) > len({age for age, _ in passes}):
+        return False
+    holders = {(batch.age, batch.place, batch.rank) for batch in batches}
     return len(holders) == len({holder[:2] for holder in holders})

@@ -42,8 +42,9 @@ def from_torchmetrics(
     dict holds them by name, where "y_pred" and "y" stand for the first two, and other keys are left out.
     ``num_samples`` adds up the lengths of the first argument.
 
-    Float sums of more than 65,536 elements are added in float64, and so are equal only up to rounding.
-    ``InceptionScore`` and ``KernelInceptionDistance`` shuffle as after ``torch.manual_seed(0)``.
+    A result that depends on the order of the batches needs `eval_loader` on several ranks, or else gets a
+    warning. Float sums of more than 65,536 elements are added in float64, and so are equal only up to
+    rounding. ``InceptionScore`` and ``KernelInceptionDistance`` shuffle as after ``torch.manual_seed(0)``.
 
     Args:
         metric: A ``Metric`` or a ``MetricCollection``. It is copied and stays as it is, but networks inside

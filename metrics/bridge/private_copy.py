@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from ...common.nested import leaves, map_leaves
+from ..core.holding import WITHOUT_FLOAT64
 from . import special
 from .attributes import attributes_of, is_network, metrics_in, modules_in, short_text, torchmetrics
 from .reductions import Calls, Listed, Reduction, reduction_for
 
 REPLAYED_INPUTS = "replayed_inputs"
 
-_NO_SYNC = {"sync_on_compute": False, "dist_sync_on_step": False, "_to_sync": False, "_is_synced": False}
 _NO_CACHE = {"compute_with_cache": False, "_computed": None, "_forward_cache": None, "_cache": None}
 _NO_GROUPS = {"_enable_compute_groups": False, "_groups_checked": False, "_groups": {}}
 # These may hold a graph, or be impossible to copy.
@@ -53,11 +53,15 @@ def private_copy(metric: Any) -> Any:
         for value in (value.__self__ if isinstance(value, MethodType) else value for value in values):
             if isinstance(value, torch.nn.Parameter) or is_network(value):
                 replacements[id(value)] = value
+    is_all_own = not replacements
     for own, defaults in ((vars(each), defaults_of(each)) for each in metrics_in(metric).values()):
         replacements |= {id(own[name]): [] for name in defaults if isinstance(own[name], list)}
         replacements |= {id(own[name]): None for name in _NOT_COPIED if own[name] is not None}
     with torch.inference_mode(False):
         twin = copy.deepcopy(metric, replacements)
+        # As for instep's own metrics, the work of XLA and MPS is done on the host.
+        if is_all_own and any(each.device.type in WITHOUT_FLOAT64 for each in metrics_in(twin).values()):
+            twin.cpu()
     for each in modules_in(twin).values():
         if isinstance(each, torchmetrics().MetricCollection):
             vars(each).update(_NO_GROUPS)
@@ -73,7 +77,7 @@ def defaults_of(module: Any) -> dict[str, Any]:
 def take_over(metric: Any, path: str) -> dict[str, Reduction]:
     """For each metric in a private copy. Returns the reductions of its states, by their attributes."""
     own, library = vars(metric), torchmetrics().utilities.data
-    own.update(_NO_SYNC | _NO_CACHE, distributed_available_fn=_never, compute_on_cpu=False, _update_count=1)
+    own.update(_NO_CACHE, sync=ignore, unsync=ignore, compute_on_cpu=False, _update_count=1, _is_synced=False)
     own["compute"] = special.guarded(metric, own["compute"])
     if special.is_replayed(metric):
         own.update(update=partial(_keep_inputs, metric), compute=partial(_replay, metric, own["compute"]))
@@ -105,8 +109,8 @@ def _with_plain_setattr(cls: Any) -> type:
     return type(cls.__name__, (cls,), own)
 
 
-def _never() -> bool:
-    return False
+def ignore(*args: Any, **kwargs: Any) -> None:
+    """Takes the place of a method."""
 
 
 def _keep_inputs(metric: Any, *args: Any, **kwargs: Any) -> None:

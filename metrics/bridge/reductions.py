@@ -169,7 +169,7 @@ class Listed(Reduction):
         """Copies, since a share may hold the caller's own tensors."""
         if not isinstance(share, list):
             raise UnmergeableError(f"its update turns the list {self.name!r} into a {type(share).__name__}")
-        return [item.detach().clone() if type(item) is torch.Tensor else self._plain(item) for item in share]
+        return [kept_copy(item) if type(item) is torch.Tensor else self._plain(item) for item in share]
 
     def total(self, items: list[Any]) -> Any:
         return items
@@ -181,7 +181,7 @@ class Listed(Reduction):
                     f"its list {self.name!r} holds a {type(leaf).__name__}, which cannot be sent or saved "
                     "without a pickle. Keep tensors, numbers and strings"
                 )
-        return map_tensors(lambda tensor: tensor.detach().as_subclass(torch.Tensor).clone(), item)
+        return map_tensors(lambda tensor: kept_copy(tensor.as_subclass(torch.Tensor)), item)
 
 
 class Concatenated(Listed):
@@ -226,6 +226,12 @@ def own_copy(state: Any) -> Any:
     return state.clone() if isinstance(state, torch.Tensor) else copy.copy(state)
 
 
+def kept_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Where it can be worked on later: XLA has neither float64 nor inference mode."""
+    is_far = not tensor.is_cpu and tensor.device.type in WITHOUT_FLOAT64
+    return tensor.detach().cpu() if is_far else tensor.detach().clone()
+
+
 def is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str, bytes)
 
@@ -248,7 +254,7 @@ def _stacked_by_form(shares: Sequence[torch.Tensor]) -> Iterator[tuple[str, torc
         alike = [*shares] if is_one_form else [*compress(shares, map((dtype, shape).__eq__, forms))]
         rows = (torch.stack(alike) if len(alike) > 1 else alike[0]).reshape(len(alike), shape.numel())
         form = " ".join([str(dtype).removeprefix("torch."), *map(str, shape)])
-        yield form, rows.cpu() if rows.device.type in WITHOUT_FLOAT64 else rows
+        yield form, rows
 
 
 def _read_form(form: str) -> tuple[torch.dtype, list[int]]:

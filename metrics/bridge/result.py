@@ -49,15 +49,22 @@ def result_from(merged: Mapping[str, Any], worker: Worker) -> Any:
         worker.has_computed = True
     if len(batches) < 2:
         return result
-    if are_close(result, steady := compute(in_order_of_values(batches)), between_orders):
-        return steady
-    if not is_order_known:
+    result, needs_order = _steady_where_close(result, compute(in_order_of_values(batches)))
+    if needs_order and not is_order_known:
         warn_of_result(
             f"The result of {worker.name} depends on the order of its batches, as with tied scores or a "
             "value for each sample. It takes batch k to have gone to rank k mod size. To be sure of the "
-            "order, update it from one pass of instep.distributed.eval_loader."
+            "order, update it from instep.distributed.eval_loader."
         )
     return result
+
+
+def _steady_where_close(plain: Any, steady: Any) -> tuple[Any, bool]:
+    """And whether any part was not. The members of a collection are judged one by one."""
+    if type(plain) is type(steady) is dict and plain.keys() == steady.keys():
+        parts = {key: _steady_where_close(plain[key], steady[key]) for key in plain}
+        return {key: part for key, (part, _) in parts.items()}, any(each for _, each in parts.values())
+    return (steady, False) if are_close(plain, steady, between_orders) else (plain, True)
 
 
 def _agreed(variants: Sequence[Assigned]) -> Assigned:

@@ -5,15 +5,14 @@ from typing import Any
 import torch
 
 from ...common.nested import leaves, map_tensors
-from ...distributed.data.positions import latest_positions
 from ...distributed.exchange.wire import digest
 from ..core.state import State
 from ..statistics import Count, Statistic
 from . import trial
 from .call import Call
 from .errors import UnmergeableError, outside_add_state
-from .kept import Items, KeptBatches
-from .reductions import Folded, Listed, bytes_in, is_plain
+from .kept import Items, KeptBatches, Passes, Place
+from .reductions import Folded, Listed, bytes_in, is_plain, kept_copy
 from .statistics import Variants
 from .worker import Assigned, Worker
 
@@ -32,7 +31,7 @@ class Shares:
         numbered = list(enumerate(worker.reductions))
         self._folded = [(index, each) for index, each in numbered if isinstance(each, Folded)]
         self._listed = [(index, each) for index, each in numbered if isinstance(each, Listed)]
-        self._capacity = 0
+        self._passes, self._capacity = Passes(), 0
         self.discard()
 
     def add(self, call: Call, count: int) -> None:
@@ -62,8 +61,7 @@ class Shares:
         self._count += count
         self._assigned[digest(assigned) if assigned else ""] = assigned
         if self._listed:
-            positions = latest_positions()
-            self._starts.append(None if positions is None else positions.start)
+            self._places.append(self._passes.place_of_batch())
             self._kept.append(items)
         if not self._capacity:
             self._capacity = max(
@@ -84,7 +82,7 @@ class Shares:
     def discard(self) -> None:
         self._held: list[list[Any]] = []
         self._kept: list[Items] = []
-        self._starts: list[int | None] = []
+        self._places: list[Place] = []
         self._assigned: dict[str, Assigned] = {}
         self._count = 0
 
@@ -98,7 +96,7 @@ class Shares:
             for (_, reduction), shares in zip(self._folded, zip(*self._held, strict=True), strict=True):
                 terms |= {f"{reduction.name}|{form}": each for form, each in reduction.terms(shares).items()}
             if self._listed:
-                terms[KEPT] = KeptBatches(self._rank, self._starts, self._kept)
+                terms[KEPT] = KeptBatches(self._rank, self._places, self._kept)
             self._state.add(terms)
         self.discard()
 
@@ -109,7 +107,7 @@ class Shares:
 
 
 def _copied(share: Any) -> Any:
-    return share.detach().clone() if isinstance(share, torch.Tensor) else share
+    return kept_copy(share) if isinstance(share, torch.Tensor) else share
 
 
 def _as_plain(assigned: Assigned) -> Assigned:

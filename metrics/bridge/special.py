@@ -25,6 +25,8 @@ _REPLAYED = ("NormalizedRootMeanSquaredError", "PearsonCorrCoef")
 _SHUFFLING = ("InceptionScore", "KernelInceptionDistance")
 # Its compute replaces sys.stdout for a while. Two threads that did so at once could leave it replaced.
 _REDIRECTING = ("MeanAveragePrecision",)
+# Their update adds group by group, and may meet one too many.
+_FAILING_HALFWAY = ("BinaryFairness", "BinaryGroupStatRates")
 # It sums that attribute outside its states. Its compute wants a tensor there, but the result is without it.
 _UNUSED = {"RootMeanSquaredErrorUsingSlidingWindow": "rmse_map"}
 
@@ -39,6 +41,10 @@ def refuse_if_known(metric: Any) -> None:
 def is_replayed(metric: Any) -> bool:
     """Whether its inputs are kept, and given to it in order at ``compute``."""
     return _base_among(metric, _REPLAYED) is not None
+
+
+def may_fail_halfway(metric: Any) -> bool:
+    return _base_among(metric, _FAILING_HALFWAY) is not None
 
 
 def unused_attribute(metric: Any) -> str | None:

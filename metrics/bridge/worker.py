@@ -20,9 +20,9 @@ from .attributes import (
     short_text,
 )
 from .call import Call, Signature
-from .closeness import are_close
+from .closeness import are_close, not_at_all
 from .errors import UnmergeableError, outside_add_state
-from .private_copy import REPLAYED_INPUTS, defaults_of, private_copy, take_over
+from .private_copy import REPLAYED_INPUTS, defaults_of, ignore, private_copy, take_over
 from .reductions import Reduction, Summed, own_copy
 from .sharing import leaders_in
 
@@ -62,13 +62,14 @@ class Worker:
         for path, each in self._metrics.items():
             reductions = take_over(each, path)
             if path in self._leaders:
-                vars(each)["update"] = _ignore
+                vars(each)["update"] = ignore
             else:
                 self.reductions += reductions.values()
                 self._places += [(vars(each), name) for name in reductions]
         are_counts = (type(each) is Summed and each.default.dtype == torch.int64 for each in self.reductions)
         is_one = len({id(own) for own, _ in self._places}) == 1
-        self.only_counts = self.is_all_torchmetrics and is_one and all(are_counts)
+        is_safe = self.is_all_torchmetrics and not any(map(special.may_fail_halfway, self._metrics.values()))
+        self.only_counts = is_safe and is_one and all(are_counts)
 
         self._put([own_copy(reduction.default) for reduction in self.reductions])
         self._originals = [(path, vars(each), dict(vars(each))) for path, each in self._holders.items()]
@@ -142,7 +143,7 @@ class Worker:
         finally:
             states, _ = self._take()
         for reduction, state in zip(self.reductions, states, strict=True):
-            is_kept = not are_close(reduction.default, state, lambda _: 0)
+            is_kept = not are_close(reduction.default, state, not_at_all)
             if is_kept and not reduction.name.endswith(REPLAYED_INPUTS):
                 raise UnmergeableError(
                     f"its reset keeps the state {reduction.name!r}, as reset_real_features=False does. "
@@ -210,10 +211,6 @@ def _form(default: Any) -> Any:
     if isinstance(default, list):
         return default
     return (default.dtype, [*default.shape], *([default] if default.cpu().any() else []))
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    """The update of a metric that borrows its states."""
 
 
 def _on_one_thread(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

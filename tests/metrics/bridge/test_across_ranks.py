@@ -110,6 +110,20 @@ def test_a_collection_makes_one_exchange_and_no_sync_of_its_own(ranks):
         assert (exchanges, samples) == (1, 42)
 
 
+@pytest.mark.parametrize("name", ["classification.MulticlassHingeLoss", "image.FrechetInceptionDistance"])
+def test_a_metric_may_be_on_the_ranks_device(ranks, name):
+    build, draw = case(name)
+    batches = batches_of(draw, (16, 16))
+
+    def job():
+        metric = from_torchmetrics(build().to(world().device))
+        return result_of(metric, batches[world().rank :: world().size])
+
+    results = ranks.run(job)
+    assert_same(results, [results[0]] * ranks.size)
+    torch.testing.assert_close(results[0], plain_result(build(), batches))
+
+
 def test_a_state_moves_between_world_sizes(ranks):
     batches = batches_of(Draw.multiclass)
 

@@ -117,12 +117,22 @@ VARIANTS = {
     ),
 }
 
+# With these batches their result depends on the order: by ties, by a shuffle, or as a value for each sample.
+NEED_ORDER = [
+    *in_domains(
+        aggregation="CatMetric",
+        image="InceptionScore",
+        retrieval="RetrievalMAP RetrievalMRR RetrievalPrecisionRecallCurve RetrievalRPrecision",
+    ),
+    *("samplewise", "a state that update overwrites", "SSIM's images", "scores by sentence"),
+]
+
 # For each world, the rank of each batch. The first deals as eval_loader does, and the second skips two ranks.
 IN_TURN = {2: (0, 1, 0, 1, 0), 5: (0, 2, 3, 0, 2)}
 OUT_OF_TURN = {3: (2, 0, 0, 0, 2)}
 
 
-def check(build, draw):
+def check(build, draw, needs_order):
     metric = build()
     alone = from_torchmetrics(metric, group=local())
     for batch in batches_of(draw):
@@ -142,7 +152,8 @@ def check(build, draw):
             warnings.simplefilter("always")
             by_rank = launch(job, holders, backend="threads", nprocs=size)
         has_said_so = any("depends on the order of its batches" in str(each.message) for each in caught)
-        assert_same(by_rank, [by_rank[0] if has_said_so and size in OUT_OF_TURN else result] * size)
+        assert needs_order or not has_said_so
+        assert_same(by_rank, [by_rank[0] if needs_order and size in OUT_OF_TURN else result] * size)
 
 
 def test_each_class_is_in_one_list():
@@ -158,12 +169,12 @@ def test_at_least_170_work():
 
 @pytest.mark.parametrize("name", WORK)
 def test_works(name):
-    check(*case(name))
+    check(*case(name), name in NEED_ORDER)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_works_with_other_states(name):
-    check(*VARIANTS[name])
+    check(*VARIANTS[name], name in NEED_ORDER)
 
 
 @pytest.mark.parametrize("name", NEED_A_LIBRARY)
@@ -173,7 +184,7 @@ def test_works_with_its_library(name):
         build()
     except (ModuleNotFoundError, RuntimeError) as error:
         pytest.skip(str(error))
-    check(build, draw)
+    check(build, draw, needs_order=False)
 
 
 @pytest.mark.parametrize("name", REFUSED)

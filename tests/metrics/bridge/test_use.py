@@ -16,7 +16,7 @@ from torchmetrics.classification import BinaryAUROC, MulticlassF1Score, Multicla
 from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.retrieval import RetrievalMAP
 
-from instep.distributed import launch, world
+from instep.distributed import eval_loader, launch, world
 from instep.handlers import Checkpoint, EarlyStopping
 from instep.metrics import (
     Bootstrap,
@@ -147,6 +147,33 @@ def test_copies_and_merges(name, duplicate):
     second.update(batches[3])
     assert_same(result_of(twin.merge(second), batches[4:]), result_of(from_torchmetrics(build()), batches))
     assert_same(first.compute(), before)
+
+
+@pytest.mark.parametrize("values", [[1e7 + each for each in range(9)], [1e30, *range(8)], [*range(8), 1e30]])
+def test_values_that_change_places_are_not_taken_for_rounding(values):
+    values = torch.tensor(values)
+    assert_same(result_of(from_torchmetrics(torchmetrics.CatMetric()), values.split(1)), values)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_several_passes_and_slices_keep_the_data_sets_order(size):
+    def job():
+        metric = BySlice(from_torchmetrics(torchmetrics.CatMetric()), by=1)
+        for values in range(6), range(6, 20):
+            for batch in eval_loader([(float(each), each % 2) for each in values], batch_size=2):
+                metric.update(batch)
+        return {key: values.tolist() for key, values in metric.compute().items()}
+
+    assert launch(job, backend="threads", nprocs=size) == [{k: [*range(k, 20, 2)] for k in (0, 1)}] * size
+
+
+def test_slices_of_a_group_get_the_whole_dict():
+    def group():
+        return MetricGroup({"map": from_torchmetrics(RetrievalMAP()), "error": MeanAbsoluteError()})
+
+    output = dict(zip(("y_pred", "y", "indexes"), Draw(0, 30).queries(), strict=True))
+    sliced = attached(BySlice(group(), by=lambda _: ["all"] * 30), [output])
+    assert sliced["it"] == {"all": attached(group(), [output])["it"]}
 
 
 def test_loaded_batches_come_first():
