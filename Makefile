@@ -51,6 +51,8 @@ bench:
 	$(DEV)/python benchmarks/speed $(ARGS)
 	$(DEV)/python benchmarks/speed/pauses.py
 	$(DEV)/python benchmarks/speed/memory.py
+	$(DEV)/python benchmarks/detection.py
+	$(DEV)/python benchmarks/fid_memory.py
 	$(DEV)/python benchmarks/analysis.py
 	$(DEV)/python benchmarks/growth.py
 	$(DEV)/python benchmarks/scale.py

@@ -18,8 +18,10 @@ from .analysis import per_sample as _per_sample  # noqa: F401
 from .analysis.bootstrap import Bootstrap
 from .analysis.by_slice import BySlice
 from .analysis.weighted import Weighted
+from .bridge import from_torchmetrics
 from .classification.accuracy import Accuracy, TopKCategoricalAccuracy
 from .classification.agreement import CohenKappa, MatthewsCorrCoef
+from .classification.calibration import CalibrationError
 from .classification.confusion import ConfusionMatrix, MultiLabelConfusionMatrix
 from .classification.curves import ROC_AUC, AveragePrecision, PrecisionRecallCurve, RocCurve
 from .classification.fbeta import ClassificationReport, Fbeta
@@ -39,15 +41,23 @@ from .core.ignite_style import sync_all_reduce as sync_all_reduce
 from .core.metric import Metric
 from .core.metric_group import MetricGroup
 from .core.metrics_lambda import MetricsLambda
+from .detection import (
+    CommonObjectDetectionMetrics,
+    MeanAveragePrecision,
+    ObjectDetectionAvgPrecisionRecall,
+    coco_tensor_list_to_dict_list,
+)
 from .distances.distributions import Entropy, JSDivergence, KLDivergence, MutualInformation
+from .distances.embeddings import HSIC, MaximumMeanDiscrepancy
 from .distances.vectors import CosineSimilarity, MeanPairwiseDistance
+from .gan import FID, InceptionScore
 from .general.accumulation import Average, GeometricAverage, VariableAccumulation
 from .general.epoch_metric import EpochMetric
 from .general.epoch_metric import EpochMetricWarning as EpochMetricWarning
 from .general.frequency import Frequency
 from .general.loss import Loss
 from .general.running_average import RunningAverage
-from .nlp import Bleu, CharacterErrorRate, Perplexity, Rouge, RougeL, RougeN
+from .nlp import Bleu, CharacterErrorRate, Perplexity, Rouge, RougeL, RougeN, WordErrorRate
 from .rec_sys import NDCG, HitRate
 from .regression import FractionalBias
 from .regression.base import _BaseRegression as _BaseRegression
@@ -56,6 +66,8 @@ from .vision.psnr import PSNR
 from .vision.ssim import SSIM
 
 __all__ = [
+    "FID",
+    "HSIC",
     "NDCG",
     "PSNR",
     "ROC_AUC",
@@ -68,9 +80,11 @@ __all__ = [
     "Bleu",
     "Bootstrap",
     "BySlice",
+    "CalibrationError",
     "CharacterErrorRate",
     "ClassificationReport",
     "CohenKappa",
+    "CommonObjectDetectionMetrics",
     "ConfusionMatrix",
     "CosineSimilarity",
     "DiceCoefficient",
@@ -82,6 +96,7 @@ __all__ = [
     "Frequency",
     "GeometricAverage",
     "HitRate",
+    "InceptionScore",
     "Interval",
     "IoU",
     "JSDivergence",
@@ -89,7 +104,9 @@ __all__ = [
     "KLDivergence",
     "Loss",
     "MatthewsCorrCoef",
+    "MaximumMeanDiscrepancy",
     "MeanAbsoluteError",
+    "MeanAveragePrecision",
     "MeanPairwiseDistance",
     "MeanSquaredError",
     "Metric",
@@ -98,6 +115,7 @@ __all__ = [
     "MetricsLambda",
     "MultiLabelConfusionMatrix",
     "MutualInformation",
+    "ObjectDetectionAvgPrecisionRecall",
     "Perplexity",
     "Precision",
     "PrecisionRecallCurve",
@@ -114,11 +132,14 @@ __all__ = [
     "TopKCategoricalAccuracy",
     "VariableAccumulation",
     "Weighted",
+    "WordErrorRate",
+    "clustering",
     "cmAccuracy",
     "cmPrecision",
     "cmRecall",
-    "clustering",
+    "coco_tensor_list_to_dict_list",
     "fairness",
+    "from_torchmetrics",
     "mIoU",
     "nlp",
     "rec_sys",
@@ -126,10 +147,5 @@ __all__ = [
     "segmentation",
     "statistics",
 ]
-
-for _path in ("detection", "gan", "bridge", "nlp", "distances.embeddings", "classification.calibration"):
-    _family = __import__(f"{__name__}.{_path}", fromlist=["__all__"])
-    globals().update({_name: getattr(_family, _name) for _name in _family.__all__})
-    __all__ += [_name for _name in _family.__all__ if _name not in __all__]
 
 offer_at_ignites_paths(vars(regression) | vars(clustering) | vars(fairness) | globals())

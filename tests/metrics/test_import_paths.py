@@ -73,3 +73,14 @@ def test_every_name_imports_and_is_ignites_own_unless_it_is_rewritten(path):
 def test_find_spec_finds_each_path_before_anything_is_imported(first):
     paths = [f"instep.metrics.{first}", *(path.replace("ignite", "instep") for path in MODULES)]
     run_python("-c", f"from importlib.util import find_spec; assert all(map(find_spec, {paths}))")
+
+
+def test_only_gpu_info_is_left_to_ignite():
+    left = set()
+    for path in MODULES:
+        module = importlib.import_module(path.replace("ignite", "instep"))
+        for name, value in vars(module).items():
+            is_metric = inspect.isclass(value) and issubclass(value, ignite.metrics.Metric)
+            if is_metric and not name.startswith("_") and value.__module__.startswith("ignite."):
+                left.add(name)
+    assert left == {"GpuInfo"}
