@@ -1,6 +1,7 @@
 """What a user's subclass has taken over, and so what the base may no longer assume."""
 
 import inspect
+import warnings
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from functools import lru_cache
@@ -31,6 +32,17 @@ def overrides(cls: type, method: str) -> bool:
 def is_users(function: Any) -> bool:
     """Cached, since it is asked at every iteration."""
     return not is_ours(getattr(function, "__module__", None))
+
+
+def warn_of_unused_hooks(metric: object, *hooks: str) -> None:
+    """For private methods that ignite's metric calls and ours lacks. A subclass may still call its own."""
+    cls = type(metric)
+    if (unused := [hook for hook in hooks if hasattr(cls, hook)]) and not overrides(cls, "compute"):
+        warnings.warn(
+            f"{cls.__name__} defines {' and '.join(unused)}, which instep never calls. Derive it from "
+            "ignite's class, or write terms and formula.",
+            stacklevel=3,
+        )
 
 
 def terms_can_wait(metric: object) -> bool:

@@ -10,6 +10,7 @@ import torch
 from ...common.arguments import check_choice, check_int, identity
 from ...distributed.discovery import GroupLike
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.overrides import warn_of_unused_hooks
 from ..core.partial_results import is_computing_parts, warn_of_result
 from ..core.results import spoil
 from ..core.settings import ReadOnly, Setting
@@ -17,6 +18,7 @@ from ..kernels.boxes import overlap
 from ..statistics import Samples
 from .inputs import BoxBatch, Boxes
 from .matching import AREAS, match
+from .mean_average_precision import IGNITES_HOOKS
 from .outcomes import Ranking
 from .thresholds import Thresholds, compare_across_ranks, sorted_thresholds
 
@@ -24,6 +26,7 @@ from .thresholds import Thresholds, compare_across_ranks, sorted_thresholds
 _IOU_THRESHOLDS, _RECALL_LEVELS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
 _SIZES = {"S": "small", "M": "medium", "L": "large"}
 _MOST_CLASSES = 2**31
+_MOST_LEEWAY = 0.01
 
 
 def _box_iou(pred_boxes: torch.Tensor, gt_boxes: torch.Tensor, iscrowd: torch.Tensor) -> torch.Tensor:
@@ -38,8 +41,6 @@ class _OfMatchedBoxes(Metric):
     """Matches each image once for all its area ranges and thresholds, and keeps the outcomes."""
 
     terms_are_per_sample = True
-    _is_biased_in_resamples = True
-    """A repeated hit raises the best precision more than a missing one lowers it, so `Bootstrap` checks."""
     _areas: tuple[str, ...] = tuple(AREAS)
     _iou_thresholds = _IOU_THRESHOLDS
     _most_detections = 100
@@ -56,6 +57,18 @@ class _OfMatchedBoxes(Metric):
     def terms(self, batch: BoxBatch) -> Terms:
         outcomes = match(batch, self._areas, self._iou_thresholds, self._most_detections)
         return {"outcomes_v1": Samples(*map(torch.from_numpy, outcomes), ordered=False)}
+
+    def _ranking(self, total: Totals) -> Ranking:
+        ranking = Ranking(total.outcomes_v1)
+        if ranking.leeway(case=0) > _MOST_LEEWAY:
+            warn_of_result(
+                f"{type(self).__name__} has so many hits and false alarms with equal scores that their order "
+                f"could move the average precision by over {_MOST_LEEWAY}. It mixes them evenly, and "
+                "pycocotools may give more. If the scores were rounded, as in bfloat16, work them out in "
+                "float32 or give the logits.",
+                stacklevel=4,
+            )
+        return ranking
 
     def _cases(self, area: str) -> range:
         start = self._areas.index(area) * len(self._iou_thresholds)
@@ -93,8 +106,9 @@ class ObjectDetectionAvgPrecisionRecall(_OfMatchedBoxes):
     Both are means over the thresholds, and over the classes that have objects. If none has, they are -1,
     or NaN for a slice, a resample or a single image.
 
-    Equal scores are one step of the precision-recall curve. pycocotools ranks them by their images' ids,
-    which can give a little more. Within an image, the first of equal scores is matched first.
+    Among equal scores, hits and false alarms count as evenly mixed. pycocotools ranks them by their images'
+    ids, and gains from lucky runs. It warns if their order could move the average precision by over 0.01 at
+    the lowest threshold. Within an image, the first of equal scores is the first to count and to be matched.
 
     A sample is an image, which may have no boxes. ``update`` copies the boxes to the host, and so waits for
     the device. Of each box it keeps 13 bytes, and 2 bits for each threshold.
@@ -131,6 +145,7 @@ class ObjectDetectionAvgPrecisionRecall(_OfMatchedBoxes):
         *,
         group: GroupLike = None,
     ) -> None:
+        warn_of_unused_hooks(self, "_match_area_range", *IGNITES_HOOKS)
         check_choice("area_range", area_range, AREAS)
         self._areas = (area_range,)
         if iou_thresholds is not None:
@@ -142,7 +157,7 @@ class ObjectDetectionAvgPrecisionRecall(_OfMatchedBoxes):
         super().__init__(num_classes, output_transform, device, group)
 
     def formula(self, total: Totals) -> Any:
-        ranking, (area,) = Ranking(total.outcomes_v1), self._areas
+        ranking, (area,) = self._ranking(total), self._areas
         precisions = ranking.precisions(self._cases(area), self.rec_thresholds.numpy())
         return self._mean(precisions, area), self._mean(ranking.recalls(self._cases(area)), area)
 
@@ -191,7 +206,7 @@ class CommonObjectDetectionMetrics(_OfMatchedBoxes):
     ap_50_95 = ReadOnly(lambda whole: _Part(whole, "all"))
 
     def formula(self, total: Totals) -> Any:
-        ranking, cases = Ranking(total.outcomes_v1), self._cases("all")
+        ranking, cases = self._ranking(total), self._cases("all")
         precisions = ranking.precisions(cases, _RECALL_LEVELS)
         results = {
             "AP@50..95": self._mean(precisions, "all"),

@@ -17,6 +17,7 @@ from ..classification.ratios import sum_of_quotients
 from ..classification.sweep import EveryScore, Sweep
 from ..core.inputs import Inputs
 from ..core.metric import Device, Metric, Terms, Totals
+from ..core.overrides import warn_of_unused_hooks
 from ..core.partial_results import warn_of_result
 from ..core.settings import Setting, one_of
 from ..core.tensors import unpack_pair
@@ -24,6 +25,8 @@ from ..statistics import Invalid
 from ..statistics.masks import mask_of
 from ..statistics.weights import WeightedSamples, in_whole_numbers, weights_of
 from .thresholds import Thresholds, compare_across_ranks, sorted_thresholds
+
+IGNITES_HOOKS = "_compute_recall_and_precision", "_compute_average_precision"
 
 _Quotients = tuple[np.ndarray, np.ndarray, int]
 """A sum of numerators over denominators, and its divisor."""
@@ -92,7 +95,6 @@ class MeanAveragePrecision(Metric):
     class_mean = Setting(one_of("macro", "weighted", "micro", None))
     get_sequence_transform = staticmethod(get_sequence_transform)
     terms_are_per_sample = True
-    _is_biased_in_resamples = True
 
     def __init__(
         self,
@@ -105,6 +107,7 @@ class MeanAveragePrecision(Metric):
         *,
         group: GroupLike = None,
     ) -> None:
+        warn_of_unused_hooks(self, "_prepare_output", *IGNITES_HOOKS)
         self.rec_thresholds, self.class_mean = rec_thresholds, class_mean
         compare_across_ranks(self, rec_thresholds=self.rec_thresholds)
         self.inputs = _ScoresOfLabels(bool(is_multilabel))

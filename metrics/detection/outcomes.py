@@ -38,7 +38,9 @@ def packed(marks: np.ndarray) -> np.ndarray:
 class Ranking:
     """The outcomes of all images, class by class and by falling score.
 
-    Precision and recall are read only where the score changes, so the order of equal scores cannot matter.
+    A *step* is the detections of a class that have one score. Its hits and false alarms count as evenly
+    mixed, so their order cannot matter. Reading only its end would lower the results of coarse scores.
+
     Results have a row for each case, and a column for each class, which is NaN if it has no objects there.
     """
 
@@ -67,25 +69,39 @@ class Ranking:
         width = max(len(self._places), len(self._class_edges) * len(levels))
         return np.concatenate([self._precisions(some, levels, most) for some in self._in_parts(cases, width)])
 
+    def leeway(self, case: int) -> float:
+        """About how far the mean precision could move with the order of equal scores."""
+        steps = self._steps(np.array([case]), None).tied()
+        (right, wrong), (earlier_right, earlier_wrong) = steps.at_end(), steps.at_start()
+        heights = _ratios(right, right + earlier_wrong, 0) - _ratios(right, right + wrong, 0)
+        widths = steps.recalls(right - earlier_right)
+        return float((widths * heights).sum()) / max(np.count_nonzero(steps.objects), 1)
+
     def _precisions(self, cases: np.ndarray, levels: np.ndarray, most: int | None) -> np.ndarray:
-        objects, hits = self._objects_and_hits(cases, most)
-        alarms = _Tally(_marks(self._alarms, cases) & self._are_among_best(most), self._weights)
-        # Precision is at its best after a hit, and all that have the same score.
-        classes = self._class_edges.searchsorted(hits.rows, "right") - 1
-        ends = self._score_edges[self._score_edges.searchsorted(hits.rows, "right")]
-        right, wrong = (
-            each.before(ends) - each.before(self._class_edges)[:, classes] for each in (hits, alarms)
-        )
-        reached = levels.searchsorted(_ratios(right, objects[:, classes], 0), "right")
+        steps = self._steps(cases, most)
+        right, wrong = steps.at_end()
+        reached = levels.searchsorted(steps.recalls(right), "right")
 
         # For each case and class, and for each number of levels that are reached. These cells rise.
-        best = np.zeros((*objects.shape, len(levels) + 1))
-        cells = np.ravel_multi_index((np.arange(len(cases))[:, None], classes, reached), best.shape).ravel()
+        best = np.zeros((*steps.objects.shape, len(levels) + 1))
+        rows = np.arange(len(cases))[:, None]
+        cells = np.ravel_multi_index((rows, steps.classes, reached), best.shape).ravel()
         starts = np.flatnonzero(np.diff(cells, prepend=-1))
         best.flat[cells[starts]] = np.maximum.reduceat(_ratios(right, right + wrong, 0).ravel(), starts)
+        _raise_inside(steps.tied(), levels, best)
         # From the highest level down. Unlike sum, cumsum adds in one order everywhere.
         totals = np.maximum.accumulate(best[:, :, :0:-1], 2).cumsum(2)[:, :, -1]
-        return np.where(objects > 0, totals / len(levels), np.nan)
+        return np.where(steps.objects > 0, totals / len(levels), np.nan)
+
+    def _steps(self, cases: np.ndarray, most: int | None) -> "_Steps":
+        """Precision is at its best in those that have a hit."""
+        objects, hits = self._objects_and_hits(cases, most)
+        alarms = _Tally(_marks(self._alarms, cases) & self._are_among_best(most), self._weights)
+        ends = self._score_edges.searchsorted(hits.rows, "right")
+        ends = ends[np.diff(ends, prepend=0) != 0]
+        starts, stops = self._score_edges[ends - 1], self._score_edges[ends]
+        classes = self._class_edges.searchsorted(starts, "right") - 1
+        return _Steps(starts, stops, classes, self._class_edges, objects, (hits, alarms))
 
     def _objects_and_hits(self, cases: np.ndarray, most: int | None) -> tuple[np.ndarray, "_Tally"]:
         marks, is_object = _marks(self._hits, cases), self._places == OBJECT
@@ -117,6 +133,52 @@ class _Tally:
 
     def before(self, rows: np.ndarray) -> np.ndarray:
         return self._counts.take(self.rows.searchsorted(rows), 1)
+
+
+class _Steps(NamedTuple):
+    """Some steps, as ranges of rows. Their counts have a row for each case, and a column for each step."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+    classes: np.ndarray
+    class_edges: np.ndarray
+    objects: np.ndarray
+    hits_and_alarms: tuple[_Tally, _Tally]
+
+    def tied(self) -> "_Steps":
+        keep = self.stops - self.starts > 1
+        return self._replace(starts=self.starts[keep], stops=self.stops[keep], classes=self.classes[keep])
+
+    def at_start(self) -> list[np.ndarray]:
+        return self._in_class_before(self.starts)
+
+    def at_end(self) -> list[np.ndarray]:
+        return self._in_class_before(self.stops)
+
+    def recalls(self, hits: np.ndarray) -> np.ndarray:
+        return _ratios(hits, self.objects[:, self.classes], 0)
+
+    def _in_class_before(self, rows: np.ndarray) -> list[np.ndarray]:
+        """The hits and the false alarms."""
+        edges = self.class_edges
+        return [each.before(rows) - each.before(edges)[:, self.classes] for each in self.hits_and_alarms]
+
+
+def _raise_inside(steps: _Steps, levels: np.ndarray, best: np.ndarray) -> None:
+    """Where precision falls along a step, the levels that it passes have a better one than its end."""
+    if not len(steps.starts):
+        return
+    (right, wrong), (later_right, later_wrong) = steps.at_start(), steps.at_end()
+    # Ratios alone, so that the scale of the weights cannot matter.
+    recall, before = steps.recalls(right), _ratios(right, right + wrong, 0)
+    inside = _ratios(later_right - right, later_right + later_wrong - right - wrong, 0)
+    first, stop = (levels.searchsorted(each, "right") for each in (recall, steps.recalls(later_right)))
+    counts = ((stop - first) * ((inside > 0) & (inside < before))).ravel()
+    case, step = at = np.unravel_index(np.arange(len(counts)).repeat(counts), first.shape)
+    level = first[at] + np.arange(len(step)) - (counts.cumsum() - counts).repeat(counts)
+    detections_per_object = recall[at] / before[at] + (levels[level] - recall[at]) / inside[at]
+    cells = case, steps.classes[step], level + 1
+    best[cells] = np.maximum(best[cells], levels[level] / detections_per_object)
 
 
 def _marks(bits: np.ndarray, cases: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from instep.distributed import world
-from instep.metrics import CommonObjectDetectionMetrics, ObjectDetectionAvgPrecisionRecall
+from instep.metrics import CommonObjectDetectionMetrics, ObjectDetectionAvgPrecisionRecall, Weighted
 from instep.metrics.detection import coco, matching, outcomes
 from instep.testing import check_metric
 
@@ -16,7 +16,7 @@ from catalogue import assert_close
 from catalogue.detection import AREAS, coco_pair, coco_summary, evaluated, scenes
 from kernel_paths import with_kernels, without_kernels
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:.*with equal scores")
 
 SQUARE = [0, 0, 10, 10]
 
@@ -113,7 +113,7 @@ def test_a_given_area_decides_the_range():
     assert at_half(y_pred * 2, [y, y | {"area": [900]}], area_range="medium") == (1, 1)
 
 
-def with_ties_as_one_step(y_pred, y, threshold):
+def with_ties_evenly_mixed(y_pred, y, threshold):
     """From the matches of pycocotools."""
     by_class, levels, results = {}, np.linspace(0, 1, 101), []
     for each in filter(None, evaluated(y_pred, y, iouThrs=[threshold], areaRng=[[0, 1e10]]).evalImgs):
@@ -124,20 +124,52 @@ def with_ties_as_one_step(y_pred, y, threshold):
             np.concatenate([np.ravel(each[key]) for each in images])
             for key in ("dtScores", "dtMatches", "dtIgnore")
         )
-        passed = [matches[(scores >= score) & ~is_ignored] > 0 for score in set(scores[~is_ignored])]
-        points = [(int(hits.sum()) / objects, Fraction(int(hits.sum()), len(hits))) for hits in passed]
+        points, right, seen = [], 0, 0
+        for score in sorted(set(scores[~is_ignored]), reverse=True):
+            step = matches[(scores == score) & ~is_ignored] > 0
+            hits = int(step.sum())
+            for level in levels[(levels > right / objects) & (levels < (right + hits) / objects)]:
+                found = Fraction(level) * objects
+                points.append((level, found / (seen + (found - right) / hits * len(step))))
+            right, seen = right + hits, seen + len(step)
+            points.append((right / objects, Fraction(right, seen)))
         results += [max((p for recall, p in points if recall >= level), default=0) for level in levels]
     return float(sum(results) / len(results))
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_equal_scores_are_one_step(seed):
+def test_equal_scores_count_as_evenly_mixed(seed):
     y_pred, y = scenes(seed, score_levels=1 + seed)
     precision, recall = at_half(y_pred, y)
     theirs = coco_pair(y_pred, y, [0.5])
-    assert precision == pytest.approx(with_ties_as_one_step(y_pred, y, 0.5), abs=1e-14)
-    assert precision < theirs[0]
+    assert precision == pytest.approx(with_ties_evenly_mixed(y_pred, y, 0.5), abs=1e-14)
     assert recall == pytest.approx(theirs[1], abs=1e-14)
+
+
+def test_coarse_scores_stay_near_pycocotools_and_warn_where_their_order_matters(recwarn):
+    """A detection is right as often as its score says. The ends of the steps alone would give 0.04 less."""
+    random = np.random.RandomState(0)
+    scores = random.rand(1500)
+    is_right = random.rand(len(scores)) < scores
+    coarse, fine = (
+        [image(torch.tensor([SQUARE]), scores=score[None]) for score in each]
+        for each in (torch.tensor(scores // 0.2), torch.tensor(scores).bfloat16())
+    )
+    y = [image(torch.tensor([SQUARE])[:count]) for count in is_right.astype(int)]
+    assert at_half(fine, y) == pytest.approx(coco_pair(fine, y, [0.5]), abs=0.002)
+    assert not [each for each in recwarn if each.category is RuntimeWarning]
+    with pytest.warns(RuntimeWarning, match="their order could move the average precision"):
+        assert at_half(coarse, y) == pytest.approx(coco_pair(coarse, y, [0.5]), abs=0.015)
+
+
+@pytest.mark.parametrize("scale", [1, 3, 2.0**-70])
+def test_weights_with_equal_scores_give_the_bits_of_repeated_images(scale):
+    y_pred, y = scenes(2, score_levels=4)
+    times = [1 + index % 3 for index in range(len(y))]
+    repeated = [[each for each, n in zip(side, times, strict=True) for _ in range(n)] for side in (y_pred, y)]
+    weighted = Weighted(ObjectDetectionAvgPrecisionRecall(), 2)
+    expected = computed(ObjectDetectionAvgPrecisionRecall(), repeated)
+    assert computed(weighted, (y_pred, y, [scale * n for n in times])) == expected
 
 
 def test_equal_scores_give_one_result_however_the_images_arrive(ranks):

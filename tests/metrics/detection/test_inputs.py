@@ -15,6 +15,7 @@ from instep.metrics import (
     Bootstrap,
     BySlice,
     CommonObjectDetectionMetrics,
+    MeanAveragePrecision,
     MetricGroup,
     ObjectDetectionAvgPrecisionRecall,
     Weighted,
@@ -23,7 +24,7 @@ from instep.metrics import (
 
 from catalogue.detection import scenes
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:.*with equal scores")
 
 Pair = ObjectDetectionAvgPrecisionRecall
 TARGET = {"bbox": [[0, 0, 10, 10]], "labels": [1]}
@@ -152,7 +153,7 @@ BAD_TARGETS = [
 BAD_DETECTIONS = [
     ({"labels": [80]}, "predicted labels outside 0 to 79", "(1.0, 1.0)"),
     ({"labels": [math.nan]}, "which it leaves out", "(1.0, 1.0)"),
-    ({"bbox": [[9, 9, 1, 1]]}, "predicted boxes with x2 < x1 or y2 < y1", "(0.5, 1.0)"),
+    ({"bbox": [[9, 9, 1, 1]], "scores": [1]}, "predicted boxes with x2 < x1 or y2 < y1", "(0.5, 1.0)"),
     ({"scores": [math.nan]}, "detections with NaN", "(nan, nan)"),
     ({"bbox": [[-math.inf, 0, 9, 9]]}, "an infinite box", "(nan, nan)"),
 ]
@@ -259,13 +260,9 @@ def test_wrappers_take_tensors_through_the_helper_and_count_images():
     assert result.num_samples == {0: 1, 1: 2}
 
 
-def test_bootstrap_tells_of_a_shifted_interval_but_not_for_a_difference():
-    y_pred, y = scenes(0, images=100, classes=80, objects=60, detections=100, grid=0)
-    rival = [image | {"scores": image["scores"].flip(0)} for image in y_pred]
-    a, b = (Pair([0.75], output_transform=itemgetter(side, 2)) for side in (0, 1))
-    with pytest.warns(RuntimeWarning, match="the interval is shifted"):
-        interval = computed(Bootstrap(a[0], resamples=60), (y_pred, rival, y))
-    assert interval.value - interval.low < (interval.high - interval.value) / 2
-    for sound in a[1], a[0] - b[0]:
-        interval = computed(Bootstrap(sound, resamples=60), (y_pred, rival, y))
-        assert interval.low < interval.value < interval.high
+@pytest.mark.parametrize(
+    ("base", "hook"), [(Pair, "_match_area_range"), (MeanAveragePrecision, "_compute_average_precision")]
+)
+def test_a_private_hook_of_ignites_is_not_passed_over_in_silence(base, hook):
+    with pytest.warns(UserWarning, match=f"Own defines {hook}, which instep never calls"):
+        type("Own", (base,), {hook: lambda *_: 0})()
