@@ -27,6 +27,7 @@ from .wrapper import Evaluator, Wrapper
 
 _FEWEST_TO_TRUST = 20
 _MOST_RESULTS = 1 << 27
+_ROUNDING = 1e-12
 _Numbers = dict[Keys, np.ndarray]
 
 
@@ -42,6 +43,9 @@ class Bootstrap(Wrapper):
     >>> interval = metric.compute()
     >>> interval.value, round(interval.low, 2), round(interval.high, 2)
     (0.8, 0.72, 0.88)
+
+    Repeated samples bias some results, such as the widest of several gaps, or a mean over classes that have
+    few samples each. It warns if over three quarters of the resamples fall on one side of the result.
 
     Args:
         metric: It keeps no samples for this one, so it can serve elsewhere too.
@@ -64,7 +68,7 @@ class Bootstrap(Wrapper):
         if self._tail <= 0:
             raise ValueError(f"confidence must be below 1, such as 0.95, got {confidence}")
         _check_has_interval(metric)
-        self._has_clusters, self._biased = cluster is not None, sorted(_biased_in(metric))
+        self._has_clusters = cluster is not None
         column = None if cluster is None else check_column("cluster", cluster)
         super().__init__(
             metric, Use(Role.SAMPLE if cluster is None else Role.CLUSTER, "Bootstrap's cluster", column)
@@ -122,13 +126,11 @@ class Bootstrap(Wrapper):
                 f"Bootstrap has no result{spell(keys)} for some resamples, as when one lacks a class. Its "
                 "interval is that of the others."
             )
-        # By chance, one side may get up to about the square root of their number more than its share.
-        most = np.maximum((resampled > value).sum(0), (resampled < value).sum(0)) if self._biased else 0
-        if (most > 0.75 * counts + np.sqrt(counts)).any():
+        if _is_shifted(resampled, value, counts):
             warn_of_result(
                 "Most of Bootstrap's resamples fall on one side of the result, so the interval is shifted: "
-                f"resampling biases {' and '.join(self._biased)}. Use only its width, or take a plain "
-                "difference of two models or subgroups, Bootstrap(a - b), in which that cancels."
+                "repeated samples bias this metric. Use only the interval's width, or take a plain "
+                "difference of two models or subgroups, Bootstrap(a - b), in which much of that cancels."
             )
         resampled.sort(0)
         bounds = []
@@ -174,13 +176,11 @@ def _shown_by(metric: Metric) -> list[Metric]:
     return [metric] if parts is None else [shown for part in parts for shown in _shown_by(part)]
 
 
-def _biased_in(metric: Any) -> set[str]:
-    """The classes in it that say that resamples miss their result, as the widest of several gaps does."""
-    if hasattr(metric, "_is_biased_in_resamples"):
-        return {type(metric).__name__}
-    if isinstance(metric, Wrapper):
-        return _biased_in(metric._metric)
-    return set().union(*map(_biased_in, metric._parts() if metric._has_parts else ()))
+def _is_shifted(resampled: np.ndarray, value: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether over three quarters fall on one side, beyond chance. Equal results are on neither."""
+    differs = ~np.isclose(resampled, value, rtol=_ROUNDING, atol=_ROUNDING)
+    most = np.maximum((differs & (resampled > value)).sum(0), (differs & (resampled < value)).sum(0))
+    return bool((most > 0.75 * counts + np.sqrt(counts)).any())
 
 
 def _numbers_in(result: Any) -> _Numbers:

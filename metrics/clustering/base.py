@@ -65,7 +65,6 @@ class ClusteringScore(Metric):
     terms_are_per_sample = True
     compute_fn = COMPUTE_FN
     _unfit_for = ("Weighted", "per_sample")
-    _is_biased_in_resamples = True
 
     def __init__(
         self,

@@ -36,8 +36,6 @@ class SubgroupDifference(OfSubgroups):
     `SubgroupMetric`. Where subgroups are alike, most resamples have a wider gap, and Bootstrap warns.
     """
 
-    _is_biased_in_resamples = True
-
     def _combine(self) -> float:
         results = self._compute_groups()
         if len(results) < len(self._subgroups.names):

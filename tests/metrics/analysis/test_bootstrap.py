@@ -150,6 +150,29 @@ def test_a_warning_that_only_resamples_get_is_passed_on():
         computed(Bootstrap(m.AveragePrecision(), 50), (-np.arange(90.0), np.arange(90) < 1))
 
 
+def test_it_warns_where_repeated_samples_shift_the_interval():
+    y = torch.eye(40)[torch.arange(240) % 40]
+    output = torch.randn(240, 40, generator=seeded(0)) + 2 * y, y
+    with pytest.warns(RuntimeWarning) as caught:
+        interval = computed(Bootstrap(m.AveragePrecision(), 100), output)
+    assert any("the interval is shifted" in str(each.message) for each in caught)
+    assert interval.value - interval.low < (interval.high - interval.value) / 2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("resamples", [2, 10, 200])
+def test_a_bound_a_few_values_or_rounding_is_no_shift(resamples):
+    values, ones = torch.rand(30, dtype=torch.float64, generator=seeded(0)), torch.ones(30)
+    tenth = MeanError() * 0.1
+    for metric, output in (
+        (m.Accuracy(), (ones, ones)),
+        (m.Accuracy(), (torch.arange(30) > 0, ones)),
+        (m.regression.MaximumAbsoluteError(), errors(values)),
+        (tenth + tenth + tenth - 3 * tenth, errors(values)),
+    ):
+        computed(Bootstrap(metric, resamples), output)
+
+
 def test_arithmetic_belongs_inside():
     for misuse in (lambda each: 100 * each, lambda each: m.Accuracy() - each, abs):
         with pytest.raises(TypeError, match=r"Put that inside: Bootstrap\(a - b\)"):
