@@ -1,6 +1,7 @@
 """A metric for each slice of the samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from ignite.exceptions import NotComputableError
@@ -42,16 +43,7 @@ class BySlice(Wrapper):
     def _result_of(self, views: Sequence[View], evaluate: Evaluator) -> Slices:
         if not (slices := split(views)):
             raise NotComputableError("BySlice has no samples on any rank")
-        results, keys_by_warning = [], {}
-        with computing_parts() as noted:
-            for key, own in slices.items():
-                results.append(or_missing(evaluate, own))
-                for note in noted:
-                    text = note if isinstance(note, str) else f"there is no result, so it is NaN: {note!r}"
-                    keys_by_warning.setdefault(text, {})[key] = None
-                noted.clear()
-        for warning, keys in keys_by_warning.items():
-            warn_of_result(f"In {_in_words(list(keys))}, {warning}")
+        results = results_of_parts(partial(or_missing, evaluate), slices.items(), "slice")
         counts = {key: max(view.num_samples for view in own) for key, own in slices.items()}
         return Slices(zip(slices, in_one_form(results), strict=True), counts)
 
@@ -63,6 +55,21 @@ def split(views: Sequence[View]) -> dict[Key, list[View]]:
     return {key: [part.get(key, Ledger()) for part in parts] for key in sorted(keys)}
 
 
-def _in_words(keys: Sequence[Key]) -> str:
-    more = f" and {len(keys) - _MOST_KEYS_LISTED} more" if len(keys) > _MOST_KEYS_LISTED else ""
-    return f"the slice{'s' * (len(keys) > 1)} {', '.join(map(repr, keys[:_MOST_KEYS_LISTED]))}{more}"
+def results_of_parts(compute: Callable[[Any], Any], parts: Iterable[tuple[Any, Any]], noun: str) -> list[Any]:
+    """It takes each part with its name. A warning comes once, and names the parts that it holds for."""
+    results, names_by_warning = [], {}
+    with computing_parts() as noted:
+        for name, part in parts:
+            results.append(compute(part))
+            for note in noted:
+                text = note if isinstance(note, str) else f"there is no result, so it is NaN: {note!r}"
+                names_by_warning.setdefault(text, {})[name] = None
+            noted.clear()
+    for warning, names in names_by_warning.items():
+        warn_of_result(f"In {in_words(noun, list(names))}, {warning}")
+    return results
+
+
+def in_words(noun: str, names: Sequence[Any]) -> str:
+    more = f" and {len(names) - _MOST_KEYS_LISTED} more" if len(names) > _MOST_KEYS_LISTED else ""
+    return f"the {noun}{'s' * (len(names) > 1)} {', '.join(map(repr, names[:_MOST_KEYS_LISTED]))}{more}"

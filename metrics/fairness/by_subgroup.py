@@ -12,6 +12,7 @@ from ...common.arguments import identity
 from ...common.nested import Keys
 from ...common.results import Key
 from ...distributed.discovery import GroupLike
+from ..analysis.by_slice import in_words
 from ..core import saving
 from ..core.composite import Composite, common_group, leaves_of
 from ..core.inputs import shapes_of
@@ -25,7 +26,6 @@ from .subgroups import LABELS, UNDECLARED_FLOAT, Subgroups
 
 _VERSION = 1
 _IGNITES_COPIES = "_metrics"
-_MOST_LISTED = 8
 
 
 class OfSubgroups(Composite):
@@ -113,11 +113,12 @@ class OfSubgroups(Composite):
         return {name: by_key[key] for key, name in names.items() if by_key.get(key) is not None}
 
     def _what_is_missing(self, results: Mapping[Any, Any]) -> str:
-        missing = [repr(name) for name in self._subgroups.names.values() if name not in results]
-        which = f"the subgroup{'s' * (len(missing) > 1)} {_listed(missing)}"
-        text = f"{type(self).__name__} has no result for {which}"
-        others = ["some floats" if key == UNDECLARED_FLOAT else repr(key) for key in self._undeclared]
-        return f"{text}, while {LABELS} had {_listed(others)}, which groups lacks" if others else text
+        missing = [name for name in self._subgroups.names.values() if name not in results]
+        text = f"{type(self).__name__} has no result for {in_words('subgroup', missing)}"
+        others = (
+            "some floats" if UNDECLARED_FLOAT in self._undeclared else in_words("value", self._undeclared)
+        )
+        return f"{text}, while {LABELS} had {others}, which groups lacks" if self._undeclared else text
 
     def _parts(self) -> Sequence[IgniteMetric]:
         return [self._part]
@@ -134,10 +135,11 @@ class SubgroupMetric(OfSubgroups):
 
     Takes ``(y_pred, y, group_labels)``, or a dict with those keys. A subgroup that has no samples on any
     rank is not in the result. Samples of other subgroups are left out, whatever they hold, and
-    ``num_samples`` does not count them. `BySlice` needs no list of subgroups.
+    ``num_samples`` does not count them. If both happen, as after a typo, it warns. `BySlice` needs no list
+    of subgroups.
 
     >>> from instep.metrics import Accuracy
-    >>> metric = SubgroupMetric(Accuracy(), groups=["a", "b", "c"])
+    >>> metric = SubgroupMetric(Accuracy(), groups=["a", "b"])
     >>> metric.update(([1, 0, 1, 1], [1, 1, 1, 0], ["b", "b", "a", "unknown"]))
     >>> metric.compute(), metric.num_samples
     ({'a': 1.0, 'b': 0.5}, 3)
@@ -155,8 +157,8 @@ class SubgroupMetric(OfSubgroups):
 
     def _combine(self) -> dict[Any, Any]:
         results = self._compute_groups()
-        if self._undeclared and not results:
-            warn_of_result(self._what_is_missing(results))
+        if self._undeclared and len(results) < len(self._subgroups.names):
+            warn_of_result(f"{self._what_is_missing(results)}. List in groups the subgroups of the data.")
         return results
 
 
@@ -176,8 +178,3 @@ def _by_position(y_pred: Any, y: Any, labels: torch.Tensor) -> tuple[Any, ...]:
             f"{LABELS} must have the shape (N,), or one that y_pred and y begin with, got {shapes_of(labels)}"
         )
     return tuple(each.reshape(-1, *each.shape[labels.ndim :]) for each in (y_pred, y, labels))
-
-
-def _listed(texts: Sequence[str]) -> str:
-    more = f" and {len(texts) - _MOST_LISTED} more" if len(texts) > _MOST_LISTED else ""
-    return ", ".join(texts[:_MOST_LISTED]) + more

@@ -25,7 +25,10 @@ _CURE = "Use the metric of instep.metrics, or let your class derive from instep'
 
 
 class SubgroupCopies(Composite):
-    """A copy of the metric for each subgroup, on every rank. Its result is a dict by key."""
+    """A copy of the metric for each subgroup, on every rank.
+
+    Its result is a dict by key. That has None for one undeclared key, if this rank has seen any.
+    """
 
     _shares_out_samples = True
 
@@ -43,6 +46,10 @@ class SubgroupCopies(Composite):
                 vars(leaf).update(_group=group)
         super().__init__(group=common_group(self._parts()) if group is None else group)
 
+    def reset(self) -> None:
+        super().reset()
+        self._undeclared: list[Key] = []
+
     def update(self, output: Any) -> None:
         triple = own_samples(self._subgroups.triple_in(output), self._group, lambda tensor: tensor.ndim > 0)
         if triple is NOTHING:
@@ -50,16 +57,19 @@ class SubgroupCopies(Composite):
         pair = as_batch(triple[0], "y_pred").detach(), as_batch(triple[1], "y").detach()
         y_pred, y, keys = self._subgroups.with_keys((*pair, triple[2]))
         keys = keys.numpy(force=True) if isinstance(keys, torch.Tensor) else np.array(keys, object)
+        is_left = np.ones(len(keys), bool)
         for key, metric in self.metrics.items():
             if len(rows := np.flatnonzero(keys == key)):
                 metric.update((y_pred[rows], y[rows]))
+                is_left[rows] = False
+        self._undeclared = self._undeclared or keys[is_left][:1].tolist()
 
     def compute(self) -> dict[Key, Any]:
         results = super().compute()
         counts = [vars(self.metrics[key]).get("num_samples") for key in results]
         are_known = all(isinstance(leaf, Metric) and leaf._has_terms() for leaf in self._leaves())
         self.num_samples = sum(filter(None, counts)) if are_known else None
-        return results
+        return results | dict.fromkeys(self._undeclared)
 
     def load_ignites_copies(self, states: Mapping[str, Any]) -> None:
         """ignite's fairness metrics save each copy's own state, under the subgroup's name as text."""

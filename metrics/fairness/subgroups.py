@@ -67,6 +67,11 @@ class Subgroups:
         if not (isinstance(labels, torch.Tensor) and labels.is_floating_point()):
             return y_pred, y, labels
         # Compared in the labels' dtype, in which a declared 0.1 is the label 0.1.
+        rounded = torch.tensor([*self._values.values()], dtype=labels.dtype, device="cpu")
+        if len(labels) and len(set(rounded.tolist())) < len(rounded):
+            raise TypeError(
+                f"{LABELS} is {labels.dtype}, in which some of groups are equal. Give it as ints."
+            )
         keys: Any = torch.full_like(labels, UNDECLARED_FLOAT, dtype=torch.int64)
         for key, value in self._values.items() if len(labels) else ():
             keys = keys.masked_fill(labels == value, key)

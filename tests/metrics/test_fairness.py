@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from contextlib import nullcontext
 from operator import itemgetter
 
 import ignite.metrics
@@ -24,6 +25,7 @@ from instep.metrics import (
     Loss,
     MeanAbsoluteError,
     MetricGroup,
+    ObjectDetectionAvgPrecisionRecall,
     Precision,
     Weighted,
     sync_all_reduce,
@@ -84,9 +86,29 @@ def test_only_declared_subgroups_with_samples_have_a_result(base):
     metric = SubgroupMetric(base(), [7, 3, 1])
     assert metric.compute() == {}
     metric.update(errors([math.nan], torch.tensor([5])))
-    result = computed(metric, errors([1, 2, math.nan, 4], torch.tensor([1, 7, 5, 7])))
+    with pytest.warns(RuntimeWarning, match="subgroups 7, 3, 1, while group_labels had the value 5"):
+        assert metric.compute() == {}
+    with pytest.warns(RuntimeWarning, match="subgroup 3, while group_labels had the value 5"):
+        result = computed(metric, errors([1, 2, math.nan, 4], torch.tensor([1, 7, 5, 7])))
     assert list(result.items()) == [(7, 3), (1, 1)]
     assert metric.num_samples == (3 if base in WITH_TERMS.values() else None)
+    assert computed(metric, errors([6], torch.tensor([3]))) == {7: 3, 3: 6, 1: 1}
+    metric.reset()
+    assert computed(metric, errors([6], torch.tensor([3]))) == {3: 6}
+
+
+def test_a_subgroup_without_objects_spoils_a_gap_of_detection_and_is_named():
+    box = {"bbox": [[0, 0, 9, 9]], "labels": [0], "scores": [1]}
+    output = [box, box], [box, {"bbox": [], "labels": []}], [0.5, 1.5]
+    with pytest.warns(RuntimeWarning, match="In the subgroup 1.5, .* no objects to find"):
+        assert math.isnan(
+            computed(SubgroupDifference(ObjectDetectionAvgPrecisionRecall(), [0.5, 1.5]), output)
+        )
+
+
+def test_labels_must_be_able_to_tell_the_subgroups_apart():
+    with pytest.raises(TypeError, match="bfloat16, in which some of groups are equal"):
+        SubgroupMetric(MeanAbsoluteError(), [256, 257]).update(errors([1], torch.tensor([256]).bfloat16()))
 
 
 def test_bad_targets_raise_only_in_declared_subgroups():
@@ -98,9 +120,9 @@ def test_bad_targets_raise_only_in_declared_subgroups():
 
 def test_a_gap_says_which_subgroups_it_lacks():
     output = errors([1, 4, 9], [1, 2, 3])
-    with pytest.warns(RuntimeWarning, match="subgroup 0, while group_labels had 3, .* may be too small"):
+    with pytest.warns(RuntimeWarning, match="subgroup 0, while .* had the value 3, .* may be too small"):
         assert computed(SubgroupDifference(MeanAbsoluteError(), [0, 1, 2]), output) == 3
-    with pytest.raises(NotComputableError, match="subgroups 0, 4, while group_labels had 2, 3"):
+    with pytest.raises(NotComputableError, match="subgroups 0, 4, while group_labels had the values 2, 3"):
         computed(SubgroupDifference(MeanAbsoluteError(), [0, 1, 4]), output)
     with pytest.raises(NotComputableError, match="at least two"):
         computed(SubgroupDifference(MeanAbsoluteError(), [1]), output)
@@ -259,7 +281,8 @@ def test_a_subgroup_that_one_rank_saw(base, ranks):
         return result, resumed.compute(), exchanges == 1 or base is MeanError
 
     expected = {-1: 1} | {rank: rank + 7 for rank in range(size) if rank != 1}
-    assert ranks.run(job) == [(expected, expected, True)] * size
+    with pytest.warns(RuntimeWarning, match="subgroup 1, while") if size > 1 else nullcontext():
+        assert ranks.run(job) == [(expected, expected, True)] * size
 
 
 @pytest.mark.ranks(min_size=2)
@@ -345,7 +368,7 @@ def test_an_interval_for_a_gap():
 
 def test_bootstrap_warns_where_every_resample_has_a_wider_gap():
     output = *decisions()[:2], torch.arange(200) // 20
-    with pytest.warns(RuntimeWarning, match="resampling biases SubgroupAccuracyDifference"):
+    with pytest.warns(RuntimeWarning, match="the interval is shifted"):
         interval = computed(Bootstrap(100 * SubgroupAccuracyDifference(range(10)), 50), output)
     assert interval.value == 0 < interval.low
 

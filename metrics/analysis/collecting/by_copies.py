@@ -42,18 +42,19 @@ class CopyCollector(Collector):
         are_samples = locator.are_rows_samples(
             route, delivery, count, rows, lambda one: self._rows_in(one, 1) or 0
         )
-        by_keys = self._rows_by_keys(columns, count)
-        if by_keys:
+        by_keys, left_out = self._rows_by_keys(columns, count)
+        if by_keys or left_out:
             self._check_layout(in_words(columns.kinds))
         if self._uses[0].role is Role.SLICE:
-            self._check_slices(len(self._copies) + sum(keys not in self._copies for keys in by_keys))
+            new = sum(keys not in self._copies for keys in by_keys) + len(left_out - self._left_out)
+            self._check_slices(len(self._copies) + len(self._left_out) + new)
 
         cutter = (locator.cutter_of_input if are_samples else locator.cutter_of_output)(
             route, delivery, count
         )
         parts = {keys: cutter.take(own) for keys, own in by_keys.items()}
         whole = delivery.after(route)
-        if sum(map(len, by_keys.values())) < count and by_keys:
+        if left_out and by_keys:
             whole = cutter.take(np.concatenate(list(by_keys.values())))
             if not are_samples:
                 rest = Delivery(whole)
@@ -65,12 +66,15 @@ class CopyCollector(Collector):
             )
             parts = {keys: each.after(route) for keys, each in deliveries.items()}
         cutter.warn_of_doubts()
-        return count, lambda: self._add(parts, whole, in_words(columns.kinds))
+        return count, lambda: self._add(parts, left_out, whole, in_words(columns.kinds))
 
     def _rows_in(self, delivery: Delivery, count: int | None = None) -> int | None:
         return next(lengths_in(delivery.after(self._route), self._metric._skip_unrolling, count), None)
 
-    def _rows_by_keys(self, columns: Columns, count: int) -> dict[SliceKeys, np.ndarray]:
+    def _rows_by_keys(
+        self, columns: Columns, count: int
+    ) -> tuple[dict[SliceKeys, np.ndarray], set[SliceKeys]]:
+        """And the keys whose samples are left out."""
         codes = [
             columns.values[use].to("cpu", torch.int64, copy=True).numpy()
             if use in columns.values
@@ -84,10 +88,10 @@ class CopyCollector(Collector):
             for own, level in zip(labels, codes, strict=True)
         ]
         rows = np.split(np.argsort(groups.of_rows, kind="stable"), np.bincount(groups.of_rows).cumsum())[:-1]
-        by_keys = zip(zip(*levels, strict=True), rows, strict=True)
-        return dict(compress(by_keys, self._are_wanted(codes)[groups.examples]))
+        keys, is_wanted = [*zip(*levels, strict=True)], self._are_wanted(codes)[groups.examples]
+        return dict(compress(zip(keys, rows, strict=True), is_wanted)), {*compress(keys, ~is_wanted)}
 
-    def _add(self, parts: dict[SliceKeys, Any], whole: Any, layout: str) -> None:
+    def _add(self, parts: dict[SliceKeys, Any], left_out: set[SliceKeys], whole: Any, layout: str) -> None:
         self._follow_settings()
         for done, (keys, part) in enumerate(parts.items()):
             copy = self._copies.get(keys) or self._new_copy()
@@ -102,6 +106,8 @@ class CopyCollector(Collector):
             self._warn_if_parts_differ(whole, list(parts.values()))
         if parts:
             self._rank_state.note_first(whole, self._group)
+        if parts or left_out:
+            self._left_out |= left_out
             self._rank_state.layout, self._rank_state.awaits_compute = layout, True
         # Each copy's feed knows only what it holds itself.
         self._bytes_held += sum(each.nbytes for _, each in leaves(whole) if isinstance(each, torch.Tensor))
@@ -155,7 +161,7 @@ class CopyCollector(Collector):
     def _own_state(self) -> State:
         """Flags are the collector's too, so that they are reported once and by rank."""
         earlier = self._rank_state
-        own, by_keys = Snapshot(earlier.layout), {}
+        own, by_keys = Snapshot(earlier.layout), {keys: Snapshot().to_plain() for keys in self._left_out}
         for keys, copy in self._copies.items():
             snapshot = copy._own_state().snapshot(with_restored=False)
             by_keys[keys] = snapshot.to_plain()
@@ -179,6 +185,7 @@ class CopyCollector(Collector):
     def _start_from(self, state: State) -> None:
         super()._start_from(state)
         self._copies: dict[SliceKeys, Metric] = {}
+        self._left_out: set[SliceKeys] = set()
         self._settings: dict[str, Any] = {}
         self._bytes_held = self._batches_cut = 0
 
