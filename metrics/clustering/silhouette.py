@@ -11,12 +11,14 @@ from ...common.arguments import check_int, identity
 from ...common.optional import require
 from ...distributed.discovery import GroupLike
 from ..core.metric import Device
+from ..core.overrides import warn_of_unused_hooks
 from .base import ClusteringScore
 from .pairwise import mean_silhouette
 
 _EUCLIDEAN = ("euclidean", "l2", "nan_euclidean")
 _OF_DRAWING = ("sample_size", "random_state")
 _OF_SPLITTING = ("n_jobs", "working_memory")
+_ROUNDING = 1e-6
 
 
 class SilhouetteScore(ClusteringScore):
@@ -38,7 +40,8 @@ class SilhouetteScore(ClusteringScore):
         check_compute_fn: Has no effect.
         silhouette_kwargs: For ``sklearn.metrics.silhouette_score``, and the same on all ranks.
             ``sample_size`` draws from the samples in the order of their values, and ``random_state`` is 0
-            unless it is given. So all ranks and all calls draw alike. ``metric="precomputed"`` is refused.
+            unless it is given. So all ranks and all calls draw alike. With ``metric="precomputed"`` a
+            sample's features are its distances from all samples. The rows may come in any order.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class SilhouetteScore(ClusteringScore):
         group: GroupLike = None,
     ) -> None:
         _scikit_learn()
+        warn_of_unused_hooks(self, "_silhouette_score")
         self._silhouette_kwargs = _checked({} if silhouette_kwargs is None else silhouette_kwargs)
         # Ranks do not compare a dict, but they do its entries.
         self._metric_identity.collections.pop("silhouette_kwargs", None)
@@ -66,16 +70,38 @@ class SilhouetteScore(ClusteringScore):
         return np.random.RandomState(self._silhouette_kwargs["random_state"]).permutation(rows)[:size]
 
     def _score(self, features: np.ndarray, clusters: list[np.ndarray]) -> float:
-        points, sizes = features[np.concatenate(clusters)].astype(np.float64), np.array([*map(len, clusters)])
+        points, sizes = features[np.concatenate(clusters)], np.array([*map(len, clusters)])
         options = {name: value for name, value in self._silhouette_kwargs.items() if name not in _OF_DRAWING}
         metric = options.pop("metric", "euclidean")
+        if metric == "precomputed":
+            points = _among_themselves(points)
+        elif points.dtype != bool:
+            points = points.astype(np.float64)
         if metric in _EUCLIDEAN:
             metric = "sqeuclidean" if options.pop("squared", False) else "euclidean"
         # scikit-learn would make these two by a matrix product.
         if metric in ("euclidean", "cosine") and options.keys() <= set(_OF_SPLITTING):
-            return mean_silhouette(points, sizes, by_cosine=metric == "cosine")
+            return mean_silhouette(points.astype(np.float64, copy=False), sizes, by_cosine=metric == "cosine")
         labels = np.arange(len(sizes)).repeat(sizes)
         return float(_scikit_learn().silhouette_score(points, labels, metric=metric, **options))
+
+
+def _among_themselves(distances: np.ndarray) -> np.ndarray:
+    """The square matrix of these rows' samples. A sample's own column is where its distance is least.
+
+    Equal samples have equal columns, so it does not matter which of those they get.
+    """
+    columns = distances.argmin(1)
+    _, firsts, which = np.unique(columns, return_index=True, return_inverse=True)
+    repeats = np.flatnonzero(firsts[which] != np.arange(len(columns)))
+    twins = distances[repeats], distances[firsts[which[repeats]]]
+    if not np.allclose(*twins, rtol=0, atol=_ROUNDING * distances.max()):
+        raise ValueError(
+            "SilhouetteScore knows a row of precomputed distances by the place of its 0, but unlike rows "
+            "have their least distance in one place. Give each row its distances from all samples of all "
+            "batches, with 0 only for itself and its equals."
+        )
+    return distances[:, columns]
 
 
 def _scikit_learn() -> Any:
@@ -87,11 +113,6 @@ def _checked(kwargs: Any) -> dict[str, Any]:
     if not isinstance(kwargs, Mapping):
         raise TypeError(f"silhouette_kwargs must be a dict, got {kwargs!r:.80}")
     options = dict(kwargs)
-    if options.get("metric") == "precomputed":
-        raise ValueError(
-            "SilhouetteScore sorts its rows, which would then not fit the columns of precomputed distances. "
-            'Give it the features, or call scikit-learn in an EpochMetric with order="dataset".'
-        )
     if options.get("metric") == "mahalanobis" and "VI" not in options:
         warnings.warn(
             "scikit-learn inverts the covariance in a way whose last bits depend on the number of threads. "

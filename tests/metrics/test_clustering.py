@@ -96,7 +96,7 @@ def test_wide_rows_with_ties_are_sorted_by_all_their_elements(size):
 
 
 def test_bootstrap_warns_that_repeated_samples_make_small_clusters_look_tight():
-    with pytest.warns(RuntimeWarning, match="resampling biases DaviesBouldinScore"):
+    with pytest.warns(RuntimeWarning, match="the interval is shifted"):
         computed(Bootstrap(DaviesBouldinScore(), 50), blobs(90, 50))
 
 
@@ -141,6 +141,41 @@ def test_how_scikit_learn_splits_its_work_makes_no_difference(kwargs):
         assert computed(split, blobs(301, 37)) == computed(whole, blobs(301, 37))
 
 
+def distances_of_blobs():
+    """Two samples are equal, and in different clusters."""
+    features, labels = blobs(24)
+    features[1] = features[0]
+    return torch.cdist(features, features, p=1), labels
+
+
+def test_precomputed_distances_may_come_in_any_order(ranks):
+    output = distances_of_blobs()
+
+    def job():
+        own = [each.flip(0)[world().rank :: world().size] for each in output]
+        return computed(silhouette(metric="precomputed"), own)
+
+    whole = computed(silhouette(metric="precomputed"), output)
+    assert whole == close_to(sk.silhouette_score(*output, metric="precomputed"))
+    assert ranks.run(job) == [whole] * ranks.size
+
+
+def test_precomputed_distances_of_some_of_the_samples():
+    distances, labels = distances_of_blobs()
+    expected = sk.silhouette_score(distances[1::2, 1::2], labels[1::2], metric="precomputed")
+    assert computed(silhouette(metric="precomputed"), (distances[1::2], labels[1::2])) == close_to(expected)
+    for bad in distances * (distances > 9), distances[:, :12], blobs(24)[0]:
+        with pytest.raises(ValueError, match="by the place of its 0"):
+            computed(silhouette(metric="precomputed"), (bad, labels))
+
+
+@pytest.mark.parametrize("metric", ["jaccard", "euclidean", "manhattan"])
+def test_features_may_be_booleans(metric):
+    features, labels = blobs(features=9)
+    expected = sk.silhouette_score((features > 0).numpy(), labels, metric=metric)
+    assert computed(silhouette(metric=metric), (features > 0, labels)) == close_to(expected)
+
+
 def test_all_ranks_draw_the_same_sample(ranks):
     features, labels = blobs()
     order = features[:, 0].argsort()
@@ -168,7 +203,6 @@ def test_ranks_must_agree_on_the_seed(ranks):
     ("kwargs", "error", "message"),
     [
         ("cosine", TypeError, "must be a dict"),
-        ({"metric": "precomputed"}, ValueError, "precomputed distances"),
         ({"sample_size": 2}, ValueError, "sample_size must be at least 3"),
         ({"sample_size": 9, "random_state": "1"}, TypeError, "random_state must be an integer"),
         ({"metric": "mahalanobis"}, UserWarning, "number of threads"),
@@ -177,6 +211,11 @@ def test_ranks_must_agree_on_the_seed(ranks):
 def test_bad_kwargs(kwargs, error, message):
     with pytest.raises(error, match=message):
         SilhouetteScore(silhouette_kwargs=kwargs)
+
+
+def test_the_private_hook_of_ignites_is_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="Own defines _silhouette_score"):
+        type("Own", (SilhouetteScore,), {"_silhouette_score": lambda *_: 0})()
 
 
 def test_only_the_silhouette_needs_scikit_learn(monkeypatch):
