@@ -26,7 +26,7 @@ from ..statistics.limbs import as_fractions, sum_by_group
 from ..statistics.masks import mask_of
 from ..statistics.weights import weights_of
 from .class_dim import ByClass, read_classes_from
-from .labels import flags_of_one_hot
+from .labels import flags_of_ids
 from .scores import best_of, comparable
 from .zeros_and_ones import narrowed
 
@@ -156,7 +156,7 @@ class _Ratings(ByClass):
             self.drops_other_targets,
         )
         if self.num_classes is not None and not has_scores:
-            batch.common_terms |= flags_of_one_hot(y, self.num_classes, self.class_dim)
+            batch.common_terms |= flags_of_ids(y, self.num_classes, self.class_dim)
         return batch
 
     def _scores_in_a_row(self, y_pred: torch.Tensor, y: torch.Tensor) -> int:

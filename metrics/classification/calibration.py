@@ -13,7 +13,7 @@ from ...distributed.discovery import GroupLike
 from ..core.limits import check_size
 from ..core.metric import Device, Metric, Terms, Totals
 from ..exact import square_root
-from ..statistics import Count, Histogram, Invalid, NaNs, Statistic
+from ..statistics import Count, Histogram, Invalid, NaNs, Statistic, Suspect
 from ..statistics.masks import mask_of
 from ..statistics.sums_by_bin import SumByBin
 from .class_dim import ByClass
@@ -22,9 +22,9 @@ from .labels import LabelBatch
 from .scores import best_of, comparable
 from .softmax import Softmax
 
-__all__ = ["CalibrationError"]
-
 _MOST_BINS = 1 << 16
+# Fewer rows of several labels may well have one each by chance.
+_FEWEST_ONE_HOT = 32
 
 
 class _ConfidenceBatch(LabelBatch):
@@ -105,9 +105,22 @@ class _Confidences(Labels):
         kind, best = self._kind(y_pred, y), ()
         if kind == "multiclass":
             best = best_of(comparable(y_pred := self.classes_second(y_pred)))
-        return _ConfidenceBatch(
+        batch = _ConfidenceBatch(
             y_pred, y, *best, kind=kind, ignore_index=self.ignore_index, from_logits=self.from_logits
         )
+        if y.shape == y_pred.shape and y.ndim > 1:
+            batch.common_terms |= self._flags_of_one_hot(y)
+        return batch
+
+    def _flags_of_one_hot(self, y: torch.Tensor) -> dict[str, Statistic]:
+        if (classes := y.shape[self.class_dim]) == 1 or y.numel() < _FEWEST_ONE_HOT * classes:
+            return {}
+        is_one_hot = (comparable(y).sum(self.class_dim) == 1).all()
+        what = (
+            "targets that look one-hot, but are read as binary "
+            f"(give y.argmax({self.class_dim}), or flatten both sides if each score stands alone)"
+        )
+        return {"one_hot": Suspect(is_one_hot.expand(len(y)), what)}
 
 
 class CalibrationError(Metric):
@@ -116,6 +129,7 @@ class CalibrationError(Metric):
     Scores (N, classes, ...) with labels (N, ...) give the top-label error: the confidence is the probability
     of the best class, and the accuracy is how often that class is right. Scores in the shape of the targets
     are binary: the confidence is the probability of class 1, and the accuracy is how often the target is 1.
+    That holds for one-hot targets too, so they get a warning.
 
     >>> metric = CalibrationError(n_bins=2)
     >>> metric.update(([0.25, 0.25, 0.75, 0.75], [0, 0, 1, 0]))
@@ -123,8 +137,9 @@ class CalibrationError(Metric):
     0.25
 
     Args:
-        n_bins: Bin k runs from k / n_bins up to, but without, (k + 1) / n_bins, as float32 has them. So a
-            confidence of 1 has a bin to itself, as in torchmetrics.
+        n_bins: Bin k runs from k / n_bins up to, but without, (k + 1) / n_bins, each rounded to float32.
+            So a confidence of 1 has a bin to itself, as in torchmetrics. Its edges may be one bit off these,
+            so a confidence right on one may be in another bin there.
         norm: "l1" is the mean of the bins' gaps, weighted by their samples: the expected calibration error.
             "l2" is the root of that mean of their squares, and "max" is the largest gap.
         from_logits: The scores go through a softmax, or a sigmoid if they are binary. Otherwise they are
@@ -173,7 +188,7 @@ class CalibrationError(Metric):
 
 
 def _bins_of(confidence: torch.Tensor, n_bins: int) -> torch.Tensor:
-    """In float32, so that 0.7 is in the bin that starts there, whichever way its dtype has rounded it."""
+    """In float32, so that 0.7 is in the bin that starts there, whether it came as float32 or float64."""
     nearest_edge = (confidence * n_bins).round_()
     # CUDA rounds twice when it divides by a plain number.
     edges = nearest_edge / nearest_edge.new_full((1,), n_bins)

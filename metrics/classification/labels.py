@@ -165,7 +165,7 @@ class IdBatch(LabelBatch):
         what = f"predictions other than the class ids 0 to {self.classes - 1}"
         return {
             "bad_prediction": Invalid(bad if where is None else bad & where, what, self._best),
-            **flags_of_one_hot(self.tensors[1], self.classes, self._class_dim),
+            **flags_of_ids(self.tensors[1], self.classes, self._class_dim),
         }
 
     @cached_property
@@ -180,16 +180,21 @@ class IdBatch(LabelBatch):
         return outside | mask_of(lambda ids, given: ids != given, self.predicted, self._best)
 
 
-def flags_of_one_hot(y: torch.Tensor, classes: int, class_dim: int) -> dict[str, Statistic]:
-    """One-hot masks on both sides would pass for the ids 0 and 1. Ids may have their shape by chance."""
-    if y.ndim < 2 or y.shape[class_dim] != classes:
+def flags_of_ids(y: torch.Tensor, classes: int, class_dim: int) -> dict[str, Statistic]:
+    """One-hot or multilabel rows on both sides would pass for the ids 0 and 1."""
+    if y.ndim < 2 or classes not in (y.shape[1], y.shape[-1]):
         return {}
-    y = comparable(y)
-    # A few pixels may have no class at all.
-    ones = (y == 1).sum(class_dim)
-    is_one_hot = ((y == 0) | (y == 1)).all() & (ones.max() == 1) & (2 * ones.sum() > ones.numel())
-    what = f"targets that look one-hot, but are read as class ids (take argmax({class_dim}) of both sides)"
-    return {"one_hot": Suspect(is_one_hot.expand(len(y)), what)}
+    y, dim = comparable(y), class_dim if y.shape[class_dim] == classes else -class_dim
+    ones = (y == 1).sum(dim)
+    # Some rows may have no class, and a sequence or two of ids may look like this by chance.
+    is_suspect = ((y == 0) | (y == 1)).all() & (ones.count_nonzero() > max(ones.numel() // 2, 2))
+    if classes == 2:
+        is_suspect &= ones.max() == 1
+    what = (
+        "targets that look one-hot or multilabel, but are read as class ids "
+        f"(take argmax({dim}) of both sides, or use a multilabel metric)"
+    )
+    return {"one_hot": Suspect(is_suspect.expand(len(y)), what)}
 
 
 def _are_outside(classes: int, labels: torch.Tensor) -> torch.Tensor:
@@ -205,11 +210,12 @@ def unraised_flags(kind: str) -> dict[str, Statistic]:
 def _flags(kind: str, classes: int, masks: list[torch.Tensor], y: Any, y_pred: Any) -> dict[str, Statistic]:
     nan, bad_target, *bad_prediction = masks
     expected = f"outside 0 to {classes - 1}" if kind == "multiclass" else "other than 0 and 1"
-    expected += " (class ids need num_classes=)" * (kind == "binary")
+    of_ids = "class ids need num_classes="
     flags: dict[str, Statistic] = {
         "nan": NaNs(nan, "predictions of NaN"),
-        "bad_target": Invalid(bad_target, f"targets {expected}", y),
+        "bad_target": Invalid(bad_target, f"targets {expected}" + f" ({of_ids})" * (kind == "binary"), y),
     }
     if bad_prediction:
-        flags["bad_prediction"] = Invalid(bad_prediction[0], f"{kind} predictions {expected}", y_pred)
+        cure = f" (scores need a threshold, and {of_ids})" * (kind == "binary")
+        flags["bad_prediction"] = Invalid(bad_prediction[0], f"{kind} predictions {expected}{cure}", y_pred)
     return flags

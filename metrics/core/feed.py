@@ -155,7 +155,8 @@ class Feed:
     def _add_terms_of(self, shared: Batch, is_on_host: bool) -> None:
         for reader in self._readers:
             batch = shared if reader.inputs is self._inputs else reader.inputs._from_widened(shared)
-            # Ours go first, since they may find out what saves the common terms a pass over the batch.
+            # Ours go first only for speed: they may rule out NaN, which saves the common terms a pass.
+            # A user's go last, since they might overwrite a NaN before it is noted.
             terms = reader.terms(batch) if self._is_ours else None
             common = batch.common_terms if reader._takes_common_terms else {}
             terms = reader.terms(batch) if terms is None else terms

@@ -37,7 +37,8 @@ class Perplexity(Metric):
     """exp(mean(-log softmax(y_pred)[y])), over the tokens whose y is not ``ignore_index``.
 
     y_pred holds logits of shape ``(N, V, ...)``, and y has the shape ``(N, ...)``. Each token counts as a
-    sample, so padding changes nothing.
+    sample, so padding changes nothing. It shifts nothing: for a causal model from Hugging Face, give
+    ``(logits[:, :-1], labels[:, 1:])`` with ``class_dim=-1``.
 
     >>> metric = Perplexity()
     >>> metric.update((torch.zeros(1, 8, 3), torch.tensor([[2, 5, -100]])))

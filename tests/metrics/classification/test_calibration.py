@@ -100,6 +100,19 @@ def test_a_prediction_without_a_probability_spoils_the_result(y_pred, from_logit
         assert math.isnan(computed(CalibrationError(norm=norm, from_logits=from_logits), y_pred, [0]))
 
 
+@pytest.mark.parametrize(("shape", "class_dim"), [((40,), 1), ((2, 20), 1), ((2, 20), -1)])
+def test_one_hot_targets_do_not_pass_for_binary_ones_in_silence(shape, class_dim):
+    y = torch.eye(3)[torch.randint(3, shape, generator=seeded(0))].movedim(-1, class_dim)
+    with pytest.warns(RuntimeWarning, match=rf"look one-hot.*argmax\({class_dim}\)"):
+        computed(CalibrationError(class_dim=class_dim), y / 2, y)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("y", [torch.eye(3), torch.ones(40, 1), torch.ones(40, 3).tril()])
+def test_several_binary_targets_for_each_sample_are_sound(y):
+    assert computed(CalibrationError(), y, y) == 0
+
+
 def test_extreme_logits_are_certain():
     assert (
         computed(CalibrationError(from_logits=True), [-math.inf, -1e4, 1e4, math.inf], [0, 0, 1, 0]) == 1 / 4

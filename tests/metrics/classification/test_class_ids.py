@@ -99,10 +99,28 @@ def test_scores_must_have_that_many_classes(name):
         MAKERS[name](num_classes=3).update((torch.eye(4), torch.arange(4)))
 
 
+def test_binary_scores_name_their_cure():
+    with pytest.raises(ValueError, match="scores need a threshold"):
+        computed(m.Accuracy(), ([0.75], [1]))
+
+
+@pytest.mark.parametrize("rows", [torch.eye(4, 3), torch.ones(4, 3).tril(), torch.eye(2).repeat(2, 1)])
 @for_each_metric
-def test_one_hot_on_both_sides_does_not_pass_for_ids_in_silence(name):
-    with pytest.warns(RuntimeWarning, match=r"look one-hot.*argmax\(1\)"):
-        computed(MAKERS[name](num_classes=3), (torch.eye(4, 3), torch.eye(4, 3)))
+def test_one_hot_or_multilabel_rows_do_not_pass_for_ids_in_silence(name, rows):
+    with pytest.warns(RuntimeWarning, match=r"look one-hot or multilabel.*argmax\(1\)"):
+        computed(MAKERS[name](num_classes=rows.shape[1]), (rows, rows))
+
+
+def test_one_hot_masks_are_noticed_with_their_classes_last():
+    masks = torch.eye(4, 3)[None]
+    with pytest.warns(RuntimeWarning, match=r"argmax\(-1\)"):
+        computed(m.ConfusionMatrix(3), (masks, masks))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("ids", [[[0, 1, 0]], [[0, 1, 0], [0, 0, 1], [2, 1, 0]], [[0, 1], [1, 0], [1, 1]]])
+def test_sequences_may_have_as_many_ids_as_there_are_classes(ids):
+    assert computed(m.Accuracy(num_classes=len(ids[0])), (ids, ids)) == 1
 
 
 @pytest.mark.parametrize(
