@@ -210,7 +210,7 @@ def unraised_flags(kind: str) -> dict[str, Statistic]:
 def _flags(kind: str, classes: int, masks: list[torch.Tensor], y: Any, y_pred: Any) -> dict[str, Statistic]:
     nan, bad_target, *bad_prediction = masks
     expected = f"outside 0 to {classes - 1}" if kind == "multiclass" else "other than 0 and 1"
-    of_ids = "class ids need num_classes="
+    of_ids = "class ids need a metric with num_classes="
     flags: dict[str, Statistic] = {
         "nan": NaNs(nan, "predictions of NaN"),
         "bad_target": Invalid(bad_target, f"targets {expected}" + f" ({of_ids})" * (kind == "binary"), y),

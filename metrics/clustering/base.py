@@ -23,6 +23,8 @@ from ..statistics.masks import is_on_host
 from ..statistics.row_order import order_of_rows
 
 _KEYS = ("features", "labels")
+# Up to here, and down to its inverse, sums of squared distances fit a float64.
+_LARGEST_FEATURE = 1e120
 
 
 class _ClusteredBatch(Batch):
@@ -92,9 +94,18 @@ class ClusteringScore(Metric):
                 stacklevel=3,
             )
             return math.nan
+        if features.dtype == torch.float64:
+            self._check_range(float(features.abs().max()))
         # NumPy lacks the narrowest floats.
         is_narrow = features.is_floating_point() and features.element_size() < 4
         return self._score((features.float() if is_narrow else features).numpy(), clusters)
+
+    def _check_range(self, largest: float) -> None:
+        if largest and not 1 / _LARGEST_FEATURE < largest < _LARGEST_FEATURE:
+            raise ValueError(
+                f"{type(self).__name__} cannot square features whose largest is {largest:g}. Scale them all "
+                "by one factor."
+            )
 
     def _rows_to_score(self, rows: np.ndarray) -> np.ndarray:
         """Of all the rows, which come in the order of their values."""

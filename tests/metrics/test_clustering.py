@@ -262,6 +262,16 @@ def test_what_is_not_finite_and_no_samples_raise_on_all_ranks(ranks):
     ranks.run(job)
 
 
+@each_score
+def test_features_whose_squares_do_not_fit_are_refused(kind):
+    features, labels = blobs()
+    for unit in (2.0**-390, 2.0**390):
+        assert computed(kind(), (features * unit, labels)) == computed(kind(), (features, labels))
+    for unit in (1e-170, 1e170):
+        with pytest.raises(ValueError, match="Scale them"):
+            computed(kind(), (features * unit, labels))
+
+
 def test_clusters_without_spread():
     output = torch.tensor([[0.1]] * 3 + [[0.7]] * 3, dtype=torch.float64), [0, 0, 0, 1, 1, 1]
     with pytest.warns(RuntimeWarning, match="1 by convention"):

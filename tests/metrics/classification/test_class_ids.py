@@ -89,7 +89,7 @@ def test_nan_is_no_id_but_spoils_the_result():
 @pytest.mark.parametrize("output", [([0, 2], [0, 1]), ([0, 1], [0, 2])])
 @pytest.mark.parametrize("name", ["Accuracy", "Precision", "Recall", "Fbeta", "ClassificationReport"])
 def test_ids_without_num_classes_name_the_cure(name, output):
-    with pytest.raises(ValueError, match="class ids need num_classes="):
+    with pytest.raises(ValueError, match="class ids need a metric with num_classes="):
         computed(MAKERS[name](), output)
 
 
