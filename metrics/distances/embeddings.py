@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -18,8 +19,6 @@ from ..core.tensors import unpack_pair
 from ..exact import square_root
 from ..one_thread import one_thread
 from ..statistics import Count, NaNs, Sum, Suspect
-
-__all__ = ["HSIC", "MaximumMeanDiscrepancy"]
 
 # A squared distance that is this small beside the largest may be nothing but rounding.
 _NOISE = 2.0**-46
@@ -150,13 +149,15 @@ class HSIC(_MeanOverBatches):
         return total.estimates / total.batches
 
     def _terms_of(self, xs: torch.Tensor, ys: torch.Tensor) -> Terms:
-        estimates = torch.stack([*map(self._estimate, xs, ys)]).clamp_(min=0)
+        of_xs = map(partial(_kernel_of, sigma=self.sigma_x), xs, _origins(xs))
+        of_ys = map(partial(_kernel_of, sigma=self.sigma_y), ys, _origins(ys))
+        estimates = torch.stack([*map(self._estimate, of_xs, of_ys)]).clamp_(min=0)
         what = "batches that are not finite, or whose median distance is 0 (then give sigma_x or sigma_y)"
         return {"estimates": Sum(estimates), "nan": NaNs(estimates.isnan(), what)}
 
-    def _estimate(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        n = len(x)
-        of_x, of_y = _kernel_of(x, self.sigma_x), _kernel_of(y, self.sigma_y)
+    @staticmethod
+    def _estimate(of_x: torch.Tensor, of_y: torch.Tensor) -> torch.Tensor:
+        n = len(of_x)
         x_sums, y_sums = of_x.sum(1), of_y.sum(1)
         total = of_x.mul_(of_y).sum()
         total.add_(x_sums.sum() * y_sums.sum(), alpha=1 / ((n - 1) * (n - 2)))
@@ -203,14 +204,14 @@ class MaximumMeanDiscrepancy(_MeanOverBatches):
         return square_root(max(total.estimates / total.batches, 0.0))
 
     def _terms_of(self, xs: torch.Tensor, ys: torch.Tensor) -> Terms:
-        n = xs.shape[1]
-        of_x, between, of_y = torch.stack([*map(self._sums_of_kernels, xs, ys)]).T
+        n, origins = xs.shape[1], _origins(torch.cat([xs, ys], 1))
+        of_x, between, of_y = torch.stack([*map(self._sums_of_kernels, xs, ys, origins)]).T
         estimates = (of_x + of_y) * (1 / (n * (n - 1))) - between * (2 / (n * n))
         return {"estimates": Sum(estimates), "nan": NaNs(estimates.isnan(), "batches that are not finite")}
 
-    def _sums_of_kernels(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    def _sums_of_kernels(self, x: torch.Tensor, y: torch.Tensor, origin: torch.Tensor) -> torch.Tensor:
         """Of x with x, x with y, and y with y."""
-        sets = torch.stack([x, x, y, y]).double().sub_(x[0].double())
+        sets = torch.stack([x, x, y, y]).double().sub_(origin)
         products = torch.bmm(sets[:3], sets[1:].mT)
         diagonals = products[::2].diagonal(0, 1, 2)
         squares = diagonals.repeat_interleave(2, 0, output_size=4)
@@ -227,17 +228,27 @@ class MaximumMeanDiscrepancy(_MeanOverBatches):
         }
 
 
+def _origins(batches: torch.Tensor) -> torch.Tensor:
+    """For each batch, the point nearest to 0 in the box around its samples.
+
+    Distances come from squared lengths, whose digits cancel. Measuring from there takes a common offset off
+    the samples, and makes none of them longer, as measuring from an outlier or a mean would.
+    """
+    batches = batches if batches.is_floating_point() else batches.double()
+    return (batches.amin(1).clamp_(min=0) + batches.amax(1).clamp_(max=0)).double()
+
+
 def _to_squared_distances(
     products: torch.Tensor, of_rows: torch.Tensor, of_columns: torch.Tensor
 ) -> torch.Tensor:
-    """In place, from the squared lengths. The samples must be moved near 0 first, or digits cancel."""
+    """In place, from the squared lengths."""
     torch.add(of_columns.unsqueeze(-2), products, alpha=-2, out=products)
     return products.add_(of_rows.unsqueeze(-1)).clamp_(min=0)
 
 
-def _kernel_of(rows: torch.Tensor, sigma: float) -> torch.Tensor:
+def _kernel_of(rows: torch.Tensor, origin: torch.Tensor, sigma: float) -> torch.Tensor:
     """With zeros on its diagonal."""
-    rows = rows.to(torch.float64, copy=True, memory_format=torch.contiguous_format).sub_(rows[0].double())
+    rows = rows.to(torch.float64, copy=True, memory_format=torch.contiguous_format).sub_(origin)
     products = rows @ rows.T
     lengths = products.diagonal().clone()
     squares = _to_squared_distances(products, lengths, lengths)

@@ -115,6 +115,16 @@ def test_a_large_offset_costs_no_digits(make):
     assert computed(make(), [(x + 1e6, y + 1e6)]) == pytest.approx(computed(make(), [(x, y)]), rel=1e-9)
 
 
+@pytest.mark.parametrize("row", [0, 1])
+def test_an_outlier_costs_the_other_samples_no_digits(row):
+    x, y = X[:14].double(), Y[:14].double()
+    x[row] = 1e9
+    expected = hsic(x.numpy(), y.numpy(), 2, 3), math.sqrt(squared_discrepancy(x.numpy(), y.numpy(), 2))
+    results = [computed(metric, [(x, y)]) for metric in (HSIC(2, 3), MaximumMeanDiscrepancy(2))]
+    assert min(expected) > 0
+    assert results == pytest.approx(expected, rel=1e-12)
+
+
 @each_metric
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize(("side", "row"), [(0, 0), (0, 3), (1, 0), (1, 3)])
