@@ -1,11 +1,13 @@
 """The base of the metrics that see images through a network."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from ignite.metrics.gan.utils import InceptionModel
+from torch import nn
 
 from ...common.arguments import check_int, identity
 from ...common.optional import require
@@ -17,6 +19,8 @@ from ..core.tensors import as_batch
 from ..transfers import to_device
 
 _IMAGENET_CLASSES = 1000
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
 
 
 @dataclass(frozen=True)
@@ -56,13 +60,19 @@ def _check_equally_many(tensors: tuple[torch.Tensor, ...]) -> None:
         )
 
 
+def _acts_as_in_training(layer: nn.Module) -> bool:
+    if isinstance(layer, _DROPOUTS):
+        return layer.training and layer.p > 0
+    return isinstance(layer, _BATCH_NORMS) and layer.training
+
+
 class FeatureMetric(Metric):
     """Its terms get the features. The network is not saved with its state, and all slices share it."""
 
     def __init__(
         self,
         num_features: int | None = None,
-        feature_extractor: torch.nn.Module | None = None,
+        feature_extractor: nn.Module | None = None,
         output_transform: Callable[..., Any] = identity,
         device: Device = "cpu",
         *,
@@ -76,8 +86,8 @@ class FeatureMetric(Metric):
             num_features, feature_extractor = _IMAGENET_CLASSES, InceptionModel(False, device)
         self._num_features = self._checked_width(num_features)
         if feature_extractor is None:
-            feature_extractor = torch.nn.Identity()
-        if not isinstance(feature_extractor, torch.nn.Module):
+            feature_extractor = nn.Identity()
+        if not isinstance(feature_extractor, nn.Module):
             raise TypeError(
                 f"Argument feature_extractor must be of type torch.nn.Module, got {type(feature_extractor)}"
             )
@@ -98,8 +108,14 @@ class FeatureMetric(Metric):
 
     def _extract_features(self, inputs: torch.Tensor) -> torch.Tensor:
         """It has ignite's name, since subclasses replace it."""
-        if type(self._feature_extractor) is torch.nn.Identity:
+        if type(self._feature_extractor) is nn.Identity:
             return inputs
+        if any(map(_acts_as_in_training, self._feature_extractor.modules())):
+            warnings.warn(
+                f"The feature_extractor of {type(self).__name__} has BatchNorm or Dropout in training mode, "
+                "so an image's features depend on its batch or on chance. Call the extractor's eval().",
+                stacklevel=1,
+            )
         features = without_grad(self._feature_extractor, to_device(inputs.detach(), self._device))
         if not isinstance(features, torch.Tensor):
             raise TypeError(

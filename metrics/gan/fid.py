@@ -45,9 +45,9 @@ class FID(FeatureMetric):
     Args:
         num_features: The length of a sample's features. Given alone, the inputs are the features.
         feature_extractor: Gives (N, num_features) for N images. It is moved to ``device``, and runs in each
-            ``update``, without gradients and in the mode that it is in. Without either argument it is
-            torchvision's Inception v3 with its 1,000 probabilities, as in ignite. Published scores use
-            another network, and its 2,048 pooled features.
+            ``update``, without gradients. BatchNorm or Dropout in training mode gets a warning. Without
+            either argument it is torchvision's Inception v3 with its 1,000 probabilities, as in ignite.
+            Published scores use another network, and its 2,048 pooled features.
         device: Where the network runs. The images are copied there.
     """
 

@@ -37,9 +37,8 @@ class InceptionScore(FeatureMetric):
 
     Args:
         num_features: The number of classes. Given alone, the inputs are the probabilities.
-        feature_extractor: Gives probabilities (N, num_features) for N images. It is moved to ``device``, and
-            runs in each ``update``, without gradients and in the mode that it is in. Without either
-            argument it is torchvision's Inception v3.
+        feature_extractor: Gives probabilities (N, num_features) for N images, and is run as `FID`'s is.
+            Without either argument it is torchvision's Inception v3.
         device: Where the network runs. The images are copied there.
     """
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 
 import ignite.metrics
@@ -57,6 +58,15 @@ def test_it_runs_with_the_weights_that_it_has_at_update(name):
     assert metric.compute() == computed(build(name, 4), *features)
 
 
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.Dropout(0.1)], ids=["BatchNorm", "Dropout"])
+def test_layers_that_still_train_are_told_of(name, layer):
+    metric = build(name, 4, model := network(copy.deepcopy(layer), nn.Dropout(0)))
+    with pytest.warns(UserWarning, match=rf"feature_extractor of {name} .* training mode.*eval\(\)"):
+        metric.update(output_for(name))
+    model[2].eval()
+    metric.update(output_for(name))
+
+
 @pytest.mark.parametrize("is_training", [True, False])
 def test_it_is_run_and_left_as_ignite_does(name, is_training):
     ours, theirs = (network(nn.BatchNorm1d(4)).train(is_training) for _ in range(2))
@@ -64,7 +74,8 @@ def test_it_is_run_and_left_as_ignite_does(name, is_training):
     ours.register_forward_hook(lambda *call: had_gradients.append(call[2].requires_grad))
     output = output_for(name, GENERATED.clone().requires_grad_())
     expected = computed(build(name, 4, theirs, package=ignite.metrics), output)
-    assert computed(build(name, 4, ours), output) == pytest.approx(expected, rel=1e-6)
+    with pytest.warns(UserWarning, match="training mode") if is_training else nullcontext():
+        assert computed(build(name, 4, ours), output) == pytest.approx(expected, rel=1e-6)
     assert set(had_gradients) == {False}
     assert {each.training for each in ours.modules()} == {is_training}
     assert all(map(torch.equal, ours.state_dict().values(), theirs.state_dict().values()))
