@@ -127,8 +127,8 @@ class HausdorffDistance(_Distance):
         percentile: From 0 to 100, such as 95. It replaces the largest distance in each direction.
         directed: Measure only from ``y_pred`` to ``y``.
         spacing: The size of a voxel: a number, or one for each axis. For each image's own, give a key of the
-            output or a function of it, which is read before ``output_transform``. By default it is 1, and
-            a MetaTensor's is not read, as in MONAI.
+            output or a function of it, with a row for each image. It is read before ``output_transform``.
+            By default it is 1, and a MetaTensor's is not read, as in MONAI.
         empty_distance: The score of a class that is in only one of an image's ``y_pred`` and ``y``. NaN
             leaves it out. A class that is in neither is always left out. By default it is infinite, as in
             MONAI, and ``compute`` warns of that and of whole images that are left out.

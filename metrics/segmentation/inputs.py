@@ -143,14 +143,14 @@ class CountedMasks(Masks):
         return (count_overlaps(y_pred, y, self._check_pair(y_pred, y)).table,)
 
 
-def is_list_of_images(value: Any) -> bool:
+def _is_list_of_images(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(isinstance(x, torch.Tensor | np.ndarray) for x in value)
 
 
 def split_lists(output: Any) -> list[Any]:
     """Lists become a batch for each image. Their sizes may differ, and stacking would copy them."""
     is_pair = isinstance(output, Spaced) or (isinstance(output, tuple | list) and len(output) == 2)
-    if not (is_pair and all(map(_has_images, output[:2])) and any(map(is_list_of_images, output[:2]))):
+    if not (is_pair and all(map(_has_images, output[:2])) and any(map(_is_list_of_images, output[:2]))):
         return [output]
     if len({len(entry) for entry in output}) > 1:
         lengths = (f"{name} has {len(entry)}" for name, entry in zip(Spaced._fields, output, strict=False))

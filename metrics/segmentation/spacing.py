@@ -10,8 +10,9 @@ import torch
 
 from ...common.arguments import check_number
 from ...common.columns import read_column
+from ..core.inputs import shapes_of
 from ..core.tensors import as_batch, split_pair
-from .inputs import Spaced, is_list_of_images
+from .inputs import Spaced
 
 SpacingColumn = str | Callable[[Any], Any]
 Spacing = float | Sequence[float] | np.ndarray | torch.Tensor | SpacingColumn | None
@@ -50,18 +51,18 @@ def with_spacing(pair: Any, column: SpacingColumn, output: Any) -> Spaced:
     y_pred, y = split_pair(pair, takes_extras=True)
     values = read_column("spacing", column, output)
     # Collating tuples gives a tensor for each axis, which could pass for one for each image.
-    if (
-        isinstance(column, str)
-        and is_list_of_images(values)
-        and torch.is_tensor(values[0])
-        and torch.is_tensor(y)
-    ):
+    if torch.is_tensor(y) and isinstance(values, list | tuple) and any(map(torch.is_tensor, values)):
         raise TypeError(
-            f"spacing is the key {column!r}, which holds a list of tensors. Those may be the axes of "
-            "collated tuples. Let the data set give arrays, or stack them to (images, axes)."
+            "spacing gave a list of tensors for a batch. Those may be its images, or the axes of collated "
+            "tuples. Let the data set give arrays, or stack them to (images, axes)."
         )
     sizes = as_batch(values, "spacing")
-    return Spaced(y_pred, y, sizes[:, None] if sizes.ndim == 1 else sizes)
+    # A flat list could be one size for each axis, where a batch has as many images as axes.
+    if sizes.ndim != 2 and len(sizes):
+        raise ValueError(
+            f"spacing must give a row for each image, (images, axes) or (images, 1), got {shapes_of(sizes)}"
+        )
+    return Spaced(y_pred, y, sizes)
 
 
 def _check_size(size: Any) -> float:

@@ -210,7 +210,7 @@ def test_a_state_loads_where_the_arguments_mean_the_same():
 
 
 def test_a_metric_with_a_column_can_be_copied():
-    output = dict(zip(["y_pred", "y", "mm"], [*planes(), torch.ones(13)], strict=True))
+    output = dict(zip(["y_pred", "y", "mm"], [*planes(), torch.ones(13, 1)], strict=True))
     expected = computed(metric := SurfaceDistance(spacing="mm"), output)
     for twin in (copy.copy(metric), pickle.loads(pickle.dumps(metric))):
         assert (computed(twin, output), twin.num_samples) == (expected, 26)

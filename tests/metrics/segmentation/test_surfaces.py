@@ -64,7 +64,7 @@ def test_a_column_gives_each_image_its_spacing():
 
 
 def test_a_column_of_single_numbers():
-    output = spaced() | {"mm": [2] * 13}
+    output = spaced() | {"mm": [[2]] * 13}
     assert computed(HausdorffDistance(spacing="mm"), output) == 2 * computed(HausdorffDistance(), planes())
 
 
@@ -94,13 +94,19 @@ def test_a_spacing_that_does_not_fit_is_refused():
         HausdorffDistance(spacing="mm").update(spaced() | {"mm": SPACINGS[1:]})
 
 
-def test_collated_tuples_are_not_taken_for_a_row_for_each_image():
+def test_a_size_for_each_axis_is_not_taken_for_one_for_each_image():
+    with pytest.raises(ValueError, match=r"a row for each image.* got \(2,\)"):
+        HausdorffDistance(spacing="mm").update(spaced(slice(2)) | {"mm": (1.0, 5.0)})
+
+
+@pytest.mark.parametrize("column", ["mm", lambda batch: batch["mm"]], ids=["key", "function"])
+def test_collated_tuples_are_not_taken_for_a_row_for_each_image(column):
     y_pred, y = planes()
     batch = torch.utils.data.default_collate(
         [{"y_pred": y_pred[i], "y": y[i], "mm": (1.0, 5.0)} for i in (0, 1)]
     )
     with pytest.raises(TypeError, match="axes of collated tuples"):
-        HausdorffDistance(spacing="mm").update(batch)
+        HausdorffDistance(spacing=column).update(batch)
 
 
 def test_without_scipy_the_error_gives_the_command(monkeypatch):
