@@ -35,7 +35,7 @@ def distances(source: np.ndarray, target: np.ndarray, metric: str, spacing: np.n
         return found
     is_sparse = _COST_OF_SEARCH * count + _COST_OF_POINT * np.count_nonzero(target) < target.size
     nearest = (_nearest_by_tree if is_sparse else _nearest_by_transform)(apart, target, spacing)
-    # SciPy only finds the voxel, so that the rounding is the same in every version of it.
+    # Two voxels that are equally near may round differently. So only the masks may choose the search.
     steps = ((start - end) * size for start, end, size in zip(apart, nearest, spacing, strict=True))
     found[:count] = np.sqrt(sum(step * step for step in steps))
     return found
