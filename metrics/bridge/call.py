@@ -1,7 +1,7 @@
 """From an engine's output to the arguments of a torchmetrics ``update``."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple
 
@@ -28,15 +28,9 @@ class Call(NamedTuple):
         return Call(tuple(values[:by_place]), dict(zip(self.kwargs, values[by_place:], strict=True)))
 
     def count_samples(self) -> int:
-        """The length of the first argument that has any. Without a batch among them it is one sample."""
-        count = 1
-        for value in self.values:
-            while type(value) is not torch.Tensor and isinstance(value, Mapping) and value:
-                value = next(iter(value.values()))
-            is_batch = getattr(value, "ndim", 0) or isinstance(value, list | tuple)
-            if is_batch and (count := len(value)):
-                break
-        return count
+        """The length of the first batch that has any. Without a batch among the values it is one sample."""
+        count = _length_of_first(self.values)
+        return 1 if count is None else count
 
 
 class Signature:
@@ -91,10 +85,9 @@ class Signature:
         return [self.plain(each, device) for each in value] if type(value) is list else value
 
     def _are_keywords(self, output: Sequence[Any]) -> bool:
-        """Whether its last entry is. An argument may itself be a dict."""
-        if not isinstance(last := output[-1], Mapping):
-            return False
-        return len(output) > len(self.required) or (bool(last) and last.keys() <= self._names.keys())
+        """Whether its last entry is. An argument may itself be a dict, so it must have those that lack."""
+        last, lacking = output[-1], self.required[len(output) - 1 :]
+        return isinstance(last, Mapping) and all(name in last for name in lacking)
 
     def _call_for_dict(self, output: Mapping[str, Any]) -> Call:
         by_place = () if self._first & output.keys() else ("y_pred", "y")[: len(self.required) or 2]
@@ -109,6 +102,21 @@ class Signature:
                 'Use those names, or "y_pred" and "y" for the first two, or give it an output_transform.'
             )
         return Call(tuple(output[key] for key in by_place), kwargs)
+
+
+def _length_of_first(values: Iterable[Any]) -> int | None:
+    """A dict may hold several batches, such as one for each task."""
+    length = None
+    for value in values:
+        if getattr(value, "ndim", 0):
+            length = value.shape[0]
+        elif isinstance(value, list | tuple):
+            length = len(value)
+        elif isinstance(value, Mapping) and (inner := _length_of_first(value.values())) is not None:
+            length = inner
+        if length:
+            break
+    return length
 
 
 def _is_batch(output: list[Any]) -> bool:

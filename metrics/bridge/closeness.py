@@ -56,6 +56,11 @@ def between_sums(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
     return max(4e-4, 4 * torch.finfo(expected.dtype).eps) * expected.abs()
 
 
+def between_vast_sums(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+    """For a sum beside which a batch's terms are nothing."""
+    return 4 * max(torch.finfo(expected.dtype).eps, torch.finfo(torch.float32).eps) * expected.abs()
+
+
 def _as_tensor(value: Any) -> torch.Tensor:
     # A float may well be the item() of a float32.
     return value if isinstance(value, torch.Tensor) else torch.tensor(value)

@@ -12,5 +12,6 @@ def refusal(metric: str, reason: object) -> TypeError:
 
 def outside_add_state(name: str) -> UnmergeableError:
     return UnmergeableError(
-        f"it keeps something of its batches in {name!r}, which is no state. Declare that with add_state"
+        f"it keeps something of its batches in {name!r}, which is no state. "
+        "Declare that with add_state in its constructor"
     )

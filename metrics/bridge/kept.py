@@ -5,6 +5,7 @@ that it is assumed that batch k went to rank k mod size, so it depends on who he
 of values* depends on the batches alone, but is not the one that the plain metric sees.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 
-from ...common.nested import map_tensors
 from ...distributed.data.positions import latest_positions
 from ...distributed.exchange.wire import digest
 from ..statistics.base import Gathered
 from ..statistics.keys import stored_by_name
+from .packing import Packed, on_host, pack, unpack
 
 Items = list[list[Any]]
 """One batch's new items, for each list state."""
@@ -46,7 +47,8 @@ class Stretch(TypedDict):
     age: int
     """How often they have been saved and loaded. The older ones came first."""
     places: list[Place]
-    batches: list[Items]
+    lists: list[Packed]
+    """One for each list state."""
 
 
 @stored_by_name
@@ -54,7 +56,8 @@ class KeptBatches(Gathered):
     """The formula gets a list of `Stretch`."""
 
     def __init__(self, rank: int, places: list[Place], batches: list[Items]) -> None:
-        self._stretch = Stretch(rank=rank, age=0, places=places, batches=batches)
+        lists = [*map(pack, zip(*batches, strict=True))]
+        self._stretch = Stretch(rank=rank, age=0, places=places, lists=lists)
 
     def add_to(self, state: list[Stretch] | None) -> list[Stretch]:
         state = state or []
@@ -63,7 +66,7 @@ class KeptBatches(Gathered):
 
     @staticmethod
     def export(state: list[Stretch]) -> list[Stretch]:
-        return [_on_host(stretch) for stretch in state]
+        return [{**stretch, "lists": [*map(on_host, stretch["lists"])]} for stretch in state]
 
     @staticmethod
     def merge(parts: Sequence[list[Stretch]]) -> list[Stretch]:
@@ -91,7 +94,7 @@ def in_order_of_data(stretches: Sequence[Stretch]) -> tuple[list[Items], bool]:
     batches, turns = [], Counter[tuple[int, int]]()
     for stretch in stretches:
         age, rank = stretch["age"], stretch["rank"]
-        for place, items in zip(stretch["places"], stretch["batches"], strict=True):
+        for place, *items in zip(stretch["places"], *map(unpack, stretch["lists"]), strict=True):
             batches.append(_Batch(age, turns[age, rank], rank, place, items))
             turns[age, rank] += 1
     # Without a second rank at one time, they arrived in order.
@@ -104,13 +107,18 @@ def in_order_of_data(stretches: Sequence[Stretch]) -> tuple[list[Items], bool]:
 
 
 def in_order_of_values(batches: Sequence[Items]) -> list[Items]:
-    return sorted(batches, key=digest)
+    return sorted(batches, key=_digest_of)
 
 
-def _on_host(stretch: Stretch) -> Stretch:
-    items = (item for batch in stretch["batches"] for own in batch for item in own)
-    is_there = all(type(item) is torch.Tensor and item.is_cpu for item in items)
-    return stretch if is_there else map_tensors(torch.Tensor.cpu, stretch)
+def _digest_of(batch: Items) -> list[list[str]]:
+    return [[*map(_digest_of_item, items)] for items in batch]
+
+
+def _digest_of_item(item: Any) -> str:
+    """`digest` alone would take longer for small tensors than all the rest of a ``compute``."""
+    if type(item) is not torch.Tensor or item.dtype == torch.bfloat16:
+        return digest(item)
+    return f"{hashlib.sha256(item.numpy().tobytes()).hexdigest()} {item.dtype} {item.shape}"
 
 
 def _have_sure_places(batches: Sequence[_Batch]) -> bool:

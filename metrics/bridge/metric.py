@@ -53,7 +53,7 @@ def from_torchmetrics(
 
     Raises:
         TypeError: If its states cannot be merged. Where only a batch shows that, ``compute`` raises it on
-            all ranks. To find out, batches 1, 8, 64 and so on go through its ``update`` four times.
+            all ranks. To find out, batches 1, 8, 64 and so on go through its ``update`` up to five times.
     """
     return FromTorchmetrics(metric, output_transform, device, metrics_result_mode, group)
 
@@ -95,12 +95,13 @@ class FromTorchmetrics(Metric):
             if (values := own_samples(given, self._group, _has_rows)) is NOTHING:
                 return
             call = call.with_values([worker.signature.plain(value, worker.device) for value in values])
-        if not (count := call.count_samples()):
+        # A user's class may count an image that has no boxes.
+        if not ((count := call.count_samples()) or worker.has_users_class):
             return
         if (shares := self._feed) is None:
             shares = self._feed = Shares(worker, state, channel_of(self._group).rank)
         shares.add(call, count)
-        if values is given:
+        if count and values is given:
             state.note_first(values, self._group)
         state.expect_from(shares, "batches")
 

@@ -16,6 +16,7 @@ from ...common.nested import leaves, map_leaves
 from ..core.holding import WITHOUT_FLOAT64
 from . import special
 from .attributes import attributes_of, is_network, metrics_in, modules_in, short_text, torchmetrics
+from .errors import UnmergeableError
 from .reductions import Calls, Listed, Reduction, reduction_for
 
 REPLAYED_INPUTS = "replayed_inputs"
@@ -71,17 +72,30 @@ def private_copy(metric: Any) -> Any:
 def defaults_of(module: Any) -> dict[str, Any]:
     """Of its own states. ClasswiseWrapper also lists those of the metric inside it."""
     own = vars(module)
-    return {name: default for name, default in own.get("_defaults", {}).items() if name in own}
+    declared = own.get("_defaults", {}).items()
+    return {name: default for name, default in declared if name in own and name != REPLAYED_INPUTS}
 
 
-def take_over(metric: Any, path: str) -> dict[str, Reduction]:
-    """For each metric in a private copy. Returns the reductions of its states, by their attributes."""
+def take_over(metric: Any, path: str, has_users_class: bool) -> dict[str, Reduction]:
+    """For each metric in a private copy. Returns the reductions of its states, by their attributes.
+
+    A user's class, be it this one or one around it, may call ``forward`` and read ``update_count``.
+    """
     own, library = vars(metric), torchmetrics().utilities.data
     own.update(_NO_CACHE, sync=ignore, unsync=ignore, compute_on_cpu=False, _update_count=1, _is_synced=False)
     own["compute"] = special.guarded(metric, own["compute"])
+    calls: dict[str, Reduction] = (
+        {"_update_count": Calls(f"{path}update_count", 0)} if has_users_class else {}
+    )
     if special.is_replayed(metric):
+        if len(modules_in(metric)) > 1:
+            raise UnmergeableError(
+                "its update runs again at compute, as its base class needs, and the modules inside it would "
+                "see each batch twice. Keep those outside, or beside it in a MetricCollection"
+            )
+        metric.add_state(REPLAYED_INPUTS, [])
         own.update(update=partial(_keep_inputs, metric), compute=partial(_replay, metric, own["compute"]))
-        return {REPLAYED_INPUTS: Listed(path + REPLAYED_INPUTS, [])}
+        return {REPLAYED_INPUTS: Listed(path + REPLAYED_INPUTS, [])} | calls
 
     known = {getattr(library, f"dim_zero_{word}"): word for word in ("sum", "mean", "max", "min", "cat")}
     reductions: dict[str, Reduction] = {}
@@ -89,8 +103,8 @@ def take_over(metric: Any, path: str) -> dict[str, Reduction]:
         function = own["_reductions"][name]
         declared = function and known.get(function, f"the function {short_text(function)}")
         reductions[name] = reduction_for(path + name, default, declared)
-    if not special.is_torchmetrics_own(metric):
-        return reductions | {"_update_count": Calls(f"{path}update_count", 0)}
+    if has_users_class:
+        return reductions | calls
     # Its wrapper only counts the calls and turns autograd off, and takes long for that.
     own["update"] = MethodType(type(metric).update, metric)
     if type(metric).__setattr__ is torchmetrics().Metric.__setattr__:
@@ -117,6 +131,7 @@ def _keep_inputs(metric: Any, *args: Any, **kwargs: Any) -> None:
     # So that bad input raises now.
     _after_updates(metric, [(args, kwargs)], lambda: None)
     vars(metric)[REPLAYED_INPUTS].append((args, kwargs))
+    vars(metric)["_update_count"] += 1
 
 
 def _replay(metric: Any, compute: Callable[[], Any]) -> Any:

@@ -21,6 +21,7 @@ from .statistics import Highest, IntegerSum, Lowest, RoundedSum, Variants
 # An exact sum takes 568 bytes for each element.
 WIDEST_EXACT_SUM = 1 << 16
 _MOST_BYTES_IN_TRIAL = 1 << 24
+_FEW_BATCHES, _MANY_BATCHES = 3, 1024
 
 
 class Reduction(ABC):
@@ -39,8 +40,8 @@ class Reduction(ABC):
         return own_copy(self.default)
 
     @abstractmethod
-    def as_if_after(self, share: Any, batches: int) -> Any:
-        """Something that the state could be after that many batches, for a trial."""
+    def past(self, share: Any, is_long: bool) -> Any:
+        """Something that the state could be after a few batches, or after very many, for a trial."""
 
     @abstractmethod
     def combined(self, earlier: Any, share: Any) -> Any:
@@ -64,12 +65,16 @@ class Summed(Folded):
     def blank(self) -> torch.Tensor:
         return torch.zeros_like(self.default)
 
-    def as_if_after(self, share: torch.Tensor, batches: int) -> torch.Tensor:
-        if share.is_floating_point():
-            return (share.abs() + 1) * batches
-        return (
-            share if share.dtype == torch.bool else share + min(batches**2, torch.iinfo(share.dtype).max // 4)
-        )
+    def past(self, share: torch.Tensor, is_long: bool) -> torch.Tensor:
+        if share.dtype == torch.bool:
+            return share
+        if not share.is_floating_point():
+            return share + min(_batches(is_long) ** 2, torch.iinfo(share.dtype).max // 4)
+        size = share.abs()
+        # A long one swallows the terms whole, however they are added. A short one must not hide tiny ones.
+        if is_long:
+            return (size + 1) * 2.0**40
+        return _FEW_BATCHES * size + torch.where(size > 0, 256 * size, 1).clamp(max=1)
 
     def combined(self, earlier: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
         return earlier + share
@@ -78,15 +83,17 @@ class Summed(Folded):
         return {form: _sum_of(rows) for form, rows in _stacked_by_form(shares)}
 
     def total(self, merged: dict[str, Any]) -> torch.Tensor:
-        total = self.default.cpu()
+        parts = []
         for form, sums in sorted(merged.items()):
             dtype, shape = _read_form(form)
             if isinstance(sums, np.ndarray):
                 sums = torch.from_numpy(rounded_quotients(sums, 1))
             # An int32 that would overflow stays an int64.
             fits = dtype.is_floating_point or dtype == torch.bool or torch.equal(sums.to(dtype).long(), sums)
-            total = total + sums.to(dtype if fits else sums.dtype).reshape(shape)
-        return total
+            parts.append(sums.to(dtype if fits else sums.dtype).reshape(shape))
+        # An empty default stands for a shape that the first batch sets.
+        start = [self.default.cpu()] if self.default.numel() else []
+        return reduce(torch.add, start + _of_one_shape(parts, self))
 
 
 class Extreme(Folded):
@@ -94,11 +101,13 @@ class Extreme(Folded):
         super().__init__(name, default)
         self._is_highest, self._statistic = is_highest, Highest if is_highest else Lowest
 
-    def as_if_after(self, share: torch.Tensor, batches: int) -> torch.Tensor:
+    def past(self, share: torch.Tensor, is_long: bool) -> torch.Tensor:
         if share.dtype == torch.bool:
-            return self.combined(self.default, ~share)
-        # Further out on either side: the update should replace the one, and keep the other.
-        return self.combined(self.default, share + (share.abs() + 1) * (1 if batches % 2 else -1))
+            past = ~share
+        else:
+            # Further out on either side: the update should replace the one, and keep the other.
+            past = share + (share.abs().nan_to_num(0, 0) + 1) * (1 if is_long else -1)
+        return self.combined(self.default, past) if self.default.numel() else past
 
     def combined(self, earlier: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
         return self._statistic.merge([earlier, share])
@@ -109,7 +118,7 @@ class Extreme(Folded):
 
     def total(self, merged: dict[str, Any]) -> torch.Tensor:
         parts = [part.reshape(_read_form(form)[1]) for form, part in sorted(merged.items())]
-        extreme = self._statistic.merge(parts)
+        extreme = self._statistic.merge(_of_one_shape(parts, self))
         # Whether 0 or -0 wins depends on their order.
         return extreme + 0.0 if extreme.is_floating_point() else extreme
 
@@ -121,7 +130,7 @@ class Constant(Folded):
         super().__init__(name, default)
         self._declared = declared
 
-    def as_if_after(self, share: torch.Tensor, batches: int) -> torch.Tensor:
+    def past(self, share: torch.Tensor, is_long: bool) -> torch.Tensor:
         return share
 
     def combined(self, earlier: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
@@ -143,8 +152,8 @@ class Constant(Folded):
 class Calls(Folded):
     """``update_count``, by which a formula may divide."""
 
-    def as_if_after(self, share: int, batches: int) -> int:
-        return share * batches
+    def past(self, share: int, is_long: bool) -> int:
+        return share * _batches(is_long)
 
     def combined(self, earlier: int, share: int) -> int:
         return earlier + share
@@ -159,8 +168,8 @@ class Calls(Folded):
 class Listed(Reduction):
     """A list that each batch appends to. Its shares are kept, and joined in the order of the batches."""
 
-    def as_if_after(self, share: Any, batches: int) -> Any:
-        return share * _repeats_that_fit(share, batches)
+    def past(self, share: Any, is_long: bool) -> Any:
+        return share * _repeats_that_fit(share, _batches(is_long))
 
     def combined(self, earlier: Any, share: Any) -> Any:
         return earlier + share
@@ -187,8 +196,8 @@ class Listed(Reduction):
 class Concatenated(Listed):
     """A tensor that each batch adds rows to."""
 
-    def as_if_after(self, share: torch.Tensor, batches: int) -> torch.Tensor:
-        return torch.cat([torch.atleast_1d(share)] * _repeats_that_fit(share, batches))
+    def past(self, share: torch.Tensor, is_long: bool) -> torch.Tensor:
+        return torch.cat([torch.atleast_1d(share)] * _repeats_that_fit(share, _batches(is_long)))
 
     def combined(self, earlier: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
         return self.total([earlier, share])
@@ -238,6 +247,25 @@ def is_plain(value: Any) -> bool:
 
 def bytes_in(tree: Any) -> int:
     return sum(leaf.nbytes for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor))
+
+
+def _batches(are_many: bool) -> int:
+    return _MANY_BATCHES if are_many else _FEW_BATCHES
+
+
+def _of_one_shape(parts: list[torch.Tensor], reduction: Reduction) -> list[torch.Tensor]:
+    """Without those that no batch has touched. Broadcasting would spread a short part over a long one."""
+    if len(parts) == 1:
+        return parts
+    blank = reduction.blank().cpu()
+    touched = [each for each in parts if each.dtype != blank.dtype or not torch.equal(each, blank)] or parts
+    if len({each.squeeze().shape for each in touched}) > 1:
+        shapes = ", ".join(dict.fromkeys(str([*each.shape]) for each in touched))
+        raise UnmergeableError(
+            f"its batches give the state {reduction.name!r} the shapes {shapes}. Give all batches the same "
+            "number of outputs, or the state its full shape in add_state"
+        )
+    return touched
 
 
 def _repeats_that_fit(share: Any, wanted: int) -> int:

@@ -39,6 +39,8 @@ def result_from(merged: Mapping[str, Any], worker: Worker) -> Any:
         return worker.compute([states[each] for each in worker.reductions], assigned)
 
     batches, is_order_known = in_order_of_data(merged.get(KEPT, []))
+    if worker.is_orderless:
+        batches = in_order_of_values(batches)
     result = compute(batches)
     if not (worker.has_computed and worker.is_all_torchmetrics):
         if not are_close(result, compute(batches), between_repeats):
@@ -47,16 +49,17 @@ def result_from(merged: Mapping[str, Any], worker: Worker) -> Any:
                 "generator that it seeds itself"
             )
         worker.has_computed = True
-    if len(batches) < 2:
+    if len(batches) < 2 or worker.is_orderless:
         return result
-    result, needs_order = _steady_where_close(result, compute(in_order_of_values(batches)))
-    if needs_order and not is_order_known:
+    steady, needs_order = _steady_where_close(result, compute(in_order_of_values(batches)))
+    # A few batches may be in both orders by chance.
+    if not is_order_known and (needs_order or _steady_where_close(result, compute(batches[::-1]))[1]):
         warn_of_result(
             f"The result of {worker.name} depends on the order of its batches, as with tied scores or a "
             "value for each sample. It takes batch k to have gone to rank k mod size. To be sure of the "
             "order, update it from instep.distributed.eval_loader."
         )
-    return result
+    return steady
 
 
 def _steady_where_close(plain: Any, steady: Any) -> tuple[Any, bool]:

@@ -45,16 +45,21 @@ class Shares:
                 shares, assigned = trial.update_with_trial(worker, call)
             elif worker.only_counts and self._held:
                 # Counts are exact however they are grouped, so the last share simply runs on.
-                shares, assigned = worker.update(call, self._held[-1], {})
+                shares, assigned = worker.update(call, self._held[-1])
                 self._held.pop()
             else:
-                shares, assigned = worker.update(call, worker.blanks(), {})
+                shares, assigned = worker.update(call)
             items = [reduction.items(shares[index]) for index, reduction in self._listed]
             assigned = _as_plain(assigned) if assigned else assigned
         except UnmergeableError as error:
             self._refuse(str(error))
             return
-        worker.batches_seen += 1
+        except Exception:
+            # As for instep's own metrics, an empty batch need not be one that the update can take.
+            if count:
+                raise
+            return
+        worker.batches_seen += count > 0
         # A state that was replaced, and not added to, may be the caller's own tensor.
         folded = [shares[index] for index, _ in self._folded] if self._listed else shares
         self._held.append(folded if worker.is_all_torchmetrics else [*map(_copied, folded)])

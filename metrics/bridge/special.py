@@ -21,6 +21,13 @@ _REFUSED = {
 }
 # Their update needs the running mean, and their own merge of ranks fails for small or constant batches.
 _REPLAYED = ("NormalizedRootMeanSquaredError", "PearsonCorrCoef")
+# They keep lists, but the order of the samples changes only their rounding, which may be coarse.
+_ORDERLESS = (
+    *_REPLAYED,
+    *("BinaryCalibrationError", "MulticlassCalibrationError"),
+    *("BinaryPrecisionRecallCurve", "MulticlassPrecisionRecallCurve", "MultilabelPrecisionRecallCurve"),
+    *("CalinskiHarabaszScore", "DaviesBouldinScore", "DunnIndex"),
+)
 # Their compute shuffles the samples.
 _SHUFFLING = ("InceptionScore", "KernelInceptionDistance")
 # Its compute replaces sys.stdout for a while. Two threads that did so at once could leave it replaced.
@@ -41,6 +48,10 @@ def refuse_if_known(metric: Any) -> None:
 def is_replayed(metric: Any) -> bool:
     """Whether its inputs are kept, and given to it in order at ``compute``."""
     return _base_among(metric, _REPLAYED) is not None
+
+
+def is_orderless(metric: Any) -> bool:
+    return _base_among(metric, _ORDERLESS) is not None
 
 
 def may_fail_halfway(metric: Any) -> bool:

@@ -20,10 +20,10 @@ from .attributes import (
     short_text,
 )
 from .call import Call, Signature
-from .closeness import are_close, not_at_all
+from .closeness import are_close, between_repeats, not_at_all
 from .errors import UnmergeableError, outside_add_state
 from .private_copy import REPLAYED_INPUTS, defaults_of, ignore, private_copy, take_over
-from .reductions import Reduction, Summed, own_copy
+from .reductions import Listed, Reduction, Summed, own_copy
 from .sharing import leaders_in
 
 Assigned = dict[str, Any]
@@ -41,6 +41,8 @@ class Worker:
         reductions: One for each state of each metric in it. Lists of states and shares have their order.
         configuration: Its classes, settings and defaults, as text.
         is_all_torchmetrics: It has no class or function of the user's, and no network.
+        has_users_class: A metric in it is of a class of the user's.
+        is_orderless: The order of its batches is known to change no more than its rounding.
         only_counts: Its states are integer sums, and a bad batch raises before it has changed any.
         refusal: Why it cannot be merged, once a batch has shown that.
     """
@@ -53,6 +55,7 @@ class Worker:
         self.signature = Signature([(each, len(metrics_in(each)) > 1) for each in self._metrics.values()])
         self.configuration = self._configuration()
         self.is_all_torchmetrics = not any(map(has_users_code, modules.values()))
+        self.has_users_class = not all(map(special.is_torchmetrics_own, self._metrics.values()))
         self.batches_seen, self.has_computed = 0, False
         self.refusal: str | None = None
 
@@ -60,12 +63,15 @@ class Worker:
         self._places: list[tuple[dict[str, Any], str]] = []
         self._leaders = leaders_in(self._root)
         for path, each in self._metrics.items():
-            reductions = take_over(each, path)
+            reductions = take_over(each, path, self.has_users_class)
             if path in self._leaders:
                 vars(each)["update"] = ignore
             else:
                 self.reductions += reductions.values()
                 self._places += [(vars(each), name) for name in reductions]
+        listed = (each.name for each in self.reductions if isinstance(each, Listed))
+        with_lists = (self._metrics[_split(name)[0]] for name in listed)
+        self.is_orderless = not self.has_users_class and all(map(special.is_orderless, with_lists))
         are_counts = (type(each) is Summed and each.default.dtype == torch.int64 for each in self.reductions)
         is_one = len({id(own) for own, _ in self._places}) == 1
         is_safe = self.is_all_torchmetrics and not any(map(special.may_fail_halfway, self._metrics.values()))
@@ -82,44 +88,32 @@ class Worker:
     def __copy__(self) -> "Worker":
         return Worker(self._root)
 
-    def blanks(self) -> list[Any]:
-        with torch._C._InferenceMode(self.is_all_torchmetrics):
-            return [reduction.blank() for reduction in self.reductions]
-
-    def update(self, call: Call, states: Sequence[Any], assigned: Assigned) -> tuple[list[Any], Assigned]:
-        """What the batch makes of those states, which it may change, and what else it sets."""
-        self._put(states)
+    def update(
+        self, call: Call, states: Sequence[Any] | None = None, assigned: Assigned | None = None
+    ) -> tuple[list[Any], Assigned]:
+        """What the batch makes of blank states, or of those, which it may change, and what else it sets."""
         if assigned:
             self._assign(assigned)
         try:
             # Inference mode is quicker, but a user's code may keep a tensor that it makes.
             mode = torch._C._InferenceMode(True) if self.is_all_torchmetrics else torch.no_grad()
             with mode, torch._C._DisableAutocast():
+                self._put(states or [reduction.blank() for reduction in self.reductions])
                 _on_one_thread(self._root.update, call.args, call.kwargs)
         finally:
             outcome = self._take()
         return outcome
 
     def compute(self, states: Sequence[Any], assigned: Assigned) -> Any:
-        self._put([self._copy_of(state) for state in states])
-        borrowed = {
-            path + reduction.name.removeprefix(leader): self._copy_of(state)
-            for path, leader in self._leaders.items()
-            for reduction, state in zip(self.reductions, states, strict=True)
-            if reduction.name.startswith(leader)
-        }
-        self._assign(assigned := map_tensors(self._copy_of, assigned) | borrowed)
-        for each in self._metrics.values():
-            if name := special.unused_attribute(each):
-                vars(each)[name] = torch.zeros((), device=self.device)
-        try:
-            with torch.no_grad(), torch._C._DisableAutocast():
-                result = _on_one_thread(self._root.compute, (), {})
-        finally:
-            _, now = self._take()
-        # A new attribute is at most a note of the result. One that was there may carry over to the next.
-        for name in now.keys() & self._contents.keys():
-            if now[name] is not assigned.get(name, _ABSENT):
+        result, noted = self._compute(states, assigned)
+        # What it notes is forgotten here. The plain metric would keep it, so it must not be read.
+        for name in noted:
+            try:
+                again, _ = self._compute(states, assigned | {name: _ABSENT})
+                is_read = not are_close(result, again, between_repeats)
+            except Exception:
+                is_read = True
+            if is_read:
                 raise UnmergeableError(
                     f"its compute changes {name!r}, so a result may depend on earlier ones. Keep that outside"
                 )
@@ -128,23 +122,14 @@ class Worker:
 
     def check_reset(self) -> None:
         """Raises if ``reset`` would leave samples in a state, since ours forgets them all."""
-        filled = [
-            [torch.ones(1)]
-            if isinstance(each, list)
-            else (each == 0).to(each)
-            if torch.is_tensor(each)
-            else 0
-            for each in (reduction.default for reduction in self.reductions)
-        ]
-        self._put(filled)
+        self._put([_other_than(reduction.default) for reduction in self.reductions])
         try:
             for each in self._metrics.values():
                 each.reset()
         finally:
             states, _ = self._take()
         for reduction, state in zip(self.reductions, states, strict=True):
-            is_kept = not are_close(reduction.default, state, not_at_all)
-            if is_kept and not reduction.name.endswith(REPLAYED_INPUTS):
+            if not are_close(reduction.default, state, not_at_all):
                 raise UnmergeableError(
                     f"its reset keeps the state {reduction.name!r}, as reset_real_features=False does. "
                     "Without that, save a state_dict with those samples, and load it after each reset"
@@ -162,6 +147,33 @@ class Worker:
         for name in sorted(now.keys() | self._contents.keys()):
             if now.get(name) != self._contents.get(name):
                 raise outside_add_state(name)
+
+    def _compute(self, states: Sequence[Any], assigned: Assigned) -> tuple[Any, list[str]]:
+        """The result, and the attributes other than states to which it has given a new value."""
+        self._put([self._copy_of(state) for state in states])
+        borrowed = {
+            path + reduction.name.removeprefix(leader): self._copy_of(state)
+            for path, leader in self._leaders.items()
+            for reduction, state in zip(self.reductions, states, strict=True)
+            if reduction.name.startswith(leader)
+        }
+        self._assign(map_tensors(self._copy_of, assigned) | borrowed)
+        for each in self._metrics.values():
+            if name := special.unused_attribute(each):
+                vars(each)[name] = torch.zeros((), device=self.device)
+        try:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                result = _on_one_thread(self._root.compute, (), {})
+        finally:
+            _, now = self._take()
+
+        def is_new(full_name: str) -> bool:
+            path, name = _split(full_name)
+            before = assigned.get(full_name, vars(self._holders[path]).get(name, _ABSENT))
+            # It may only have been moved to another device.
+            return not are_close(self._copy_of(before), self._copy_of(now[full_name]), not_at_all)
+
+        return result, [name for name in now if name not in borrowed and is_new(name)]
 
     def _configuration(self) -> dict[str, str]:
         classes = (f"{path[:-1]} {type(each).__name__}".strip() for path, each in self._holders.items())
@@ -187,8 +199,8 @@ class Worker:
 
     def _assign(self, assigned: Assigned) -> None:
         for full_name, value in assigned.items():
-            path, dot, name = full_name.rpartition(".")
-            vars(self._holders[path + dot])[name] = value
+            path, name = _split(full_name)
+            vars(self._holders[path])[name] = value
 
     def _take(self) -> tuple[list[Any], Assigned]:
         """Takes the states out, and puts all attributes back as they were."""
@@ -204,6 +216,19 @@ class Worker:
                 own.clear()
                 own.update(original)
         return states, assigned
+
+
+def _split(full_name: str) -> tuple[str, str]:
+    """The way to a metric, as `modules_in` has it, and an attribute of that."""
+    path, dot, name = full_name.rpartition(".")
+    return path + dot, name
+
+
+def _other_than(default: Any) -> Any:
+    if isinstance(default, list):
+        return [torch.ones(1)]
+    # A count of calls is no sample.
+    return (default == 0).to(default) if isinstance(default, torch.Tensor) else default
 
 
 def _form(default: Any) -> Any:

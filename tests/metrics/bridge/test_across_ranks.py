@@ -5,11 +5,13 @@ import io
 import pytest
 import torch
 import torchmetrics
+from ignite.engine import Engine
 from ignite.exceptions import NotComputableError
 from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score, MulticlassRecall
 from torchmetrics.retrieval import RetrievalMAP
 
 from instep.distributed import eval_loader, local, world
+from instep.handlers import evaluate
 from instep.metrics import from_torchmetrics
 
 from helpers import error_of, exchanges_so_far, mine, on_device
@@ -166,6 +168,20 @@ def test_ranks_with_other_metrics_get_an_error(ranks):
     for by_class, by_argument in ranks.run(job):
         assert by_class.startswith("MismatchError") and "MulticlassRecall" in by_class
         assert by_argument.startswith("MismatchError") and "weighted" in by_argument
+
+
+@pytest.mark.ranks(min_size=2)
+def test_a_bad_value_on_one_rank_ends_evaluate_on_all(ranks):
+    def job():
+        evaluator = Engine(lambda engine, batch: batch)
+        from_torchmetrics(MulticlassF1Score(CLASSES)).attach(evaluator, "f1")
+        bad = [(index % CLASSES, index) for index in range(CLASSES + 1)]
+        error = error_of(evaluate, evaluator, eval_loader(bad, batch_size=CLASSES + 1))
+        return error, evaluate(evaluator, eval_loader(bad[:-1], batch_size=1))["f1"]
+
+    for error, score in ranks.run(job):
+        assert "Detected more unique values in `target`" in error
+        assert score == 1
 
 
 def test_no_samples_on_any_rank(ranks):

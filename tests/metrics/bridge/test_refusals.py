@@ -18,7 +18,8 @@ from helpers import error_of
 from torchmetrics_cases import Features
 
 BATCHES = [torch.tensor(each) for each in ([1.0, 2.0], [7.0, -3.0, 0.5], [4.0], [2.5, 9.0])]
-SUMS = {"total": (torch.tensor(0.0), "sum"), "count": (torch.tensor(0), "sum")}
+FLOAT_SUM = (torch.tensor(0.0), "sum")
+SUMS = {"total": FLOAT_SUM, "count": (torch.tensor(0), "sum")}
 LIST = {"rows": ([], "cat")}
 
 
@@ -59,8 +60,14 @@ def on_three_ranks(metric):
 
 
 def note_best(self):
-    self.best = max(self.best, self.total)
+    self.best = max(getattr(self, "best", 0), self.total)
     return self.best
+
+
+def count_lengths(self, x):
+    total = torch.nn.functional.pad(self.total, (0, max(len(x) - len(self.total), 0)))
+    total[len(x) - 1] += 1
+    return {"total": total}
 
 
 def with_a_list_in_its_class():
@@ -102,6 +109,31 @@ FAULTS = {
         lambda: own(lambda self, x: add(self, self.norm(x.repeat(2)[:, None])), norm=torch.nn.BatchNorm1d(1)),
     ),
     "a moving average": (EARLIER, lambda: own(lambda self, x: {"total": 0.99 * self.total + x.sum()})),
+    "a slow moving average": (
+        EARLIER,
+        lambda: own(lambda self, x: {"total": 0.99999 * self.total + x.sum()}),
+    ),
+    "a running mean of tiny values": (
+        EARLIER,
+        lambda: own(lambda self, x: add(self, 1e-9 * x / (self.count + 1))),
+    ),
+    "a limit on a float count": (
+        EARLIER,
+        lambda: own(
+            lambda self, x: add(self, x) if self.count < 5000 else {}, states=dict.fromkeys(SUMS, FLOAT_SUM)
+        ),
+    ),
+    "a setting that is summed": (
+        EARLIER,
+        lambda: own(
+            lambda self, x: add(self, x - self.centre),
+            states=dict.fromkeys(SUMS, FLOAT_SUM) | {"centre": (torch.tensor(0.5), "sum")},
+        ),
+    ),
+    "a histogram that grows": (
+        "the shapes [1], [2], [3]",
+        lambda: own(count_lengths, states={"total": (torch.zeros(1), "sum")}),
+    ),
     "an overwritten sum": (EARLIER, lambda: own(lambda self, x: {"total": x.sum()})),
     "a limit on the count": (EARLIER, lambda: own(lambda self, x: add(self, x) if self.count < 5000 else {})),
     "the number of the batch": (EARLIER, lambda: own(lambda self, x: add(self, x * self.update_count))),
@@ -135,6 +167,7 @@ FAULTS = {
     "torch's noise": (RANDOM, lambda: own(lambda self, x: add(self, x + torch.rand(len(x))))),
     "Python's noise": (RANDOM, lambda: own(lambda self, x: add(self, x + random.random()))),
     "a random result": ("another result each time", lambda: own(add, lambda self: torch.rand(4))),
+    "the best result, in a new attribute": ("compute changes 'best'", lambda: own(add, note_best)),
     "the best result so far": ("compute changes 'best'", lambda: own(add, note_best, best=0)),
 }
 
@@ -153,7 +186,46 @@ def weigh_by_cache(self, x):
     return add(self, x * self.weight)
 
 
+def note_result(self):
+    self.last = self.total / self.count
+    return self.last
+
+
+def add_one_by_one(self, x):
+    terms = x.repeat(50_000)
+    self.total.index_add_(0, torch.zeros(len(terms), dtype=torch.int64), terms)
+
+
+def with_the_first_shape(combine):
+    def update(self, x):
+        own = torch.stack([x.min(), x.max()])
+        return {"total": combine(self.total, own) if self.total.numel() else own}
+
+    return update
+
+
+def score_each_batch(self, x):
+    self.inner.update(x)
+    score = self.inner.compute()
+    self.inner.reset()
+    return add(self, score[None])
+
+
 SOUND = {
+    "a note of the result": lambda: own(add, note_result, last=None),
+    "terms that are added one by one": lambda: own(add_one_by_one, states={"total": (torch.zeros(1), "sum")}),
+    "a sum without a shape": lambda: own(
+        with_the_first_shape(torch.add), states={"total": (torch.empty(0), "sum")}
+    ),
+    "a maximum without a shape": lambda: own(
+        with_the_first_shape(torch.maximum), states={"total": (torch.empty(0), "max")}
+    ),
+    "a metric that is reset after each batch": lambda: own(score_each_batch, inner=torchmetrics.MaxMetric()),
+    "a metric that is called": lambda: own(
+        lambda self, x: add(self, self.inner(x)[None]),
+        lambda self: (self.total, self.inner.compute()),
+        inner=torchmetrics.SumMetric(),
+    ),
     "a default that is not 0": lambda: own(add, states=SUMS | {"total": (torch.tensor(100.0), "sum")}),
     "a mean over the updates": lambda: own(add, lambda self: self.total / self.update_count),
     "extremes": lambda: own(
@@ -188,6 +260,7 @@ SOUND = {
 }
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_class_gives_its_plain_result(name):
     plain = SOUND[name]()
@@ -197,9 +270,48 @@ def test_a_sound_class_gives_its_plain_result(name):
     torch.testing.assert_close(results, [plain.compute()] * 3, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_called_metric_that_keeps_its_inputs_keeps_them_once():
+    def build():
+        inner = torchmetrics.ConcordanceCorrCoef()
+        return own(
+            lambda self, x: self.inner(x, x * x) is None, lambda self: self.inner.compute(), inner=inner
+        )
+
+    plain, bridged = build(), from_torchmetrics(build())
+    for batch in BATCHES[:2]:
+        plain.update(batch)
+        bridged.update(batch)
+    torch.testing.assert_close(bridged.compute(), plain.compute())
+
+
+@pytest.mark.parametrize(
+    ("update", "expected"),
+    [
+        (lambda self, x: {"total": self.total + 1}, 3),
+        # It cannot take an empty batch.
+        (lambda self, x: {"total": self.total + x.max()}, 2),
+        (lambda self, x: with_the_first_shape(torch.add)(self, x) if len(x) else {}, [1, 2]),
+    ],
+)
+def test_a_users_class_sees_empty_batches(update, expected):
+    default = torch.empty(0) if isinstance(expected, list) else torch.tensor(0.0)
+    metric = from_torchmetrics(own(update, states={"total": (default, "sum")}))
+    for batch in (torch.empty(0), BATCHES[0], torch.empty(0)):
+        metric.update(batch)
+    assert (metric.compute().tolist(), metric.num_samples) == (expected, 2)
+
+
+class PearsonAndSum(torchmetrics.PearsonCorrCoef):
+    def __init__(self):
+        super().__init__()
+        self.inner = torchmetrics.SumMetric()
+
+
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
+        (PearsonAndSum, "each batch twice"),
         (lambda: own(add, states={"total": (torch.zeros(()), torch.prod)}), "by the function prod"),
         (lambda: own(add, states={"rows": ([], "sum")}), "'rows' is reduced by sum"),
         (lambda: own(add, states={"total": (torch.tensor(0j), "sum")}), "is complex"),

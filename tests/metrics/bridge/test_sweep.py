@@ -121,7 +121,7 @@ VARIANTS = {
 NEED_ORDER = [
     *in_domains(
         aggregation="CatMetric",
-        image="InceptionScore",
+        image="InceptionScore KernelInceptionDistance",
         retrieval="RetrievalMAP RetrievalMRR RetrievalPrecisionRecallCurve RetrievalRPrecision",
     ),
     *("samplewise", "a state that update overwrites", "SSIM's images", "scores by sentence"),

@@ -75,6 +75,17 @@ def test_real_as_a_keyword_and_a_transform():
     assert attached(metric, batches)["it"] == pytest.approx(expected.item())
 
 
+@pytest.mark.parametrize("tasks", [("a", "b"), ("preds", "target")])
+def test_a_task_without_samples_leaves_the_others_theirs(tasks):
+    def batch(*errors):
+        preds = dict(zip(tasks, map(torch.tensor, errors), strict=True))
+        return preds, {task: torch.zeros_like(each) for task, each in preds.items()}
+
+    metric = from_torchmetrics(torchmetrics.MultitaskWrapper({task: MeanSquaredError() for task in tasks}))
+    result = result_of(metric, [batch([1.0], [1.0]), batch([], [3.0]), batch([7.0], [])])
+    assert result == dict(zip(tasks, (25, 5), strict=True))
+
+
 def test_a_bad_batch_raises_and_changes_nothing():
     metric = from_torchmetrics(MetricCollection([torchmetrics.R2Score(), torchmetrics.Accuracy("binary")]))
     expected = result_of(metric, batches_of(Draw.binary))
@@ -153,6 +164,24 @@ def test_copies_and_merges(name, duplicate):
 def test_values_that_change_places_are_not_taken_for_rounding(values):
     values = torch.tensor(values)
     assert_same(result_of(from_torchmetrics(torchmetrics.CatMetric()), values.split(1)), values)
+
+
+@pytest.mark.parametrize("values", [(1.0, 2.0), (2.0, 1.0)])
+def test_an_assumed_order_of_two_batches_gets_a_warning(values):
+    def job():
+        return result_of(from_torchmetrics(torchmetrics.CatMetric()), [values[world().rank]]).tolist()
+
+    with pytest.warns(RuntimeWarning, match="order of its batches"):
+        assert launch(job, backend="threads", nprocs=2) == [[*values]] * 2
+
+
+def test_coarse_rounding_is_not_taken_for_a_need_of_order():
+    def job():
+        metric = from_torchmetrics(torchmetrics.NormalizedRootMeanSquaredError("std"))
+        return result_of(metric, batches[world().rank :: world().size][::-1])
+
+    batches = [(preds, target + 1000) for preds, target in batches_of(Draw.pair, [16] * 30)]
+    assert_same(launch(job, backend="threads", nprocs=2), [job()] * 2)
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -290,8 +319,8 @@ def test_the_users_object_stays_as_it_was_and_its_network_is_shared():
     bridged, attributes = from_torchmetrics(metric), dict(vars(metric))
     network.register_forward_hook(lambda *_: calls.append(1))
     result_of(copy.copy(bridged), batches_of(Draw.generated))
-    # The first batch is tried three more times.
-    assert len(calls) == 5 + 3
+    # The first batch is tried four more times.
+    assert len(calls) == 5 + 4
     assert vars(metric).keys() == attributes.keys()
     assert all(vars(metric)[name] is each for name, each in attributes.items())
     assert not any(state.any() for state in metric.metric_state.values())
