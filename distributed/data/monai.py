@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from ...common.nested import is_plain_row, leaves
+
 _HOLD_NO_TRANSFORMS = (torch.Tensor, type, ModuleType, FunctionType)
 
 
@@ -29,7 +31,7 @@ def seed(transforms: Sequence[Any], entropy: Sequence[int]) -> None:
 
 def collate_for(dataset: Any) -> Callable[[list[Any]], Any]:
     if not (found := list(_monais_objects(dataset))):
-        return default_collate
+        return _collate_whole
     return partial(_collate, any(isinstance(each, torch.utils.data.Dataset) for each in found))
 
 
@@ -37,7 +39,19 @@ def _collate(is_monais_dataset: bool, samples: list[Any]) -> Any:
     first = samples[0]
     # MONAI takes any list for crops, but another data set's list is rather an input and its target.
     if isinstance(first, list) and not is_monais_dataset and not all(isinstance(x, Mapping) for x in first):
-        return default_collate(samples)
+        return _collate_whole(samples)
+    return _monais_collate(samples)
+
+
+def _collate_whole(samples: list[Any]) -> Any:
+    """As torch does, but that would give every MetaTensor of the batch the first one's name and affine."""
+    meta_tensor = getattr(sys.modules.get("monai.data"), "MetaTensor", None)
+    if meta_tensor and any(isinstance(leaf, meta_tensor) for _, leaf in leaves(samples[0], is_plain_row)):
+        return _monais_collate([[sample] for sample in samples])
+    return default_collate(samples)
+
+
+def _monais_collate(samples: list[Any]) -> Any:
     from monai.data.utils import list_data_collate  # pyright: ignore[reportMissingImports]
 
     return list_data_collate(samples)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.utils.data import Subset
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from instep.distributed import eval_loader, train_loader
 
@@ -92,3 +93,19 @@ def test_another_data_sets_lists_stay_inputs_and_targets(uses_monai):
 
     inputs, targets = next(iter(train_loader(Pairs(RandFlip() if uses_monai else torch.abs), 2)))
     assert (inputs.tolist(), targets.tolist()) == ([[[0, 0]]] * 2, [[[1, 1]]] * 2)
+
+
+@pytest.mark.parametrize("loader", [train_loader, eval_loader])
+@pytest.mark.parametrize("holds_a_transform", [False, True])
+@pytest.mark.parametrize("build", [lambda x: {0: x}, lambda x: [x, 1], lambda x: (x, 1)])
+def test_each_image_keeps_its_own_metadata(loader, holds_a_transform, build, monkeypatch):
+    from monai.data import MetaTensor
+    from monai.transforms import Identity
+
+    # MONAI's first collation teaches torch's for good, which would hide the fault.
+    monkeypatch.delitem(default_collate_fn_map, MetaTensor, raising=False)
+    data = Subset([build(MetaTensor(torch.full((1, 2), i), meta={"number": i})) for i in range(3)], range(3))
+    data.transform = Identity() if holds_a_transform else None
+    images = next(iter(loader(data, 3)))[0]
+    assert images.meta["number"].tolist() == images.as_tensor()[:, 0, 0].tolist()
+    assert images.affine.shape == (3, 4, 4)

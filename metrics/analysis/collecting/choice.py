@@ -64,7 +64,9 @@ def collector_for(route: Route, wrapper: str, group: GroupLike) -> Collector:
         why, cure = "does not declare that its terms have a row for each sample", ""
         if overrides(type(metric), "update"):
             why = "has an update of its own, in which rows could change"
-        elif not is_ours(type(metric).__module__):
+        elif is_ours(type(metric).__module__):
+            why = "does not keep each sample's share apart"
+        else:
             cure = f" If they have, set {_DECLARATION} = True in the class, and run check_metric."
         raise TypeError(f"{wrapper} cannot take {name}, which {why}.{cure}")
     return RowCollector(route, group)
