@@ -54,6 +54,7 @@ def from_torchmetrics(
     Raises:
         TypeError: If its states cannot be merged. Where only a batch shows that, ``compute`` raises it on
             all ranks. To find out, batches 1, 8, 64 and so on go through its ``update`` up to five times.
+            For a class of your own that has no network, all other batches go through it twice.
     """
     return FromTorchmetrics(metric, output_transform, device, metrics_result_mode, group)
 

@@ -43,6 +43,8 @@ class Shares:
         try:
             if trial.is_due(worker.batches_seen + 1):
                 shares, assigned = trial.update_with_trial(worker, call)
+            elif worker.has_users_class and not worker.has_network:
+                shares, assigned = trial.update_with_quick_trial(worker, call)
             elif worker.only_counts and self._held:
                 # Counts are exact however they are grouped, so the last share simply runs on.
                 shares, assigned = worker.update(call, self._held[-1])

@@ -46,6 +46,16 @@ def update_with_trial(worker: Worker, call: Call) -> tuple[list[Any], Assigned]:
     return shares, assigned
 
 
+def update_with_quick_trial(worker: Worker, call: Call) -> tuple[list[Any], Assigned]:
+    """For every other batch of a user's class, which may have a branch that few batches reach.
+
+    It tries only a long past. With a short one, a sum that happens to cancel would now and then be refused.
+    """
+    shares, assigned = _update(worker, call)
+    _check_after_past(worker, call, shares, [True] * len(shares), assigned)
+    return shares, assigned
+
+
 def _update(
     worker: Worker, call: Call, states: Sequence[Any] | None = None, assigned: Assigned | None = None
 ) -> tuple[list[Any], Assigned]:

@@ -56,6 +56,7 @@ class Worker:
         self.configuration = self._configuration()
         self.is_all_torchmetrics = not any(map(has_users_code, modules.values()))
         self.has_users_class = not all(map(special.is_torchmetrics_own, self._metrics.values()))
+        self.has_network = len(self._holders) < len(modules)
         self.batches_seen, self.has_computed = 0, False
         self.refusal: str | None = None
 

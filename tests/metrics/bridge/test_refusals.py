@@ -181,6 +181,14 @@ def test_a_fault_is_raised_on_all_ranks(fault):
     assert reason in errors[0]
 
 
+def test_a_branch_that_one_batch_reaches_is_tried():
+    metric = from_torchmetrics(own(lambda self, x: {"total": self.total * (len(x) != 3) + x.sum()}))
+    for batch in BATCHES:
+        metric.update(batch)
+    with pytest.raises(TypeError, match=EARLIER):
+        metric.compute()
+
+
 def weigh_by_cache(self, x):
     self.weight = torch.tensor(3.0) if self.weight is None else self.weight
     return add(self, x * self.weight)
