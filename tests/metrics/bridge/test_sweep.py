@@ -32,11 +32,8 @@ NEED_A_DOWNLOAD_OR_TORCHVISION = in_domains(
     text="BERTScore InfoLM",
     video="VideoMultiMethodAssessmentFusion",
 )
-# They are swept where their library is installed.
-NEED_A_LIBRARY = in_domains(
-    audio="""PerceptualEvaluationSpeechQuality ShortTimeObjectiveIntelligibility
-        SpeechReverberationModulationEnergyRatio""",
-    clustering="ClusterAccuracy",
+NEED_TORCHAUDIO_OR_TRITON = in_domains(
+    audio="SpeechReverberationModulationEnergyRatio", clustering="ClusterAccuracy"
 )
 REFUSED = in_domains(
     aggregation="RunningMean RunningSum", wrappers="BootStrapper MetricTracker MinMaxMetric Running"
@@ -50,7 +47,8 @@ WORK = [f"classification.{task}{name}" for name in FOR_EACH_TASK.split() for tas
     aggregation="CatMetric MaxMetric MeanMetric MinMetric SumMetric",
     audio="""ComplexScaleInvariantSignalNoiseRatio PermutationInvariantTraining
         ScaleInvariantSignalDistortionRatio ScaleInvariantSignalNoiseRatio SignalDistortionRatio
-        SignalNoiseRatio SourceAggregatedSignalDistortionRatio""",
+        SignalNoiseRatio SourceAggregatedSignalDistortionRatio PerceptualEvaluationSpeechQuality
+        ShortTimeObjectiveIntelligibility""",
     classification="""BinaryCalibrationError BinaryCohenKappa BinaryFairness BinaryGroupStatRates
         BinaryHingeLoss CalibrationError CohenKappa ExactMatch HingeLoss MulticlassCalibrationError
         MulticlassCohenKappa MulticlassExactMatch MulticlassHingeLoss MultilabelCoverageError
@@ -157,9 +155,9 @@ def check(build, draw, needs_order):
 
 
 def test_each_class_is_in_one_list():
-    assert sorted(BASES + NEED_A_DOWNLOAD_OR_TORCHVISION + NEED_A_LIBRARY + REFUSED + WORK) == sorted(
-        all_classes()
-    )
+    assert sorted(
+        BASES + NEED_A_DOWNLOAD_OR_TORCHVISION + NEED_TORCHAUDIO_OR_TRITON + REFUSED + WORK
+    ) == sorted(all_classes())
 
 
 def test_at_least_170_work():
@@ -175,16 +173,6 @@ def test_works(name):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_works_with_other_states(name):
     check(*VARIANTS[name], name in NEED_ORDER)
-
-
-@pytest.mark.parametrize("name", NEED_A_LIBRARY)
-def test_works_with_its_library(name):
-    build, draw = case(name)
-    try:
-        build()
-    except (ModuleNotFoundError, RuntimeError) as error:
-        pytest.skip(str(error))
-    check(build, draw, needs_order=False)
 
 
 @pytest.mark.parametrize("name", REFUSED)
