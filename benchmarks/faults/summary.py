@@ -1,4 +1,4 @@
-"""The campaign's results, as the tables of docs/reliability.md."""
+"""The campaign's results, as the tables of docs/reference/reliability.md."""
 
 from plan import FAULTS, LAUNCHERS
 from plan_of_saves import SAVE_FAULTS, SAVINGS

@@ -1,4 +1,4 @@
-"""The Markdown that goes into docs/performance.md."""
+"""The Markdown that goes into docs/reference/performance.md."""
 
 from statistics import median
 

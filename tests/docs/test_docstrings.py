@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MODULES = [
     ".".join(("instep", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__")
     for package in ("distributed", "handlers", "metrics", "testing")
