@@ -38,27 +38,56 @@ from .stores.base import Contents
 
 
 class Checkpoint(Serializable, ChecksBeforeTraining):
-    """Saves objects, keeps the newest or the best files, and resumes from them. Every rank must run it.
+    """Saves objects, keeps the newest or the best files, and resumes a run from them.
 
-    When a call returns the file exists, unless ``background`` is set. If the write fails all ranks raise.
-    As in ignite, the arguments are attributes, and a change takes effect at the next save.
+    Build and attach it on every rank. One rank writes, and if the write fails, all ranks raise. When a call
+    returns, the file exists, unless ``background`` is set. As in ignite, the arguments up to
+    ``save_on_rank`` are also attributes, and a change to one takes effect at the next save.
+
+    Example:
+        >>> import tempfile, torch
+        >>> trainer, model = Engine(lambda engine, batch: None), torch.nn.Linear(1, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     checkpoint = Checkpoint({"trainer": trainer, "model": model}, folder, n_saved=2)
+        ...     checkpoint.attach(trainer)
+        ...     _ = trainer.run(range(10), max_epochs=3)
+        ...     sorted(os.listdir(folder))
+        ['checkpoint_20.pt', 'checkpoint_30.pt']
 
     Args:
-        to_save: Objects with a ``state_dict``, by name.
-        save_handler: A folder, a URL, a `DiskSaver`, or a callable ``(checkpoint, filename[, metadata])``.
-        score_function: A metric's name, or a function of the engine. With it the best files are kept.
-        score_name: The score's name in file names. Alone, it is the metric to score by.
-        n_saved: How many files to keep, or None for all.
-        global_step_transform: ``(engine, event) -> step``, for the file names.
-        filename_pattern: May use filename_prefix, name, global_step, score_name, score and ext.
-        include_self: Put this handler's state in the file too, under "checkpointer".
-        greater_or_equal: A score that ties with the worst one kept replaces it.
-        save_on_rank: The rank that writes, unless a `DiskSaver` names it.
-        mode: "max" if a higher score is better, or "min".
-        resume: Whenever the Engine in ``to_save`` starts, go on from the newest intact file. Also save
-            when it stops or finishes.
-        sharded: Every rank writes its own part, into a folder. By default they do if there are DTensors.
-        background: Copy the state, and write it while the run goes on. See `wait`.
+        to_save: Objects that have a ``state_dict``, by name. Lists and dicts of them may be nested.
+        save_handler: A folder, an fsspec URL, a `DiskSaver`, or a callable that takes
+            ``(checkpoint, filename)`` or ``(checkpoint, filename, metadata)``.
+        filename_prefix: The start of each file name.
+        score_function: A metric's name, or a function of the engine that returns a number. With a score
+            the best files are kept, and without one the newest.
+        score_name: The score's name in file names. Given alone, it also names the metric to score by.
+        n_saved: How many files to keep. None keeps all, and no later run removes those.
+        global_step_transform: A function ``(engine, event) -> step``, for the file names. By default the
+            step is the trainer's iteration, or is left out if there is a score.
+        filename_pattern: A format string that may use ``filename_prefix``, ``name``, ``global_step``,
+            ``score_name``, ``score`` and ``ext``. The default gives
+            ``[prefix_]name[_step][_[score_name=]score].pt``. The name is the key in ``to_save`` if there
+            is only one, and otherwise "checkpoint".
+        include_self: Also store the list of kept files in each file, under the key "checkpointer". With a
+            folder this is not needed, since the files in it are found after a restart.
+        greater_or_equal: Let a score that ties with the worst kept one replace that file.
+        save_on_rank: The rank that writes, unless a `DiskSaver` names it. The other ranks need no access
+            to the folder, unless the checkpoint is sharded.
+        mode: "max" if a higher score is better, or "min". The file name shows the score unchanged.
+        resume: Whenever the trainer in ``to_save`` starts, continue from the newest intact file. The run
+            is then also saved when it stops or finishes.
+        sharded: True makes each checkpoint a folder in which every rank writes its own part. False gathers
+            the state on one rank, into one ordinary file. By default it is a folder if the state holds
+            DTensors, as it does under ``fully_shard``.
+        background: Copy the state, and write it in a thread while the run continues. See `wait`.
+        group: The ranks that take part. The default is `world`. With ``local()``, one rank saves alone.
+
+    Attributes:
+        SAVED_CHECKPOINT: An event that fires on every rank once a new file exists. `attach` registers it
+            with the engine.
+        RESUMED: An event that fires on the trainer, on every rank, once a resume has restored everything.
+            A `Checkpoint` that has the trainer in ``to_save`` registers it.
     """
 
     SAVED_CHECKPOINT = CheckpointEvents.SAVED_CHECKPOINT
@@ -123,7 +152,13 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             self._warn_if_unwritable()
 
     def attach(self, engine: Engine, *, event: Any = None) -> None:
-        """Saves after each run of an evaluator, or each epoch of a trainer, unless ``event`` says when."""
+        """Saves after each run of an evaluator, or after each epoch of a trainer.
+
+        Args:
+            engine: The trainer or the evaluator.
+            event: Save at this event instead, such as ``Events.ITERATION_COMPLETED(every=1000)``.
+                ``engine.add_event_handler(event, checkpoint)`` works too.
+        """
         run = Run.of(engine)
         _register_events(engine)
         self._check_not_empty()
@@ -141,6 +176,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         self._usual_event = next(counted, self._usual_event)
 
     def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
+        """Saves now, unless the score is not among the best. Every rank must call it."""
         keep_in_order(engine)
         Run.of(engine).mark_decided_at(engine.last_event_name)
         if (event := engine.last_event_name) is Events.TERMINATE:
@@ -157,9 +193,9 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             self._resumer.when_resumable(engine, partial(self._save, engine, series, save))
 
     def wait(self) -> None:
-        """Returns once the background save that is in flight, if any, exists. Every rank must call it.
+        """Waits until the background save in progress, if any, is written. Every rank must call it.
 
-        If that save failed, all raise. The next save, a stop and the end of the run call it unasked.
+        If that save failed, all ranks raise. The next save, a stop and the end of the run call it for you.
         """
         if self._background is not None:
             self._background.wait()
@@ -265,6 +301,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
 
     @property
     def to_save(self) -> Mapping[str, Any]:
+        """The objects to save. With ``resume=True``, a new dict must have the same trainer."""
         return self._to_save
 
     @to_save.setter
@@ -292,7 +329,10 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
 
     @property
     def save_handler(self) -> Any:
-        """A folder becomes a `DiskSaver`. The files in the one before it stay where they are."""
+        """What stores the files. A folder or a URL that you pass becomes a `DiskSaver`.
+
+        If you assign a new one, the files saved so far stay where they are, and no longer count.
+        """
         return self._store.save_handler
 
     @save_handler.setter
@@ -306,6 +346,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
 
     @property
     def n_saved(self) -> int | None:
+        """How many files are kept. Those that were saved while it was None are never removed."""
         return self._n_saved
 
     @n_saved.setter
@@ -317,6 +358,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
 
     @property
     def score_function(self) -> ScoreSource | None:
+        """The metric's name or the function that ranks the files, or None if the newest are kept."""
         return self._score_function
 
     @score_function.setter
@@ -329,7 +371,12 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
 
     @property
     def last_checkpoint(self) -> Path | str | None:
-        """The newest file, or the best if there is a score. It is the same on all ranks."""
+        """The path of the newest file, or of the best if there is a score. None if there is no file yet.
+
+        It is a `str` for a URL or a save handler of your own. All ranks get the same file: a rank that was
+        given another folder than the writing rank gets that rank's path, if it can see it. Reading it warns
+        while a background save that will change it is in progress.
+        """
         kept = self._kept if self._kept.items else self._kept_endings
         if self._background and (flight := self._background.in_flight) and flight.saving.will_be_last:
             warnings.warn(
@@ -351,7 +398,14 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         load_kwargs: Mapping[str, Any] | None = None,
         **filename_components: Any,
     ) -> None:
-        """`load_objects` from the file with that ``name``, ``global_step`` and ``score``."""
+        """Loads objects, as `load_objects` does, from the file whose name has the given parts.
+
+        Args:
+            to_load: The objects to load into, by name.
+            load_kwargs: Passed to the models' ``load_state_dict``, such as ``{"strict": False}``.
+            **filename_components: The file's ``name``, ``global_step`` and ``score``, as far as its name
+                has them.
+        """
         if not self._store.can_resume:
             raise AttributeError(f"reload_objects needs a folder or a DiskSaver, got {self.save_handler!r}")
         step, score = filename_components.get("global_step"), filename_components.get("score")
@@ -361,15 +415,19 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         self.load_objects(to_load, path, **(load_kwargs or {}))
 
     def reset(self) -> None:
-        """Forgets the files saved so far, which stay where they are."""
+        """Forgets the files saved so far. They stay where they are, and this handler never removes them."""
         for kept in (self._kept, self._kept_endings):
             kept.items, kept.ignores_store = [], True
 
     def state_dict(self) -> "OrderedDict[str, Any]":
+        """Returns the list of kept files, in a form that ignite's Checkpoint can load too."""
         return OrderedDict(state_of(self._kept.items))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes the state of ignite's Checkpoint too. The files that it lists become this one's."""
+        """Loads a list of kept files, from this class's `state_dict` or from that of ignite's Checkpoint.
+
+        The listed files then count as this handler's own, so it may remove them.
+        """
         self._kept.items = items_from(state_dict)
 
     def _start_resuming(self) -> None:

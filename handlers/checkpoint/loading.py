@@ -19,10 +19,24 @@ from .stores.folders import Folder, split
 def load_objects(
     to_load: Mapping[str, Any], checkpoint: str | os.PathLike[str] | Mapping[str, Any], **kwargs: Any
 ) -> None:
-    """Loads each object from a checkpoint, or from its file, which is first checked for damage.
+    """Loads objects from a checkpoint, which may be one that ignite wrote.
 
-    The file may be ignite's. Either it or the objects may be sharded, or both. ``kwargs``, such as
-    ``strict=False``, go to the models' ``load_state_dict``.
+    A file is first checked for damage, and is opened with ``weights_only=True``. Each rank that calls this
+    reads the file itself, with no communication. The checkpoint, the objects or both may be sharded. To
+    continue an interrupted run exactly, use ``Checkpoint(..., resume=True)`` instead.
+
+    Example:
+        >>> import torch
+        >>> from instep.handlers import Checkpoint
+        >>> saved, model = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+        >>> Checkpoint.load_objects({"model": model}, {"model": saved.state_dict()})
+        >>> torch.equal(model.weight, saved.weight)
+        True
+
+    Args:
+        to_load: The objects to load into, under the keys that they had in ``to_save``. It may leave some out.
+        checkpoint: A path, a URL, or a dict that is already loaded.
+        **kwargs: Passed to the models' ``load_state_dict``, such as ``strict=False``.
     """
     payload.check_objects("to_load", to_load, "load_state_dict")
     if isinstance(checkpoint, str | os.PathLike):
@@ -36,7 +50,12 @@ def load_objects(
 
 
 def get_default_score_fn(metric_name: str, score_sign: float = 1.0) -> Callable[[Engine], Any]:
-    """A ``score_function`` that gives that metric, times 1 or -1."""
+    """Returns a ``score_function`` that reads a metric from ``engine.state.metrics``.
+
+    Args:
+        metric_name: The name under which the metric is attached.
+        score_sign: 1 or -1, by which the metric is multiplied.
+    """
     check_choice("score_sign", score_sign, (1, -1))
     return lambda engine: score_sign * value_of(engine.state.metrics[metric_name])
 

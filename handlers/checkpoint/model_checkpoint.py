@@ -13,9 +13,24 @@ from .stores.disk_saver import DiskSaver
 
 
 class ModelCheckpoint(Checkpoint):
-    """Use it as ``engine.add_event_handler(event, handler, to_save)``, or pass ``to_save=`` and `attach` it.
+    """A `Checkpoint` and a `DiskSaver` in one, with the arguments of ignite's ModelCheckpoint.
 
-    The arguments are those of `Checkpoint` and `DiskSaver`. With ``resume`` the folder need not be empty.
+    Give it the objects to save with ``engine.add_event_handler(event, handler, to_save)``, as in ignite.
+    To use ``attach`` or ``resume=True``, pass ``to_save=`` instead.
+
+    Example:
+        >>> import tempfile, torch
+        >>> from ignite.engine import Events
+        >>> trainer, model = Engine(lambda engine, batch: None), torch.nn.Linear(1, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     handler = ModelCheckpoint(folder, "run")
+        ...     _ = trainer.add_event_handler(Events.EPOCH_COMPLETED, handler, {"model": model})
+        ...     _ = trainer.run(range(10), max_epochs=2)
+        ...     os.listdir(folder)
+        ['run_model_20.pt']
+
+    ``dirname``, ``atomic``, ``require_empty``, ``create_dir`` and ``kwargs`` are the arguments of
+    `DiskSaver`, and the others are those of `Checkpoint`. With ``resume=True`` the folder need not be empty.
     """
 
     def __init__(

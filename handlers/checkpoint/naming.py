@@ -15,7 +15,13 @@ def default_pattern(
     with_score_name: bool = True,
     with_global_step: bool = True,
 ) -> str:
-    """The default ``filename_pattern``, with or without each of its parts."""
+    """Returns the default ``filename_pattern``, with or without each of its parts.
+
+    Example:
+        >>> from instep.handlers import Checkpoint
+        >>> Checkpoint.setup_filename_pattern(with_prefix=False, with_score_name=False)
+        '{name}_{global_step}_{score}.{ext}'
+    """
     if not (with_score or with_global_step):
         raise ValueError("A file name needs with_score or with_global_step, but both are False")
     if with_score_name and not with_score:

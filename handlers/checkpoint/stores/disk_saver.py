@@ -21,16 +21,29 @@ LABEL_AND_RECORD = "instep"
 
 
 class DiskSaver(BaseSaveHandler):
-    """Writes checkpoints into a folder. It never communicates: `Checkpoint` does that.
+    """A ``save_handler`` for `Checkpoint` that writes files into a folder, on a disk or at a URL.
+
+    Passing a folder to `Checkpoint` is the same as passing ``DiskSaver(folder, require_empty=False)``,
+    except that a plain folder also refuses to save beside another run's later files. You need a `DiskSaver`
+    only for its other arguments, or to subclass it. It never communicates with other ranks.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     DiskSaver(folder)({"epoch": 3}, "state.pt")
+        ...     torch.load(f"{folder}/state.pt", weights_only=True)
+        {'epoch': 3}
 
     Args:
-        dirname: A folder or an fsspec URL. A relative folder stays the one that it is now, whatever the
-            working folder becomes.
-        atomic: Write a temporary file and rename it. Turn it off only where files cannot be renamed.
+        dirname: A folder or an fsspec URL. A relative path is resolved now.
+        atomic: Write a temporary file and rename it. False writes in place, in one pass, for mounts of
+            object stores that cannot rename, append or read back.
         create_dir: Make the folder if it is missing.
         require_empty: Refuse a folder that has ``.pt`` files. To resume, pass False.
         save_on_rank: The rank that writes. The others need no access to the folder.
-        kwargs: Passed to ``torch.save``.
+        **kwargs: Passed to ``torch.save``. A ``pickle_protocol`` above 3 gives a warning, because
+            ``weights_only=True`` cannot open such files, so neither can a resume or
+            `Checkpoint.load_objects`.
     """
 
     def __init__(
@@ -67,7 +80,7 @@ class DiskSaver(BaseSaveHandler):
 
     @property
     def dirname(self) -> Path | str:
-        """A URL, or the path as it was given, for as long as that leads to the same folder."""
+        """The folder's URL or path. A relative path becomes absolute once the working directory changes."""
         return self._folder.place
 
     @dirname.setter
@@ -77,6 +90,7 @@ class DiskSaver(BaseSaveHandler):
     def __call__(
         self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None
     ) -> None:
+        """Writes one file. A subclass must pass ``metadata`` on, since a resume needs what is in it."""
         label, record = (metadata or {}).get(LABEL_AND_RECORD, (None, None))
         # With a label, Checkpoint has already chosen the writer, from a group of its own.
         if label is None and not self._is_writer():
@@ -87,6 +101,7 @@ class DiskSaver(BaseSaveHandler):
             zip_format.write(file, checkpoint, label, record, self.kwargs)
 
     def remove(self, filename: str) -> None:
+        """Removes a file from the folder, if it is there."""
         self._path(filename)
         self._folder.remove(filename)
 
