@@ -11,7 +11,7 @@ jobs:
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - uses: ./.github/actions/setup
         with:
           environment: dev

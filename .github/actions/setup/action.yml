@@ -10,11 +10,11 @@ inputs:
 runs:
   using: composite
   steps:
-    - uses: actions/setup-python@v5
+    - uses: actions/setup-python@v7
       id: python
       with:
         python-version: ${{ inputs.python }}
-    - uses: actions/cache@v4
+    - uses: actions/cache@v6
       with:
         path: ~/.cache/instep
         key: ${{ inputs.environment }}-${{ runner.os }}-${{ steps.python.outputs.python-version }}-${{ hashFiles('requirements/*.txt', 'scripts/*.sh') }}
