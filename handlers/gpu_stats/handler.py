@@ -16,18 +16,32 @@ from .sensor import GpuSensor, NoGpuError, device_in_use
 
 
 class GpuStats:
-    """Writes the readings of the GPU that this rank uses to ``engine.state.metrics``.
+    """Writes the utilization, memory, temperature and power of this rank's GPU to ``engine.state.metrics``.
 
-    They are "gpu/utilization_percent", "gpu/memory_mib", "gpu/memory_percent", "gpu/temperature_c",
-    "gpu/power_w" and "gpu/fan_percent". One that the GPU lacks is left out. With no GPU or no driver,
-    it warns once and writes nothing.
+    It needs ``pip install nvidia-ml-py``. `TensorBoard` logs the readings like any other metric. They are
+    ``gpu/utilization_percent``, ``gpu/memory_mib``, ``gpu/memory_percent``, ``gpu/temperature_c``,
+    ``gpu/power_w`` and ``gpu/fan_percent``. Memory is that of the whole device. A reading that the GPU lacks
+    is left out. With no GPU or no driver, the handler warns once and writes nothing.
+
+    It finds the GPU by its UUID, so ``CUDA_VISIBLE_DEVICES`` and ``CUDA_DEVICE_ORDER`` do not matter. A MIG
+    instance reports its own memory, and the temperature, power and fan of its board.
+
+    Example:
+        >>> trainer = Engine(lambda engine, batch: None)
+        >>> GpuStats(every=10).attach(trainer)
 
     Args:
-        device: The GPU to read. By default the one that holds most of this rank's tensors.
-        all_ranks: Give each rank the readings of all, as in "gpu/power_w/rank_1". The handler must
-            then be on all ranks, and on an engine that takes equally many steps on each.
+        device: The GPU to read. By default it is the one that holds most of this rank's tensors.
+        all_ranks: Give every rank the readings of all, under names such as ``gpu/power_w/rank_1``. The ranks
+            then communicate at each reading, so attach the handler on all of them, to an engine that takes
+            equally many steps on each, such as the trainer.
         event: When to read.
-        every: Read only at every so many of these events.
+        every: Read only at every n-th of these events.
+        group: The ranks that ``all_ranks`` covers, by default all.
+
+    Note:
+        It has run only against a fake NVML and a fake CUDA. Its tests for a real GPU are marked ``gpu``, and
+        have not run. The lookup of MIG instances follows NVML's documentation, and is unverified.
     """
 
     def __init__(
@@ -39,7 +53,7 @@ class GpuStats:
         every: int = 1,
         group: GroupLike = None,
     ) -> None:
-        require("pynvml", feature="GpuStats", install="pip install nvidia-ml-py")
+        _import_nvml()
         if isinstance(device, int):
             device = f"cuda:{check_int('device', device, minimum=0)}"
         self.device = None if device is None else torch.device(device)
@@ -49,7 +63,7 @@ class GpuStats:
         self._has_looked = False
 
     def attach(self, engine: Engine, name: str = "gpu") -> None:
-        """``name`` is the first part of each metric's name."""
+        """Attaches the handler to ``engine``. ``name`` is the first part of each reading's name."""
         written: list[str] = []
 
         def measure(engine: Engine) -> None:
@@ -75,8 +89,7 @@ class GpuStats:
 
     def _look_for_gpu(self) -> None:
         try:
-            nvml = require("pynvml", feature="GpuStats", install="pip install nvidia-ml-py")
-            self._sensor = GpuSensor(nvml, self._gpu())
+            self._sensor = GpuSensor(_import_nvml(), self._gpu())
         except NoGpuError as error:
             warnings.warn(f"GpuStats has nothing to report: {error}", stacklevel=1)
         self._has_looked = True
@@ -92,3 +105,7 @@ class GpuStats:
         if (self.device.index or 0) >= torch.cuda.device_count():
             raise ValueError(f"device is {self.device}, but torch sees {torch.cuda.device_count()} GPUs")
         return self.device
+
+
+def _import_nvml() -> Any:
+    return require("pynvml", feature="GpuStats", install="pip install nvidia-ml-py")

@@ -39,7 +39,7 @@ class GpuSensor:
         queries: list[Callable[[], dict[str, float]]] = [
             lambda: {"utilization_percent": nvml.nvmlDeviceGetUtilizationRates(handle).gpu},
             self._memory,
-            lambda: {"temperature_c": nvml.nvmlDeviceGetTemperature(board, nvml.NVML_TEMPERATURE_GPU)},
+            self._temperature,
             lambda: {"power_w": nvml.nvmlDeviceGetPowerUsage(board) / 1000},
             lambda: {"fan_percent": nvml.nvmlDeviceGetFanSpeed(board)},
         ]
@@ -54,6 +54,15 @@ class GpuSensor:
         if not memory.total:
             return {}
         return {"memory_mib": memory.used / 2**20, "memory_percent": 100 * memory.used / memory.total}
+
+    def _temperature(self) -> dict[str, float]:
+        """The binding and the driver may each lack either call. The second is due to go in CUDA 14."""
+        nvml = self._nvml
+        for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+            if (query := getattr(nvml, name, None)) is not None:
+                with suppress(nvml.NVMLError):
+                    return {"temperature_c": query(self._board, nvml.NVML_TEMPERATURE_GPU)}
+        return {}
 
     def _find(self, uuid: str) -> tuple[Any, Any]:
         """The device, and the board that it is on. A MIG instance has no sensors of its own."""

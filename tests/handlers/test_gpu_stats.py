@@ -12,7 +12,7 @@ from instep.distributed import world
 from instep.handlers import GpuStats, TensorBoard
 
 from event_files import scalars
-from fake_gpus import MIG_OF_GPU_2, UUIDS, fake_gpus
+from fake_gpus import MIG_OF_GPU_2, NEW_TEMPERATURE, OLD_TEMPERATURE, UUIDS, fake_gpus
 from helpers import exchanges_so_far
 
 BUSY = "gpu/utilization_percent"
@@ -92,6 +92,31 @@ def test_the_readings_and_their_units():
             "gpu/power_w": 251.5,
             "gpu/fan_percent": 31,
         }
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("not_in_binding", "not_in_driver", "temperature", "uses_old_call"),
+    [
+        pytest.param([], [], 61, False, id="both calls"),
+        pytest.param([NEW_TEMPERATURE], [], 61, True, id="old binding"),
+        pytest.param([], [NEW_TEMPERATURE], 61, True, id="old driver"),
+        pytest.param([OLD_TEMPERATURE], [], 61, False, id="binding without the old call"),
+        pytest.param([], [OLD_TEMPERATURE], 61, False, id="driver without the old call"),
+        pytest.param([OLD_TEMPERATURE], [NEW_TEMPERATURE], None, False, id="binding too new for the driver"),
+        pytest.param([NEW_TEMPERATURE], [OLD_TEMPERATURE], None, True, id="driver too new for the binding"),
+    ],
+)
+def test_the_temperature_comes_from_the_newest_call_there_is(
+    not_in_binding, not_in_driver, temperature, uses_old_call
+):
+    with fake_gpus(**BY_BUS) as machine:
+        machine.nvml.missing = set(not_in_binding)
+        machine.nvml.broken = dict.fromkeys(not_in_driver, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+        metrics = readings(GpuStats(1))
+    assert metrics.get("gpu/temperature_c") == temperature
+    assert metrics["gpu/power_w"] == 251.5
+    assert (OLD_TEMPERATURE in machine.nvml.called) == uses_old_call
 
 
 def test_a_mig_instance_has_its_own_memory_and_the_sensors_of_its_board():

@@ -15,20 +15,29 @@ from instep.handlers.gpu_stats import sensor as gpu_sensor
 UUIDS = [f"GPU-{digit * 8}-0000-0000-0000-000000000000" for digit in "abcd"]
 MIG_OF_GPU_2 = "MIG-eeeeeeee-0000-0000-0000-000000000000"
 FASTEST_FIRST = [2, 0, 3, 1]
+# The installed binding may have only one of them.
+NEW_TEMPERATURE, OLD_TEMPERATURE = "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"
 
 
 class FakeNvml:
-    """GPU i is 10 (i + 1) % busy. ``broken`` has the error that each function raises."""
+    """GPU i is 10 (i + 1) % busy.
+
+    ``broken`` has the error that each function raises, ``missing`` the functions that the binding lacks,
+    and ``called`` those that were called.
+    """
 
     NVMLError, NVML_TEMPERATURE_GPU = pynvml.NVMLError, pynvml.NVML_TEMPERATURE_GPU
 
     def __init__(self):
-        self.broken, self.sessions = {}, 0
+        self.broken, self.missing, self.called, self.sessions = {}, set(), set(), 0
 
     def __getattr__(self, name):
-        assert hasattr(pynvml, name)
+        if name in self.missing:
+            raise AttributeError(name)
+        assert hasattr(pynvml, name) or name in (NEW_TEMPERATURE, OLD_TEMPERATURE)
 
         def call(*args):
+            self.called.add(name)
             if name in self.broken:
                 raise pynvml.NVMLError(self.broken[name])
             return getattr(self, "_" + name.removeprefix("nvml").removeprefix("DeviceGet"))(*args)
@@ -57,6 +66,8 @@ class FakeNvml:
 
     def _Temperature(self, handle, sensor):
         return 60 + self._board(handle)
+
+    _TemperatureV = _Temperature
 
     def _PowerUsage(self, handle):
         return 250_500 + 1000 * self._board(handle)
