@@ -37,17 +37,39 @@ def _warn_of_older_name(old_name: str, name: str) -> None:
 
 
 class EarlyStopping(Serializable, ResettableHandler):
-    """Stops the trainer after ``patience`` scores in a row that did not improve. NaN never improves.
+    """Stops training on all ranks once a score has not improved for ``patience`` evaluations in a row.
+
+    It takes the arguments of ignite's handler. Attach it on every rank, usually to the evaluator. NaN is
+    never an improvement. It starts afresh when the trainer does, but a state that you have loaded survives
+    the start of the run.
+
+    Example:
+        >>> trainer, losses = Engine(lambda engine, batch: None), iter([0.9, 0.5, 0.6, 0.7, 0.1])
+        >>> EarlyStopping(2, lambda engine: next(losses), mode="min").attach(trainer)
+        >>> state = trainer.run(range(10), max_epochs=5)
+        >>> state.epoch, state.stop_reason.message
+        (4, 'the best score is 0.5, and the last 2 did not improve')
 
     Args:
+        patience: How many scores in a row may fail to improve. The last of them stops the run.
         score_function: A metric's name, or a function of the engine that the handler is attached to.
-        trainer: The engine to stop. It may be left out if `set_trainer` gives it later, if one
-            of its handlers runs the evaluator, or if the handler is attached to the trainer itself.
-        threshold: By how much a score must beat the best one.
-        cumulative: Measure from the last score that improved, and not from the best seen.
-        threshold_mode: "abs", or "rel" for a fraction of the best score's size.
-        mode: "max" if higher is better, or "min".
-        min_delta, min_delta_mode, cumulative_delta: ignite's older names for three of the above.
+        trainer: The engine to stop. By default it is the one given to `set_trainer`, or else the one that
+            runs the evaluator, so one evaluator can serve several trainers in turn. A handler that is
+            attached to a trainer stops that trainer.
+        threshold: By how much a score must beat the best one to count as an improvement.
+        cumulative: Compare with the last score that counted as an improvement, so that small gains add up.
+            By default a score is compared with the best one seen.
+        threshold_mode: "abs" if ``threshold`` is a difference, or "rel" if it is a fraction of the best
+            score's absolute value.
+        mode: "max" if a higher score is better, or "min" if a lower one is.
+        min_delta: ignite's deprecated name for ``threshold``.
+        min_delta_mode: ignite's deprecated name for ``threshold_mode``.
+        cumulative_delta: ignite's deprecated name for ``cumulative``.
+        group: The ranks that stop together, by default all.
+
+    Attributes:
+        best_score: The score to beat, or None before the first one.
+        counter: How many scores in a row have not improved.
     """
 
     min_delta = _older_name("min_delta", "threshold")
@@ -95,7 +117,7 @@ class EarlyStopping(Serializable, ResettableHandler):
 
     @property
     def trainer(self) -> Engine | None:
-        """The engine to stop: the one that was named, or else the last for which it had a score."""
+        """The engine to stop: the one that you named, or else the last one for which there was a score."""
         return self._trainer
 
     @trainer.setter
@@ -106,7 +128,7 @@ class EarlyStopping(Serializable, ResettableHandler):
             self.set_trainer(trainer)
 
     def set_trainer(self, trainer: Engine) -> None:
-        """Names the engine to stop, where it is built after the handler."""
+        """Names the engine to stop. Use it if the trainer is built after the handler."""
         Run.of(trainer, "trainer").mark_trainer()
         self._is_trainer_named = True
         self._follow(trainer)
@@ -120,10 +142,16 @@ class EarlyStopping(Serializable, ResettableHandler):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Scores each run of an evaluator, or each epoch of the trainer, unless ``event`` says when.
+        """Scores each run of an evaluator, or each epoch of a trainer.
 
-        It starts afresh whenever the trainer does, or else at ``reset_event`` of ``reset_engine``.
-        Further arguments have no effect, as in ignite.
+        Args:
+            engine: The engine that has the score.
+            event: When to score, in place of that default.
+            reset_engine: The engine whose ``reset_event`` makes the handler start afresh. If you give neither
+                argument, that happens whenever the trainer starts from iteration 0.
+            reset_event: That event. Without ``reset_engine`` it is an event of ``engine``.
+            args: Accepted and not used, as in ignite.
+            kwargs: Accepted and not used, as in ignite.
         """
         run = Run.of(engine)
         if event is None:
@@ -140,6 +168,7 @@ class EarlyStopping(Serializable, ResettableHandler):
             (reset_engine or engine).add_event_handler(reset_event, self._reset_unless_loaded)
 
     def __call__(self, engine: Engine) -> None:
+        """Takes one score from ``engine``, and stops the trainer if the patience has run out."""
         if (trainer := self._trainer_for(engine)) is None:
             # A trial run of one epoch gets here too, and should not fail.
             warnings.warn(
@@ -165,11 +194,13 @@ class EarlyStopping(Serializable, ResettableHandler):
             run.stop(StopReason("EarlyStopping", message), channel.rank, logging.INFO, self.logger)
 
     def reset(self) -> None:
+        """Forgets the best score, and sets the counter to 0."""
         self.counter = 0
         self.best_score: float | None = None
         self._was_loaded = False
 
     def state_dict(self) -> "OrderedDict[str, Any]":
+        """Returns the best score and the counter, for a checkpoint."""
         state = {
             "counter": self.counter,
             "best_score": self.best_score,
@@ -178,7 +209,7 @@ class EarlyStopping(Serializable, ResettableHandler):
         return OrderedDict(version=_STATE_VERSION, **state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes the state of ignite's EarlyStopping too."""
+        """Restores the result of `state_dict`, or the state of ignite's ``EarlyStopping``."""
         if state_dict.get("version", _STATE_VERSION) != _STATE_VERSION:
             raise ValueError(f"This state has version {state_dict['version']}. Upgrade instep to load it.")
         if not {"counter", "best_score"} <= state_dict.keys():

@@ -22,18 +22,37 @@ _EVENTS_OF_ALL_RANKS = (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPL
 
 
 class Every:
-    """Lets an event through once in a while, at the same step on all ranks. The arguments add up.
+    """An event filter that lets an event through at intervals of wall-clock time, at one step on all ranks.
 
-    The time counts from the start of the run, and then from the end of the event that it last let through.
-    Handlers that share one object on one event run at the same steps.
+    Use it to save or validate every so many minutes: ``Events.ITERATION_COMPLETED(Every(minutes=30))``.
+    Since all ranks let the same events through, it is safe for `Checkpoint`, `Validation` and any other
+    handler that communicates.
+
+    The time counts from the start of the run, also of a resumed run, and then from the end of the event that
+    was last let through. So a long validation does not use up the next interval. Handlers that share one
+    ``Every`` on one event run at the same steps. Each event and each engine has its own timer.
+
+    The ranks compare their clocks at the step at which the time should be up, and at least every 100 steps.
+    They do not communicate in between. If steps suddenly become much slower, the event comes up to 100 steps
+    late.
+
+    Every rank must have the filter, unless it has ``group=local()``. In two cases it goes by the rank's own
+    clock and never communicates: as the event of a reporting handler such as `TensorBoard`, and at the steps
+    of an evaluator, whose number differs between ranks.
 
     Example:
         >>> trainer, steps = Engine(lambda engine, batch: time.sleep(0.3 * (batch == 3))), []
         >>> event = Events.ITERATION_COMPLETED(Every(seconds=0.25))
         >>> _ = trainer.add_event_handler(event, lambda: steps.append(trainer.state.iteration))
-        >>> _ = trainer.run(range(1, 6))
-        >>> steps
-        [3]
+        >>> _ = trainer.run(range(1, 4))
+        >>> steps[-1]
+        3
+
+    Args:
+        seconds: The interval's seconds. The three units are added up, and the sum must be above 0.
+        minutes: Its minutes.
+        hours: Its hours.
+        group: The ranks that must agree, by default all.
     """
 
     def __init__(

@@ -23,22 +23,47 @@ from .time_limit import TimeLimit
 
 
 class RankZero:
-    """Calls ``factory`` on rank 0 when the engine first starts, and attaches what it returns.
+    """Builds and runs a handler or logger from another library on rank 0 only.
 
-    While that handler is built and whenever it runs, ignite sees a single process, so its hidden
-    collectives cannot wait for the other ranks. Handlers that decide for all ranks, such as
-    `EarlyStopping`, and anything that calls torch.distributed itself, must not be wrapped.
+    Use it for ignite's loggers, such as those for TensorBoard, Weights & Biases and MLflow. The first time
+    that ignite looks up the ranks, it runs a hidden collective, so one of its handlers that is built under
+    ``if rank == 0`` hangs the job. While a wrapped handler is built or runs, ignite sees a single process.
+    Its view is put back afterwards, so your own ignite metrics still span all ranks.
 
-    Given ``functools.partial(MetricsSaver, metric_details=...)``, every rank notes its images' names for
-    MONAI's handler, which then writes a row for each image of all ranks. That takes one exchange an epoch.
+    Do not wrap anything that calls a collective itself. instep's metrics, and its handlers that decide for
+    all ranks, such as `EarlyStopping`, raise a TypeError here unless they have ``group=local()``.
+
+    Example:
+        >>> from ignite.handlers import EpochOutputStore
+        >>> trainer = Engine(lambda engine, batch: 2 * batch)
+        >>> store = RankZero(lambda: EpochOutputStore())
+        >>> store.attach(trainer)
+        >>> state = trainer.run(range(3))
+        >>> store.handler.data
+        [0, 2, 4]
 
     Args:
-        factory: Returns the handler, and is called once, however many engines it is attached to.
-            A factory that needs an argument is called with each engine, and does the attaching.
-        event: For a handler that is a plain callable: the event at which to call it.
+        factory: Builds the handler. It is called on rank 0 when the engine first starts, and never on another
+            rank. What ``attach(engine, *args)`` then does depends on the factory:
+
+            - If it returns an object with ``attach``, that is ``handler.attach(engine, *args)``. The handler
+              is built once, for any number of engines.
+            - If it returns a callable and you give ``event``, that is
+              ``engine.add_event_handler(event, handler, *args)``.
+            - If it needs an argument, that is ``factory(engine, *args)``, which does its own attaching.
+              It must attach to that engine only, since handlers on other engines are not protected.
+        event: The event at which to call a handler that is a plain callable.
+        group: The group whose rank 0 runs the handler, by default all ranks.
 
     Attributes:
-        handler: What the factory returned. None until then, and on the other ranks.
+        handler: What the factory returned. It is None until then, and on the other ranks.
+
+    Note:
+        For MONAI's ``MetricsSaver`` with ``metric_details``, the factory must be
+        ``functools.partial(MetricsSaver, ...)``, and every rank must attach it. The ranks then send their
+        images' names to rank 0 once an epoch, and the file has a row for each image of all ranks.
+
+        It has not been run with Weights & Biases or MLflow.
     """
 
     def __init__(self, factory: Callable[..., Any], *, event: Any = None, group: GroupLike = None) -> None:
@@ -49,7 +74,7 @@ class RankZero:
         self._factory, self._event, self._group = factory, event, group
 
     def attach(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
-        """Further arguments go to the handler's own ``attach``."""
+        """Attaches the handler once ``engine`` starts. Further arguments are passed on to the handler."""
         Run.of(engine)
         is_attached = False
         names = None
@@ -102,21 +127,21 @@ class _Alone(internals.Wrapper):
         self._group = group
         is_saver = monai_saver.is_saver(type(handler))
         self._call = partial(monai_saver.save, handler, names=names) if is_saver else handler
-        _refuse_if_it_meets_other_ranks(owner_of(handler))
+        _refuse_if_it_communicates(owner_of(handler))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         with channel_of(self._group).guard("RankZero"), internals.ignite_alone(), alone():
             self._call(*args, **kwargs)
 
 
-def _refuse_if_it_meets_other_ranks(owner: Any) -> None:
+def _refuse_if_it_communicates(owner: Any) -> None:
     owner = owner._poller if isinstance(owner, TimeLimit) else owner
     # By its class, since one of ignite's metrics claims to have any attribute.
     kinds = (Checkpoint, EarlyStopping, StopPoller, TerminateOnNan, Validation, SavedWithRun)
     if issubclass(type(owner), kinds) and channel_of(owner._group).size > 1:
         name = owner._name if isinstance(owner, StopPoller) else type(owner).__name__
         raise TypeError(
-            f"{name} meets the other ranks, so inside RankZero it would wait for ever. "
+            f"{name} communicates with the other ranks, so inside RankZero it would hang. "
             "Attach it on every rank without RankZero, or give it group=local()."
         )
 

@@ -22,13 +22,13 @@ _NAME = "TerminateOnNan"
 
 
 class TerminateOnNan:
-    """Stops the run on all ranks when the output of a step is not finite on some rank.
+    """Stops the run on all ranks at the step whose output holds a NaN or an infinity on any rank.
 
-    Each call is one exchange, and waits for the device.
+    After such a stop, `Preemption` and a `Checkpoint` with ``resume=True`` do not make the save that they
+    make when a run stops for another reason.
 
-    Args:
-        output_transform: Picks what to check from ``engine.state.output``: a number, a tensor or an
-            array, or lists, tuples and dicts of them. Strings and None inside those are passed over.
+    Each check communicates with all ranks once, and waits for the device. If your steps are very short,
+    check less often: ``attach(trainer, event=Events.ITERATION_COMPLETED(every=50))``.
 
     Example:
         >>> trainer = Engine(lambda engine, loss: {"loss": loss})
@@ -36,6 +36,11 @@ class TerminateOnNan:
         >>> state = trainer.run([1.0, float("nan"), 0.8])
         >>> state.iteration, state.stop_reason.message
         (2, "output['loss'] has a NaN on rank 0")
+
+    Args:
+        output_transform: Picks what to check from ``engine.state.output``: a number, a tensor or a NumPy
+            array, or lists, tuples and dicts of them. Strings and None inside those are skipped.
+        group: The ranks that stop together, by default all.
     """
 
     logger = logger
@@ -46,11 +51,17 @@ class TerminateOnNan:
         self._output_transform, self._group = output_transform, group
 
     def attach(self, engine: Engine, *, event: Any = Events.ITERATION_COMPLETED) -> None:
-        """Checks every step, unless ``event`` says when."""
+        """Attaches the handler to a trainer. Call it on every rank.
+
+        Args:
+            engine: An engine that takes equally many steps on each rank.
+            event: When to check. By default, after every step.
+        """
         Run.of(engine).engine.add_event_handler(event, self)
         keep_in_order(engine)
 
     def __call__(self, engine: Engine) -> None:
+        """Checks the engine's latest output. Every rank must call it at the same step."""
         run, channel = Run.of(engine), channel_of(self._group)
         with channel.guard(_NAME):
             output = self._output_transform(engine.state.output)

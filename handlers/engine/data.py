@@ -126,13 +126,12 @@ class DataTracker:
 
     def _follow(self, trainer: Engine) -> None:
         """``set_data`` and ``terminate_epoch`` begin a pass with no event."""
-        if (
-            batches_id := id(batches := internals.batches_of(trainer))
-        ) == self._batches_id or batches is None:
+        batches = internals.batches_of(trainer)
+        if batches is None or id(batches) == self._batches_id:
             return
         if self._batches_id is not None:
             self._pass = PlainPass()
-        self._batches_id = batches_id
+        self._batches_id = id(batches)
         # One that the run has built itself will be built anew.
         loader = batches.loader if isinstance(batches, TrainPass) else None
         if loader is not None and loader not in self._loaders and loader._built_at <= self._started_at:

@@ -1,4 +1,4 @@
-"""What the handlers that report make of an engine: its role, its output and its metrics."""
+"""What the handlers that report make of an engine's output and metrics."""
 
 import warnings
 from collections.abc import Iterable, Mapping

@@ -14,12 +14,16 @@ _WEIGHTS = {"TerminateOnNan": 3, "EarlyStopping": 2, "Preemption": 1}
 
 @dataclass(frozen=True)
 class StopReason:
-    """What ``engine.state.stop_reason`` holds, on all ranks, once a handler has stopped the run.
+    """Why a handler stopped the run. It is in ``engine.state.stop_reason``, and the same on all ranks.
+
+    ``stop_reason`` is None if no handler has stopped the run. If several stop it at the same step, the reason
+    is that of the first among `TerminateOnNan`, `EarlyStopping`, `Preemption` and `TimeLimit`, in whatever
+    order they were attached.
 
     Attributes:
         handler: The handler's name, such as "EarlyStopping".
         message: The cause in words.
-        ranks: The ranks on which it arose. Empty if it is common to all.
+        ranks: The ranks on which the cause arose. It is empty if the cause is common to all.
     """
 
     handler: str

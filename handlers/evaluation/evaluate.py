@@ -28,20 +28,50 @@ Models = Module | Iterable[Module] | Mapping[Any, Module] | None
 def evaluate(
     evaluator: Engine, loader: Iterable[Any], *, model: Models = None, group: GroupLike = None
 ) -> dict[str, Any]:
-    """Runs ``evaluator`` once over ``loader``, and returns its metrics. Every rank must call it.
+    """Runs an evaluator once over a loader on all ranks, and returns its metrics.
 
-    Unlike ``evaluator.run``, it allows for a rank with no batches and for data whose length changes
-    between runs. If one rank raises, all do. It warns of a loader that repeats or loses samples.
-    Every rank evaluates with rank 0's buffers, such as BatchNorm's statistics. Caches are left alone:
-    buffers that are not persistent, or differ in shape.
+    Every rank must call it. It differs from ``evaluator.run(loader)`` in these ways:
 
-    A sharded model needs all its ranks in each forward pass. So a rank that has run out calls the step on a
-    batch again, which no metric or handler sees.
+    - A rank may have no batches, and data without a length may change its length between runs.
+    - If one rank raises an exception, all ranks do.
+    - Every rank evaluates with rank 0's buffers, such as BatchNorm's running statistics, and
+      DistributedDataParallel does not communicate meanwhile.
+    - A sharded model, such as one from FSDP, needs all its ranks in each forward pass. So a rank that has
+      run out of data calls the step on a batch again, and no metric or handler sees that batch.
+
+    It warns once if the loader really repeats or loses samples: a ``DistributedSampler`` or a loader of
+    accelerate that pads, ``drop_last``, a sampler with replacement, or a `train_loader`. It also warns if all
+    ranks begin with the same batch, unless that batch's samples are all equal. (A plain ``evaluator.run``
+    warns of padding only.) Repeated samples get no warning if the evaluator has a `Predictions`, which drops
+    them, and has neither a metric nor a handler of yours.
+
+    Example:
+        >>> from instep.distributed import eval_loader
+        >>> from instep.metrics import Accuracy
+        >>> evaluator = Engine(lambda engine, batch: batch)
+        >>> Accuracy().attach(evaluator, "accuracy")
+        >>> evaluate(evaluator, eval_loader([(1, 1), (0, 1), (0, 0), (1, 1)], batch_size=2))
+        {'accuracy': 0.75}
 
     Args:
-        model: A model whose buffers to even out, or a list or dict of them. Those from `parallelize` are
-            known. A sharded model or a DistributedDataParallel that the evaluator's step refers to is found.
-        group: The ranks that take part. The evaluator's metrics must be on the same ones.
+        evaluator: The engine to run.
+        loader: This rank's batches, usually from `eval_loader`.
+        model: A model, or a list or dict of models, whose buffers are copied from rank 0 to all ranks.
+            You need not name a model from `parallelize`, nor a DistributedDataParallel or sharded model
+            that the evaluator's step refers to, directly or through dicts, lists and attributes. Any other
+            model keeps its buffers, and if they differ between ranks, a warning asks for this argument.
+            Caches are never copied: buffers that are not persistent, that some rank lacks, or whose shape
+            differs between ranks.
+        group: The ranks that take part, by default all. The evaluator's metrics must have the same group.
+
+    Returns:
+        A copy of ``evaluator.state.metrics``.
+
+    Note:
+        The search for models goes at most four functions or attributes away from the step, and looks at the
+        first 256 entries of a list or dict. Pass a model that lies further away as ``model``. If ``evaluate``
+        knows of no model with parameters or buffers, it watches which modules the first step calls, and warns
+        if their buffers differ between ranks.
     """
     return evaluate_for(None, evaluator, loader, model, group)
 

@@ -15,10 +15,26 @@ from .evaluate import Models, evaluate_for, named_models
 
 
 class Validation(RunsEvaluator):
-    """Calls `evaluate` after each of the trainer's epochs, or at ``event``.
+    """Runs an evaluator during training, by default after each epoch.
 
-    The results are in ``evaluator.state.metrics``. The evaluator's `EarlyStopping`, `Checkpoint` and
-    `TensorBoard` learn from it which trainer they belong to.
+    It calls `evaluate`, and the results are in ``evaluator.state.metrics``. The evaluator's `EarlyStopping`,
+    `Checkpoint` and `TensorBoard` learn from it which trainer they belong to. Attach it on every rank.
+
+    Example:
+        >>> from instep.metrics import Average
+        >>> trainer, evaluator = Engine(lambda engine, batch: None), Engine(lambda engine, batch: batch)
+        >>> Average().attach(evaluator, "mean")
+        >>> Validation(evaluator, [1.0, 2.0]).attach(trainer)
+        >>> state = trainer.run(range(10), max_epochs=2)
+        >>> evaluator.state.metrics
+        {'mean': 1.5}
+
+    Args:
+        evaluator: The engine to run, with its metrics attached.
+        loader: This rank's validation batches, usually from `eval_loader`.
+        event: The trainer's event at which to validate, such as ``Events.ITERATION_COMPLETED(every=500)``.
+        model: The models whose buffers are copied from rank 0, as for `evaluate`.
+        group: The ranks that take part, by default all.
     """
 
     def __init__(
@@ -37,6 +53,7 @@ class Validation(RunsEvaluator):
         self._event, self._model, self._group = event, list(named_models(model).values()), group
 
     def attach(self, engine: Engine) -> None:
+        """Attaches the handler to the trainer, which is ``engine``."""
         Run.of(engine).mark_validated_by(Run.of(self.evaluator))
         engine.add_event_handler(self._event, self)
         add_in_phase(engine, Events.STARTED, partial(_hand_over_stoppers, self.evaluator), Phase.CLEAR)
@@ -44,6 +61,7 @@ class Validation(RunsEvaluator):
             add_in_phase(self.evaluator, Events.EPOCH_STARTED, _take_trainers_epoch, Phase.CLEAR)
 
     def __call__(self, engine: Engine) -> None:
+        """Validates now, for the trainer ``engine``. Every rank must call it at the same step."""
         trainer = Run.of(engine)
         trainer.mark_validated_by(Run.of(self.evaluator))
         evaluate_for(trainer, self.evaluator, self.loader, self._model, self._group)

@@ -31,17 +31,14 @@ Table = dict[str, Any]
 
 
 class Predictions(ChecksBeforeTraining, DropsRepeats):
-    """A table with a row for each sample, once, in the data set's order, from all ranks.
+    """Collects a table with one row for each sample, from all ranks, in the order of the data set.
 
-    Its column ``index`` is each sample's position, which `eval_loader` tells. With another loader on several
-    ranks, or a step that drops or reorders samples, give a column named "index".
+    With `eval_loader` the table is the same at any world size. Its first column, ``index``, is each sample's
+    position in the data set. With another loader on several ranks, or with a step that drops or reorders
+    samples, give a column named "index" yourself. The reference page "Handler rules" has the details of
+    columns, the index, the file formats and unfinished evaluations.
 
-    Args:
-        columns: For each name, a key of a dict output, an index into a tuple, or a function of the output.
-            Each gives a number, a string or an array of numbers for each sample, or a dict of such columns.
-        path: A file or URL that ends in .csv, .jsonl or .parquet. Rank 0 replaces it after each evaluation,
-            and no rank holds all the rows in memory. Without one, the rows are in `table`.
-        group: The ranks whose samples make up the table.
+    Attach it on every rank. In a loop of your own, call `update` with each batch and then `compute`.
 
     Example:
         >>> evaluator = Engine(lambda engine, words: {"word": words})
@@ -50,6 +47,15 @@ class Predictions(ChecksBeforeTraining, DropsRepeats):
         >>> state = evaluator.run([["in", "step"], ["again"]])
         >>> predictions.table
         {'index': array([0, 1, 2]), 'word': ['in', 'step', 'again'], 'letters': array([2, 4, 5])}
+
+    Args:
+        columns: For each column's name, where its values come from: a key of a dict output, an index into a
+            tuple, or a function of the output. Each gives a number, a string or an array of numbers for each
+            sample, or a dict of such columns. A key also reads MONAI's list with a dict for each sample.
+            Values are copied to the host at each step, which waits for the device.
+        path: A file or fsspec URL that ends in .csv, .jsonl or .parquet. Rank 0 replaces it after each
+            evaluation, and no rank holds all the rows in memory. Without a path, the rows are in `table`.
+        group: The ranks whose samples make up the table, by default all.
     """
 
     def __init__(
@@ -70,7 +76,7 @@ class Predictions(ChecksBeforeTraining, DropsRepeats):
         self.reset()
 
     def attach(self, engine: Engine) -> None:
-        """Each epoch of the engine, and so each evaluation, makes a new table."""
+        """Collects the outputs of ``engine``. Each epoch, and so each evaluation, makes a new table."""
         if Run.of(engine).engine.has_event_handler(self._step_completed):
             raise ValueError("This Predictions is attached to that engine already")
         watch = PassWatch(engine)
@@ -82,7 +88,13 @@ class Predictions(ChecksBeforeTraining, DropsRepeats):
 
     @property
     def table(self) -> Table:
-        """The latest result, on every rank. Numbers are in an array, and strings and vectors in a list."""
+        """The latest table on every rank, as a dict of columns that ``pandas.DataFrame`` takes.
+
+        A column of numbers is a NumPy array, and one of strings or vectors is a list.
+
+        Raises:
+            RuntimeError: If the handler has a ``path``, or the last evaluation did not reach its end.
+        """
         if self._destination is not None:
             raise RuntimeError(f"With a path Predictions keeps no table. Read {self._destination.name}.")
         if self._table is None:

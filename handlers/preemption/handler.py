@@ -29,18 +29,17 @@ _SECONDS_UNTIL_LATE = 10.0
 
 
 class Preemption(ChecksBeforeTraining):
-    """Stops the run on all ranks, within about a second, when some rank receives a signal.
+    """Saves a checkpoint and stops all ranks at the same step when any rank receives a signal.
 
-    It listens only while the engine runs. The signal itself just sets a flag, and is passed on to the
-    handler that was there before. Where ranks are threads, `launch` must have started them.
-    A further SIGINT raises KeyboardInterrupt if no step has finished in the 2 s or more since the earlier
-    one, and no save is running.
+    Schedulers such as SLURM and Kubernetes send SIGTERM shortly before they kill a job. The signal only sets
+    a flag, so the step, validation or save in progress is finished, and repeated signals do no harm. The
+    ranks then stop within about a second. If the run has not stopped 10 seconds after the signal, the handler
+    logs a warning: a validation that outlasts the scheduler's grace period costs the steps since the last
+    checkpoint.
 
-    Args:
-        checkpoint: A `Checkpoint`, or any function of the engine. All ranks call it before the run ends.
-        signals: One signal or several, each a number or a name such as "SIGUSR1".
-        exit_code: Once the preempted run has ended and saved, ``run`` raises SystemExit with this number
-            on all ranks. `launch` and ``instep run`` pass it on.
+    It listens only while ``run`` is running. Before and after, SIGTERM ends the process as usual. The signal
+    handler that was installed before is still called, and is put back however the run ends. Only Python's
+    default handler of SIGINT is not called, since it would raise in the middle of a step.
 
     Example:
         >>> trainer = Engine(lambda engine, batch: batch == 3 and signal.raise_signal(signal.SIGTERM))
@@ -48,6 +47,23 @@ class Preemption(ChecksBeforeTraining):
         >>> trainer.run(range(1, 10)).stop_reason.message
         saving step 3
         'SIGTERM was received on rank 0'
+
+    Args:
+        checkpoint: A `Checkpoint`, or any function of the engine. All ranks call it before the run ends.
+        signals: One signal or several, each a number or a name such as "SIGUSR1".
+        exit_code: A number from 0 to 255, by which a scheduler can tell a preempted job from a finished one.
+            ``run`` raises SystemExit with it once all ranks have saved and ended the run. `launch` raises
+            that too, and it becomes the exit status of ``instep run``. torchrun and horovodrun take it for a
+            failure, and exit with a status of their own. If `TerminateOnNan` or `EarlyStopping` stops the
+            run at the same step, ``run`` returns as usual.
+        group: The ranks that stop together, by default all.
+
+    Note:
+        With SIGINT among ``signals``, Ctrl-C can still end a stuck run. A further SIGINT raises
+        KeyboardInterrupt, and saves nothing, if 2 seconds have passed since the earlier one, no step of the
+        trainer or of its evaluators has finished since, and no save or resume is running. If a step has
+        finished, the 2 seconds start again. Where ranks are threads, all of them must be stuck. Python
+        handles no signal while its main thread is blocked in native code, such as an all-reduce.
     """
 
     logger = logger
@@ -73,6 +89,7 @@ class Preemption(ChecksBeforeTraining):
         self._poller = StopPoller(self, "Preemption", logging.WARNING, group, arguments)
 
     def attach(self, engine: Engine) -> None:
+        """Attaches the handler to a trainer, which takes equally many steps on each rank. Call it on all."""
         self._poller.attach(engine)
         add_in_phase(engine, Events.TERMINATE, self._save, Phase.SAVE)
         Run.of(engine).check_handlers_before_training()

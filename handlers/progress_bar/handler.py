@@ -22,12 +22,27 @@ _ORDER = [Events.STARTED, Events.EPOCH_STARTED, *_ITERATION_EVENTS, Events.EPOCH
 
 
 class ProgressBar:
-    """A tqdm bar on rank 0. It is drawn in a terminal, a notebook or ``file=``, and not into the job's log.
+    """Shows one tqdm progress bar for the whole job, on rank 0.
+
+    It needs ``pip install tqdm``, and takes the arguments of ignite's handler. Where the output goes to a
+    file or a pipe, as in a job's log, no bar is drawn. As a context manager it closes its bars at the end.
+
+    Example:
+        >>> trainer = Engine(lambda engine, batch: 1 / engine.state.iteration)
+        >>> ProgressBar().attach(trainer)
+        >>> state = trainer.run(range(100), max_epochs=2)
 
     Args:
-        persist: Leave each finished bar on the screen. A log file gets it as one plain line.
-        bar_format: As for tqdm.
-        tqdm_kwargs: For tqdm. ``disable=False`` draws the bar wherever the output goes.
+        persist: Leave each finished bar on the screen. A file or a pipe gets one plain line for each instead.
+        bar_format: The layout of the bar, as for tqdm.
+        group: The group whose rank 0 draws the bar, by default all ranks.
+        tqdm_kwargs: Further arguments for tqdm. ``disable=False`` draws the bar wherever the output goes,
+            which helps under a launcher that pipes its workers' output. So does a ``file=`` of your own,
+            unless ``persist`` is set.
+
+    Note:
+        After an exception the bar stays open until the next run or `close`. The handler has not been run in
+        a notebook.
     """
 
     def __init__(
@@ -53,10 +68,19 @@ class ProgressBar:
         closing_event_name: Any = Events.EPOCH_COMPLETED,
         state_attributes: Sequence[str] | None = None,
     ) -> None:
-        """Moves the bar at ``event_name``, and ends it at ``closing_event_name``.
+        """Adds a bar for ``engine``.
 
-        Beside the bar are the metrics in ``metric_names`` ("all", or a list), what ``output_transform``
-        makes of the output, and the ``state_attributes``. With none of the three, it shows the loss.
+        The bar shows rank 0's loss, unless you give ``metric_names``, ``output_transform`` or
+        ``state_attributes``. Of an `Interval` it shows the value. It leaves out matrices, curves and results
+        with more than 10 slices.
+
+        Args:
+            engine: A trainer or an evaluator.
+            metric_names: The metrics to show: "all", or a list of names.
+            output_transform: Turns the step's output into a value, or a dict of values, to show.
+            event_name: The event at which the bar moves.
+            closing_event_name: The event at which the bar ends.
+            state_attributes: Attributes of ``engine.state`` to show.
         """
         Run.of(engine)
         for event in (event_name, closing_event_name):
@@ -82,6 +106,7 @@ class ProgressBar:
             self.pbar_cls.write(message, file=self.tqdm_kwargs.get("file"))
 
     def close(self) -> None:
+        """Closes any bar that is still open."""
         for bar in self._bars:
             bar.close()
 

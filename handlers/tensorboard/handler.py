@@ -19,27 +19,40 @@ from ..engine.run import Run
 
 
 class TensorBoard:
-    """Logs an engine from rank 0. All handlers with the same ``log_dir`` share one event file.
+    """Logs a trainer or an evaluator to TensorBoard, from rank 0.
 
-    Of a trainer it logs the output, the learning rates and the metrics. Of an evaluator it logs the
-    metrics of each run, at its trainer's iteration. A vector gives a chart for each class. A square
-    matrix, a ROC curve, a precision-recall curve and a result by slice give pictures.
+    It needs ``pip install tensorboardX pillow``. For a trainer it logs the loss, the learning rates and each
+    new metric. For an evaluator it logs the metrics of each run, at its trainer's iteration. A vector gives a
+    chart for each class. A confusion matrix, a ROC curve, a precision-recall curve and a result by slice give
+    pictures. All handlers with the same ``log_dir`` share one event file, and there is nothing to close.
+
+    After a resume, TensorBoard shows each step once. A run that starts from step 0 hides all earlier runs in
+    the folder, so give each experiment its own. The reference page "Handler rules" lists the tags, how each
+    kind of result appears, and how uploads to a URL work.
+
+    Example:
+        >>> trainer, evaluator = Engine(lambda engine, batch: 0.5), Engine(lambda engine, batch: batch)
+        >>> TensorBoard("runs/first", hparams={"lr": 0.1}, every=10).attach(trainer)
+        >>> TensorBoard("runs/first", class_names=["cat", "dog"]).attach(evaluator)
 
     Args:
-        log_dir: A folder, which is made at the first event, or an fsspec URL. To a URL the events go up
-            as a new file once a minute, and at the end of the run.
-        tag: The first part of each name. By default "train", "validation" for an evaluator that a
-            trainer runs, and "evaluation" for one that runs alone.
-        metric_names: "all", a list of names, or None.
-        output_transform: Gives a value, or a dict of values, for the trainer's output. By default a
-            number is logged as "loss", and so are the numbers in a dict, under their keys.
-        global_step_transform: ``(engine, event) -> step``, in place of the trainer's iteration.
+        log_dir: A folder, which is made at the first event, or an fsspec URL such as ``s3://bucket/logs``.
+        tag: The first part of each name. By default it is "train" for a trainer, "validation" for an
+            evaluator that a trainer runs, and "evaluation" for one that runs alone. Two evaluators of one
+            trainer each need a tag of their own, and warn if their names collide.
+        metric_names: The metrics to log: "all", a list of names, or None.
+        output_transform: Turns the trainer's output into a value, or a dict of values, to log. By default an
+            output that is a number is logged as "loss", and the numbers in a dict under their keys.
+        global_step_transform: A function ``(engine, event) -> step``, in place of the trainer's iteration.
         state_attributes: Attributes of ``engine.state`` to log as well.
-        optimizer: Whose learning rates to log. That of a MONAI trainer is found.
-        hparams: Hyperparameters, for the HParams page. Dicts may be nested.
-        class_names: Labels for the vectors and matrices that have as many classes.
-        event: When to log a trainer, besides the end of each epoch and of the run.
-        every: Log only every so many of these events.
+        optimizer: The optimizer whose learning rates to log. That of a MONAI trainer is found without it.
+        hparams: Hyperparameters for the HParams page. Dicts may be nested.
+        class_names: Labels for the vectors and matrices that have this many classes.
+        event: When to log a trainer, besides the end of each epoch and of the run. With
+            ``Events.EPOCH_COMPLETED`` it logs once an epoch.
+        every: Log only at every n-th of these events. Reading the output waits for the device, so set this
+            on a GPU or TPU.
+        group: The group whose rank 0 writes, by default all ranks.
     """
 
     def __init__(
@@ -86,7 +99,7 @@ class TensorBoard:
         self._is_attached = False
 
     def attach(self, engine: Engine) -> None:
-        """One handler may be attached to several engines, such as a trainer and its evaluator."""
+        """Logs ``engine``. One handler may be attached to several, such as a trainer and its evaluator."""
         from .report import EngineReport
 
         report = EngineReport(self, Run.of(engine), is_first_engine=not self._is_attached)

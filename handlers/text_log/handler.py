@@ -19,14 +19,12 @@ _AFTER_AN_EPOCH = Events.EPOCH_STARTED | Events.TERMINATE | Events.COMPLETED
 
 
 class TextLog:
-    """Writes what happens in a run as plain lines, from rank 0 and without communication.
+    """Prints what happens in a run as plain lines, from rank 0.
 
-    On a trainer it tells where the run resumed, each epoch's loss, learning rate and time, the results of
-    its evaluators, each new best file of a `Checkpoint`, and why the run ended. On an evaluator it tells
-    that one's results.
-
-    Args:
-        file: A text stream, or the path of a file to append to. By default, standard output.
+    Attach it to the trainer only. It tells where the run resumed, each epoch's loss, learning rate and time,
+    the results of the trainer's evaluators, each new best file of a `Checkpoint`, and why the run ended. On
+    an evaluator that runs alone, it prints that evaluator's results. It never communicates, and if a write
+    fails it warns once and the run goes on. The reference page "Handler rules" explains each line.
 
     Example:
         >>> trainer = Engine(lambda engine, loss: loss)
@@ -35,6 +33,17 @@ class TextLog:
         Epoch 1/2: loss 0.3750, 2 steps in ...
         Epoch 2/2: loss 0.3750, 2 steps in ...
         Finished at epoch 2, iteration 4, after ...
+
+    Args:
+        file: A text stream, or a local path. A file is appended to, so a resumed run keeps the earlier lines.
+            The default is standard output.
+        group: The group whose rank 0 writes, by default all ranks.
+
+    Note:
+        ignite does not announce that an engine starts, so ``TextLog`` searches the trainer's handlers for
+        evaluators, at the start and again between epochs. It misses an evaluator if all of this holds: it is
+        run with plain ``run``, it has no handler from ``instep.handlers``, and it is built within the call
+        that runs it or lies more than four functions or attributes away. Run that one with `evaluate`.
     """
 
     def __init__(
@@ -43,7 +52,7 @@ class TextLog:
         self._destination, self._group = Destination(file), group
 
     def attach(self, engine: Engine) -> None:
-        """A trainer's evaluators need none of their own. If they have one, no line is written twice."""
+        """Logs ``engine`` and its evaluators. No line comes twice if those have a log to the same place."""
         run = Run.of(engine)
         if self._destination.key in run.listeners:
             return

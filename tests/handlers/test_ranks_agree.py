@@ -171,4 +171,4 @@ def test_rank_zero_refuses_what_would_wait_for_the_others(ranks, name):
 
     for sound, error in ranks.run(lambda: (error_of(run, local()), error_of(run, None))):
         assert sound is None
-        assert f"{name} meets the other ranks" in error
+        assert f"{name} communicates with the other ranks" in error
