@@ -28,7 +28,7 @@ _settle_kernels()
 
 
 def to_float(value: Exact) -> float:
-    """Rounds once, to the nearest float. What is too large becomes infinite."""
+    """Rounds a total to the nearest float. One that is too large becomes infinite."""
     try:
         return float(value)
     except OverflowError:
@@ -36,7 +36,7 @@ def to_float(value: Exact) -> float:
 
 
 def divide(numerator: Exact, denominator: Exact) -> Exact:
-    """Divides without rounding. Division by zero gives an infinity or NaN, as it does in torch."""
+    """Divides two totals without rounding. Division by zero gives an infinity or NaN, as it does in torch."""
     if numerator != numerator or denominator != denominator:
         return math.nan
     if abs(denominator) == math.inf:
@@ -49,7 +49,7 @@ def divide(numerator: Exact, denominator: Exact) -> Exact:
 
 
 def square_root(value: Exact) -> float:
-    """The float nearest to the true root. That of a negative number is NaN."""
+    """Returns the float nearest to the true square root of a total, or NaN if the total is negative."""
     if isinstance(value, float) or value < 0:
         return math.sqrt(value) if value >= 0 else math.nan
     # The root gets more bits than a float has. A last odd bit stands for all that follow them.
@@ -60,7 +60,7 @@ def square_root(value: Exact) -> float:
 
 
 def exponential(value: Exact) -> float:
-    """e to the power of a total. What is too large becomes infinite."""
+    """Returns e to the power of a total. A result that is too large becomes infinite."""
     try:
         return math.exp(to_float(value))
     except OverflowError:
@@ -68,8 +68,9 @@ def exponential(value: Exact) -> float:
 
 
 def product_parts(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rounded product of float64 tensors and its rounding error, whose `Sum` is the exact product.
+    """Returns the rounded product of two float64 tensors, and its rounding error.
 
-    The error is lost where the product overflows or is subnormal.
+    ``Sum(*product_parts(a, b))`` adds up the exact products. The error is lost where a product overflows or
+    is subnormal.
     """
     return a * b, product_remainder(a, b)

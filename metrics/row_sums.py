@@ -29,7 +29,13 @@ _ELEMENTS_ON_ACCELERATOR = 1 << 24
 
 
 def sum_each_sample(elements: torch.Tensor) -> torch.Tensor:
-    """Sums all but the first dimension, in an order that depends on the sample's shape alone."""
+    """Sums all dimensions but the first, in an order that depends only on the shape of a sample.
+
+    Use it in ``terms`` in place of torch's ``sum``, whose rounding can change with the size of the batch.
+
+    >>> sum_each_sample(torch.tensor([[1.0, 2.0], [3.0, 4.0]])).tolist()
+    [3.0, 7.0]
+    """
     rows = elements.reshape(len(elements), math.prod(elements.shape[1:]))
     if rows.shape[1] == 0:
         return rows.new_zeros(len(rows))
@@ -39,10 +45,17 @@ def sum_each_sample(elements: torch.Tensor) -> torch.Tensor:
 
 
 def sum_over_elements(term: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
-    """For each sample, the float64 sum of an elementwise function. It gets copies, to work on in place.
+    """Returns, for each sample, the float64 sum of an elementwise function of the tensors.
 
-    Large samples are cut into blocks, which are added from left to right, so that no float64 copy of
-    the whole batch is ever made. The order still depends on the sample's shape alone.
+    It works through large samples block by block, so it never makes a float64 copy of the whole batch. As
+    in `sum_each_sample`, the order of the additions depends only on the shape of a sample.
+
+    >>> sum_over_elements(lambda a, b: a.sub_(b).abs_(), torch.ones(2, 3), torch.zeros(2, 3)).tolist()
+    [3.0, 3.0]
+
+    Args:
+        term: The function. It gets a float64 copy of a block of each tensor, which it may change in place.
+        *tensors: Tensors of one shape, with a row for each sample.
     """
     length = math.prod(tensors[0].shape[1:])
     matrices = [tensor.reshape(len(tensor), length) for tensor in tensors]
@@ -77,9 +90,15 @@ def each_term(term: Term, *vectors: torch.Tensor) -> torch.Tensor:
 def in_pieces(
     function: Callable[..., torch.Tensor], tensors: list[torch.Tensor], elements_per_row: int, copies: int = 1
 ) -> torch.Tensor:
-    """Applies a row-wise function to as many rows at a time as keep its intermediates small.
+    """Applies a row-wise function to a few rows at a time, to keep its temporaries small, and joins the rows.
 
-    On the CPU that many ``copies`` of a piece stay in the cache. An accelerator needs few operations instead.
+    On the CPU a piece fits in the cache. On an accelerator pieces are larger, to need few operations.
+
+    Args:
+        function: Gets the same rows of each tensor, and returns a tensor with a row for each of them.
+        tensors: Tensors with equally many rows.
+        elements_per_row: How many elements the function works on for one row.
+        copies: How many temporaries of that size should fit in the CPU's cache together.
     """
     room = _ELEMENTS_IN_CACHE // copies if tensors[0].is_cpu else _ELEMENTS_ON_ACCELERATOR
     rows = -(-room // elements_per_row)

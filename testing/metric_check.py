@@ -28,16 +28,31 @@ def check_metric(
 ) -> Any:
     """Asserts that a metric gives the same bits however its samples arrive, and returns that result.
 
-    It tries batch sizes, shuffled samples, uneven and empty ranks, repeated ``compute``, ``reset``,
-    reused input buffers, and a saved state that is loaded at another world size. If the class declares
-    ``terms_are_per_sample``, it verifies that too.
+    >>> from instep.metrics import MeanAbsoluteError
+    >>> check_metric(MeanAbsoluteError, ([0, 0, 0, 0], [1, 2, 3, 6]), expected=3)
+    3.0
+
+    It computes the metric from one batch of all the samples, and then demands the same result:
+
+    - at other batch sizes, and with the samples shuffled;
+    - on ranks with uneven shares, and on ranks with no samples;
+    - after repeated calls of ``compute``, and after ``reset``;
+    - when the input tensors are overwritten after each ``update``;
+    - from a state that was saved at another world size.
+
+    If the class sets ``terms_are_per_sample``, it also checks, for up to 64 samples, that a sample's rows in
+    the terms of a batch equal the terms of that sample alone.
 
     Args:
-        make_metric: Builds a new metric.
-        output: All samples as one argument of ``update``: a tuple such as ``(y_pred, y)`` of tensors
-            or lists with an entry for each sample, a dict of them, or one such tensor.
+        make_metric: A class or function that builds a new metric when it is called without arguments.
+        output: All the samples, at least 2, as one argument of ``update``. That is a tuple such as
+            ``(y_pred, y)`` of tensors or lists with an entry for each sample, a dict of them, or one tensor.
         expected: The right result, if it is known. It is compared with ``==``, so ``pytest.approx`` works.
-        ranks: The fixture, to run on its backend. Without it the ranks are threads.
+        ranks: The ``ranks`` fixture, to run on its backend and world size. Without it, the ranks are 2, 3
+            and 5 threads.
+
+    Raises:
+        AssertionError: If a result differs, or the metric raises. The message says in which of these cases.
     """
     columns = list(output.values()) if isinstance(output, Mapping) else output
     samples = len(columns[0] if isinstance(output, tuple | Mapping) else columns)

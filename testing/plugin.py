@@ -105,7 +105,7 @@ def _instep_pool() -> Iterator["Pool"]:
 
 @pytest.fixture
 def ranks(request: pytest.FixtureRequest, _instep_pool: "Pool") -> "Ranks":
-    """One row of the matrix. ``ranks.run(fn, *args)`` returns the results by rank."""
+    """Runs the test once for each backend and world size. ``ranks.run(fn, *args)`` runs on every rank."""
     from .ranks import Ranks
 
     backend, size = request.param

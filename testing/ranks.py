@@ -53,10 +53,12 @@ class Pool:
 
 
 class Ranks:
-    """One backend at one world size.
+    """What the ``ranks`` fixture gives a test: running ranks of one backend, at one world size.
+
+    The workers stay alive between tests, and are replaced after a failure.
 
     Attributes:
-        backend: Its name, as `launch` takes it.
+        backend: The backend's name, as `launch` takes it.
         size: The number of ranks.
         warnings: For each rank, the text of every warning in the last `run`.
     """
@@ -67,10 +69,11 @@ class Ranks:
         self._pool, self._timeout, self._module = pool, timeout, module
 
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
-        """Runs ``fn(*args)`` on every rank, and returns the results by rank.
+        """Runs ``fn(*args)`` on every rank, and returns the results by rank. ``fn`` may be a closure.
 
-        The ranks see this process's environment variables and working folder. Their warnings are
-        issued again here, for ``pytest.warns``. If one raises, so does this, as `launch` does.
+        The ranks see the test's environment variables and working folder. Their warnings are issued again
+        in the test, so ``pytest.warns`` works. If a rank raises, so does this, as `launch` does. If the
+        ranks do not finish within ``--ranks-timeout``, the test fails with the stack of every rank.
         """
         __tracebackhide__ = True
         with tempfile.TemporaryDirectory(prefix="instep-stacks-") as stacks:

@@ -32,10 +32,11 @@ _Numbers = dict[Keys, np.ndarray]
 
 
 class Bootstrap(Wrapper):
-    """The metric's result as an `Interval`, between two percentiles of its results for resamples.
+    """A metric with a confidence interval, from resampling its samples with replacement.
 
-    A dict of results gives a dict of intervals. The metrics in one Bootstrap get the same resamples, so
-    ``Bootstrap(a - b)`` is paired. Attached, it writes ``name``, ``name/low`` and ``name/high``.
+    The result is an `Interval`, or a dict or list of them if the metric gives a dict or list. The bounds
+    are percentiles of the metric's results for the resamples, as with SciPy's ``method="percentile"``. They
+    are the same at any world size, and in every release.
 
     >>> from instep.metrics import Accuracy
     >>> metric = Bootstrap(Accuracy())
@@ -44,13 +45,39 @@ class Bootstrap(Wrapper):
     >>> interval.value, round(interval.low, 2), round(interval.high, 2)
     (0.8, 0.72, 0.88)
 
-    Repeated samples bias some results, such as the widest of several gaps, or a mean over classes that have
-    few samples each. It warns if over three quarters of the resamples fall on one side of the result.
+    Attached to an engine, it writes ``name``, ``name/low`` and ``name/high`` as plain numbers.
+
+    All the metrics inside one Bootstrap get the same resamples, so ``Bootstrap(a - b)`` is a paired
+    comparison. A sample of a `Weighted` metric keeps its weight when it is drawn.
+
+    It warns in these cases:
+
+    - There are fewer than 20 samples or clusters.
+    - The metric warns for some resamples, or has no result for some. Those without a result are left out.
+    - Over three quarters of the resamples fall on one side of the result. Repeated samples bias some
+      results, such as an average precision over many classes, the widest of several gaps, or a clustering
+      score. Much of that shift cancels in ``Bootstrap(a - b)``.
+
+    An accuracy of 1 has an interval of zero width, since every resample has that accuracy.
 
     Args:
-        metric: It keeps no samples for this one, so it can serve elsewhere too.
-        cluster: A key of the output, an index into it, or a function of it. Samples with one value of it,
-            such as a patient's, are drawn together.
+        metric: A metric, a group or arithmetic. A curve has no interval, but a number that a
+            `MetricsLambda` makes from a curve has one.
+        resamples: How many resamples to draw.
+        confidence: The interval's level, between 0 and 1.
+        seed: Picks the resamples. It must be the same on all ranks.
+        cluster: A column of ids, such as each sample's patient: a key of a dict output, an index into a
+            tuple, or a function of the output. Samples with the same id are drawn together. Without it,
+            related samples give an interval that is too narrow.
+
+    Raises:
+        TypeError: For `FID`, `HSIC`, `MaximumMeanDiscrepancy` and `from_torchmetrics`, which keep no terms
+            for each sample, and for a class of your own that does not set ``terms_are_per_sample``.
+
+    Note:
+        It stores the terms of each sample or cluster, and not the inputs: about 40 bytes for an accuracy,
+        and 100 for a mean error. Every rank receives those of all ranks, and computes all resamples. More
+        than 1 GiB for one metric is an error, and so are more than 2²⁷ numbers in the resamples' results.
     """
 
     _gives_interval = True

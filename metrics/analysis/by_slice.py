@@ -19,10 +19,10 @@ _MOST_KEYS_LISTED = 5
 
 
 class BySlice(Wrapper):
-    """The metric for each key that any rank has seen, as a dict by sorted key.
+    """A metric for each slice of the samples, such as each site or language, as a dict sorted by key.
 
-    A slice without a result, such as one whose targets are all ignored, has NaN and a warning. Attached,
-    it writes the dict under its name, and each result under ``name/key``.
+    No rank needs to know the keys beforehand, and the ranks communicate once for all slices. The result's
+    ``num_samples`` has the size of each slice.
 
     >>> from instep.metrics import Accuracy
     >>> metric = BySlice(Accuracy(), by="site")
@@ -31,10 +31,26 @@ class BySlice(Wrapper):
     >>> result, result.num_samples
     ({'a': 1.0, 'b': 0.5}, {'a': 1, 'b': 2})
 
+    Attached to an engine, it writes the dict under its name, and each slice's result under ``name/key``.
+
+    A slice without a result, such as an AUC with one class, gets NaN. One warning names all the slices that
+    share a reason. A NaN among the inputs affects only its own slice. Bad values raise as they do without
+    slices.
+
     Args:
-        metric: Any that has terms. It keeps no samples for this one, so it can serve elsewhere too.
-        by: A key of the output, an index into it, or a function of it, with strings, ints or bools. They
-            make at most 10,000 slices.
+        metric: Any of instep's metrics that defines ``terms``, except `Frequency`. Groups, arithmetic and
+            `from_torchmetrics` work too.
+        by: The column of keys: a key of a dict output, an index into a tuple, or a function of the output.
+            Its values are strings, ints or bools. More than 10,000 different ones are an error.
+
+    Note:
+        A `Loss`, and a metric that does not set ``terms_are_per_sample``, is copied for each slice, so its
+        cost grows with the number of slices. Each copy gets its slice's part of every entry of the output
+        that has a row for each sample. If the class has its own ``update``, a copy keeps the attributes
+        that the metric had when the slice was first seen.
+
+        If a loss function's means over parts of a batch do not add up to its mean over the whole, as with
+        class weights, a warning says so and names the fix.
     """
 
     def __init__(self, metric: IgniteMetric, by: Column) -> None:

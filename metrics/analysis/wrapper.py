@@ -41,7 +41,7 @@ class Wrapper(Composite):
         super().__init__(metrics_result_mode="named", group=common_group(self._collectors))
 
     def update(self, output: Any) -> None:
-        """Reads the column, and hands the output on to the metric's ``output_transform``."""
+        """Adds a batch: reads the column, and passes the output on to the metric's ``output_transform``."""
         if len(self._collectors) == 1 and self._collectors[0].take_as_before(output):
             return
         output = own_part(output, [each._route for each in self._collectors], self._collectors[0]._group)

@@ -30,7 +30,11 @@ def from_torchmetrics(
     metrics_result_mode: str = "both",
     group: GroupLike = None,
 ) -> Metric:
-    """A metric of torchmetrics on any backend, with the same bits at any world size over the same batches.
+    """Turns a ``Metric`` or ``MetricCollection`` of torchmetrics into a metric of instep.
+
+    It then runs on every backend, with uneven and empty ranks, and gives the same bits at any world size
+    over the same batches. The result is that of the plain metric on one process, up to rounding.
+    torchmetrics' own synchronisation never runs.
 
     >>> from torchmetrics.retrieval import RetrievalMRR
     >>> metric = from_torchmetrics(RetrievalMRR())
@@ -38,23 +42,29 @@ def from_torchmetrics(
     >>> metric.compute()
     tensor(0.7500)
 
-    A tuple holds the arguments of the metric's ``update``, and may end in a dict of keyword arguments. A
-    dict holds them by name, where "y_pred" and "y" stand for the first two, and other keys are left out.
-    ``num_samples`` adds up the lengths of the first argument.
+    An output becomes the arguments of the torchmetrics ``update`` like this:
 
-    A result that depends on the order of the batches needs `eval_loader` on several ranks, or else gets a
-    warning. Float sums of more than 65,536 elements are added in float64, and so are equal only up to
-    rounding. ``InceptionScore`` and ``KernelInceptionDistance`` shuffle as after ``torch.manual_seed(0)``.
+    - A tuple, such as ``(preds, target, indexes)``, gives the arguments in order. It may end in a dict of
+      keyword arguments, as in ``(images, {"real": True})``.
+    - A dict gives the arguments by name. "y_pred" and "y" stand for the first two, and keys for which
+      ``update`` has no argument are left out.
+    - Any other value is the only argument.
+
+    An empty batch is skipped, unless the metric has a class of your own, which may count an image without
+    boxes. ``num_samples`` adds up the lengths of the first argument.
+
+    The returned metric saves its state, merges and copies as others do, and works in a `MetricGroup`, in
+    arithmetic and in `BySlice`. `Weighted` and `Bootstrap` refuse it, since it has no terms for each sample.
+    Ranks and saved states must agree on its classes and settings. The reference page "Rules for all metrics"
+    says how each kind of state is merged. `Metric` describes the arguments that are not listed here.
 
     Args:
-        metric: A ``Metric`` or a ``MetricCollection``. It is copied and stays as it is, but networks inside
-            it are shared. Inputs are moved to its device. Its own options for syncing have no effect.
-        device: Where tensor results are put.
+        metric: It is copied and stays as it is, but networks inside it are shared. Inputs are moved to its
+            device, so to work on a GPU, move it there before you wrap it.
 
     Raises:
-        TypeError: If its states cannot be merged. Where only a batch shows that, ``compute`` raises it on
-            all ranks. To find out, batches 1, 8, 64 and so on go through its ``update`` up to five times.
-            For a class of your own that has no network, all other batches go through it twice.
+        TypeError: If its states cannot be merged. The message names the class, the reason and the fix. If
+            only a batch can show the problem, ``compute`` raises this on all ranks.
     """
     return FromTorchmetrics(metric, output_transform, device, metrics_result_mode, group)
 

@@ -63,7 +63,7 @@ class EngineMetric(IgniteMetric):
     """It is a wrapper or holds one, and so needs the whole of an engine's output."""
     _gives_interval = False
     _function_of_metrics: ClassVar[Any]
-    """`MetricsLambda`, which arithmetic builds. It is a subclass of this one, so it enters itself."""
+    """`MetricsLambda`, which arithmetic builds. Its module sets this, since importing it would be a cycle."""
 
     def __init__(
         self,
@@ -86,17 +86,26 @@ class EngineMetric(IgniteMetric):
         keep_from_compiler(cls)
 
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = EpochWise()) -> None:  # noqa: B008
-        """Writes the result to ``engine.state.metrics[name]``, by default at the end of each epoch."""
+        """Updates the metric with each output of the engine, and writes its result to the engine's metrics.
+
+        Args:
+            engine: The engine whose ``state.output`` has the batches.
+            name: The result's key in ``engine.state.metrics``.
+            usage: When to reset, update and compute: one of ignite's usages, such as ``BatchWise()``, or
+                its name. By default the result covers one epoch.
+        """
         self._stop_matching_by_line()
         super().attach(engine, name, usage)
 
     def started(self, engine: Engine) -> None:
+        """The handler that resets the metric. In an evaluation, it warns of a sampler that pads."""
         # In training, padding does no harm.
         if not is_training(engine):
             warn_if_padded(engine.state.dataloader)
         self.reset()
 
     def iteration_completed(self, engine: Engine) -> None:
+        """The handler that applies ``output_transform`` to the engine's output, and updates the metric."""
         if not is_users(type(self).update):
             self._take(engine.state.output)
         elif self._is_in_ignites_style():
@@ -105,6 +114,7 @@ class EngineMetric(IgniteMetric):
             without_grad(self._take, engine.state.output)
 
     def completed(self, engine: Engine, name: str) -> None:
+        """The handler that computes the result, and writes it to ``engine.state.metrics[name]``."""
         self._metric_identity.attached_as = name
         try:
             self._write_result(engine, name)

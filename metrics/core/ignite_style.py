@@ -33,9 +33,11 @@ _BEING_REDUCED = "_instep_being_reduced"
 
 
 def sync_all_reduce(*attrs: str) -> Callable[[Method], Method]:
-    """While the decorated method runs, these attributes hold their totals over all ranks.
+    """Decorates a metric's ``compute``, so that the named attributes hold their totals over all ranks.
 
-    Each is "name" for a sum, or "name:MIN", "name:MAX" or "name:PRODUCT". All cross in one exchange.
+    It is for a metric in ignite's style, which keeps its state in attributes. Every rank must call the
+    decorated method, and the ranks communicate once for all the attributes. Each rank's own values are put
+    back afterwards, also after an exception. Decorated methods may call each other.
 
     >>> from instep.metrics import Metric
     >>> class Longest(Metric):
@@ -53,6 +55,10 @@ def sync_all_reduce(*attrs: str) -> Callable[[Method], Method]:
     >>> metric.update("four")
     >>> metric.compute()
     4
+
+    Args:
+        *attrs: The names of attributes that hold numbers or tensors. "name" and "name:SUM" give the sum.
+            The other all-reduce operations are "name:MIN", "name:MAX" and "name:PRODUCT".
     """
 
     def decorate(method: Method) -> Method:
@@ -71,7 +77,10 @@ def sync_all_reduce(*attrs: str) -> Callable[[Method], Method]:
 
 
 def reinit__is_reduced(func: Method) -> Method:
-    """For ``reset`` and ``update``. Afterwards a result that is cached in ``_result`` is None."""
+    """Decorates the ``reset`` and ``update`` of a metric in ignite's style. See `sync_all_reduce`.
+
+    After the method has run, a result that the metric has cached in ``_result`` is set to None.
+    """
     is_users_update = func.__name__ == "update" and not is_ours(func.__module__)
 
     @wraps(func)

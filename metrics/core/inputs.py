@@ -20,9 +20,13 @@ from .tensors import may_hold_nan, rows_with_nan, unpack_pair
 
 
 class Batch:
-    """Some samples, as ``terms`` gets them. The members of a `MetricGroup` get the same object.
+    """The samples that `Metric.terms` gets, as `Inputs.read` has made them.
 
-    So whatever several metrics need is a cached property. None of them may change a tensor in place.
+    The members of a `MetricGroup` get the same object. So in a subclass, make whatever several metrics need
+    a cached property, and never change one of its tensors in place.
+
+    Attributes:
+        tensors: The tensors that it was built from, each with a row for each sample.
     """
 
     def __init__(self, *tensors: torch.Tensor) -> None:
@@ -30,38 +34,46 @@ class Batch:
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
-        """Kept for every metric that reads this batch: "count", and flags for bad values."""
+        """The statistics that every metric of this batch keeps: "count", and any flags for bad values."""
         return {"count": Count(len(self.tensors[0]))}
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The three steps from an output to a `Batch`. Metrics whose inputs are equal share all three.
+    """Says what a metric's ``update`` accepts, and turns that into the `Batch` that its ``terms`` gets.
+
+    There are three steps: `unpack`, `check` and `read`. Override any of them in a subclass, and set the
+    metric's class attribute ``inputs`` to an instance. Members of a `MetricGroup` whose inputs are equal
+    share all three steps, so a subclass with settings must be a frozen dataclass with those as fields.
 
     Attributes:
-        takes_extras: Entries after ``(y_pred, y)`` are passed over, and not refused. Batches are the same
-            either way, so it does not count for equality.
+        takes_extras: Whether entries after ``(y_pred, y)`` are ignored. Otherwise they are an error. It
+            makes no difference to the batches, so it does not count for equality.
     """
 
     takes_extras: bool = field(default=False, kw_only=True, compare=False)
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
-        """Runs at every update. Gives tensors that may be concatenated along their first dimension."""
+        """Returns the tensors in an output, each with a row for each sample. It runs at every update.
+
+        The tensors of several updates may be concatenated along their first dimension before `read`.
+        """
         return unpack_pair(output, self.takes_extras)
 
     def check(self, *tensors: torch.Tensor) -> str:
-        """Raises if shapes or dtypes are wrong. Runs whenever they change, and never looks at values.
+        """Raises if shapes or dtypes are wrong. It runs whenever they change, and must not look at values.
 
-        Returns in words what must stay the same in all batches and on all ranks, such as "10 classes".
+        Returns:
+            In words, what must stay the same in all batches and on all ranks, such as "10 classes".
         """
         return ""
 
     def read(self, *tensors: torch.Tensor) -> Batch:
-        """Runs when the updates held so far are folded into the statistics."""
+        """Returns the batch for ``terms``. The tensors may hold the rows of several updates."""
         return Batch(*tensors)
 
     def widened(self) -> "Inputs":
-        """Inputs that differ from these at most by a looser `check`, and so can share their batches."""
+        """Returns inputs that differ from these only by a looser `check`, so a group can share batches."""
         return self
 
     def _from_widened(self, batch: Any) -> Batch:
@@ -95,21 +107,23 @@ class Inputs:
 
 
 class PairBatch(Batch):
-    """Predictions and targets of one shape, in float64."""
+    """Predictions and targets of one shape, in float64. It is what `Metric.terms` gets by default."""
 
     _may_hold_nan = True
 
     @cached_property
     def y_pred(self) -> torch.Tensor:
+        """The predictions, with a row for each sample."""
         return self.tensors[0].double()
 
     @cached_property
     def y(self) -> torch.Tensor:
+        """The targets, in the shape of the predictions."""
         return self.tensors[1].double()
 
     @cached_property
     def error(self) -> torch.Tensor:
-        """y - y_pred"""
+        """``y - y_pred``, element by element."""
         return self.y - self.y_pred
 
     @cached_property
@@ -119,12 +133,14 @@ class PairBatch(Batch):
 
     @cached_property
     def sum_of_squared_errors(self) -> Sum:
+        """The `Sum` of `squared_errors`, ready to be returned from ``terms``."""
         return (
             self._sum_of(terms.squared_error, self.tensors) if self._has_scalars else Sum(self.squared_errors)
         )
 
     @cached_property
     def moments_of_y(self) -> dict[str, Statistic]:
+        """The exact sums of the targets and of their squares, as the terms "y" and "y_squared"."""
         return self._moments("y", self._sides[1])
 
     def sum_of_products(self, a: torch.Tensor, b: torch.Tensor) -> Sum:
@@ -133,6 +149,7 @@ class PairBatch(Batch):
 
     @cached_property
     def common_terms(self) -> dict[str, Statistic]:
+        """The number of samples as "count", and the samples that hold NaN as "nan"."""
         y_pred, y = self.tensors
         is_suspect = self._may_hold_nan and (may_hold_nan(y_pred) or may_hold_nan(y))
         nan = rows_with_nan(y_pred) | rows_with_nan(y) if is_suspect else NOWHERE
@@ -190,7 +207,11 @@ class PairBatch(Batch):
 
 @dataclass(frozen=True)
 class Pairs(Inputs):
-    """``(y_pred, y)`` with equally many rows, and equally many numbers in each. The default."""
+    """The default inputs: ``(y_pred, y)`` with equally many rows, and equally many numbers in each row.
+
+    ``terms`` gets a `PairBatch`. If each sample is one number, its tensors have the shape (N,), even if
+    they came as (N, 1).
+    """
 
     def unpack(self, output: Any) -> tuple[torch.Tensor, ...]:
         y_pred, y = unpack_pair(output, self.takes_extras)
@@ -222,7 +243,7 @@ class Pairs(Inputs):
 
 @dataclass(frozen=True)
 class Vectors(Pairs):
-    """``(y_pred, y)`` of shape (N, D, ...). Unlike `Pairs`, it keeps a shape of (N, 1)."""
+    """Inputs ``(y_pred, y)`` of the shape (N, D, ...). Unlike `Pairs`, it keeps a shape of (N, 1)."""
 
     def check(self, *tensors: torch.Tensor) -> str:
         if min(tensor.ndim for tensor in tensors) < 2:
@@ -235,6 +256,7 @@ class Vectors(Pairs):
 
 
 def shapes_of(*tensors: torch.Tensor) -> str:
+    """Returns the shapes as text for an error message, such as "(4, 3) and (4,)"."""
     return " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
 
 

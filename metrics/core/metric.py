@@ -23,7 +23,12 @@ Device = str | torch.device
 
 
 class Metric(StatefulMetric):
-    """Subclass it and write `terms` and `formula`. The result is the same at any world size.
+    """The base class of every metric, and of your own.
+
+    Attach a metric to an engine, or call `update` with each batch and then `compute`. Given the same
+    per-sample predictions, the result has the same bits on every rank, at any world size and batch size.
+
+    To write a metric, define `terms` and `formula`. It needs no ``reset`` and no distributed code:
 
     >>> from instep.metrics.statistics import Sum
     >>> class MeanCubedError(Metric):
@@ -36,24 +41,37 @@ class Metric(StatefulMetric):
     >>> metric.compute(), metric.num_samples
     (4.5, 2)
 
-    A subclass may instead write ``reset``, ``update`` and ``compute`` as for ignite: see `sync_all_reduce`.
+    A subclass may instead define ``reset``, ``update`` and ``compute``, as for ignite. See
+    `sync_all_reduce`.
+
+    Arithmetic, indexing and a tensor's methods make new metrics that share their operands, as in
+    ``100 * accuracy``, ``precision[1]`` and ``cm.diag()``. See `MetricsLambda`. ``copy.copy`` gives an
+    independent metric with the same samples, which shares functions and models with the original.
 
     Args:
-        output_transform: Picks this metric's input out of the engine's output.
-        device: Where tensor results are put. State stays where the inputs are.
-        skip_unrolling: The output's lists are not lists of samples, but a model's several outputs.
-        metrics_result_mode: Whether a dict result is "flatten"-ed into the engine's metrics, kept
-            under its name ("named"), or "both".
-        group: The ranks to merge over. By default `world()`, as it is at each ``compute``.
+        output_transform: A function that picks this metric's input out of the engine's output. As in
+            ignite, it is not applied when you call `update` yourself.
+        device: Where results that are tensors are put. The state stays on the device of the inputs, except
+            that stored samples move to the host in pieces of about 16 MiB, without waiting for the device.
+        skip_unrolling: Set it if the lists in the output are a model's several outputs, and not lists of
+            samples.
+        metrics_result_mode: How a result that is a dict goes into ``engine.state.metrics``. "flatten"
+            writes each entry under its own key, "named" writes the dict under the metric's name, and
+            "both" does both.
+        group: The ranks whose samples the result covers. The default is `world`, looked up at each
+            `compute`. With `local`, the metric covers this rank alone and never communicates.
 
     Attributes:
-        inputs: What the metric accepts, and what `terms` gets.
-        ignored_arguments: A subclass lists here the arguments of its constructor that make no difference
-            to its state, such as "verbose". Ranks and saved states must agree on all the others.
-        terms_are_per_sample: A subclass sets it to declare that each of its terms has the same number of
-            rows for each sample, in their order. `Weighted` and `Bootstrap` need that, and `check_metric`
-            verifies it. It is not inherited by a class that writes `terms` anew.
-        num_samples: How many samples, on all ranks, the last result covered. None before the first.
+        num_samples: How many samples, on all ranks together, the last result covered. It is None before the
+            first result.
+        inputs: In a subclass, an `Inputs` that says what `update` accepts and what `terms` gets. The
+            default is `Pairs`.
+        ignored_arguments: In a subclass, the names of constructor arguments that make no difference to the
+            state, such as "verbose". Ranks and saved states must agree on the others. It adds to the
+            lists of the base classes.
+        terms_are_per_sample: In a subclass, True declares that every term has the same number of rows for
+            each sample, in the order of the samples. `Weighted` and `Bootstrap` need that, and
+            `check_metric` verifies it. A subclass with its own `terms` or ``inputs`` must declare it again.
     """
 
     inputs: Inputs = Pairs()
@@ -74,7 +92,7 @@ class Metric(StatefulMetric):
     _unfit_for: tuple[str, ...] = ()
     """The wrappers for which it has no meaning."""
     _results_by_sample: ClassVar[Callable[["Metric", Any], Any]]
-    """It is built on the wrappers, which are subclasses of this one, so it enters itself."""
+    """Set by analysis/per_sample.py, which needs subclasses of this one and so cannot be imported here."""
 
     def __init__(
         self,
@@ -91,34 +109,69 @@ class Metric(StatefulMetric):
         super().__init__(output_transform, device, skip_unrolling, metrics_result_mode)
 
     def terms(self, batch: Any) -> Terms:
-        """What each sample adds, as named statistics. It must not depend on the other samples."""
+        """Returns what each sample of the batch adds to the metric, as a dict of names and statistics.
+
+        A sample's terms must depend on that sample alone. The batch need not be the one that `update` was
+        given, since small batches are joined first.
+
+        Args:
+            batch: What ``inputs`` has made of the samples. By default it is a `PairBatch`, which has
+                ``y_pred``, ``y`` and ``error`` in float64.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define terms(self, batch)")
 
     def formula(self, total: Totals) -> Any:
-        """The result, from ``total.count`` and the merged statistics. A Fraction is then rounded."""
+        """Returns the result, from the totals over all ranks. Each ``Fraction`` in it is then rounded once.
+
+        Args:
+            total: Has an attribute for each statistic that `terms` named, and ``count``, the number of
+                samples.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define formula(self, total)")
 
     def reset(self) -> None:
-        """Forgets all samples."""
+        """Forgets all samples. An attached metric does this at the start of each epoch, by default."""
         self._start_from(State())
 
     def update(self, output: Any) -> None:
-        """Adds a batch, without waiting for ranks or devices. A wrong shape raises and changes nothing."""
+        """Adds a batch of samples. It does not communicate, and does not wait for the device.
+
+        You may overwrite the inputs as soon as it returns, even those in pinned memory. A wrong shape or
+        dtype raises at once, and leaves the metric as it was. Bad values are reported by `compute`. The few
+        metrics that do wait for the device say so.
+
+        Args:
+            output: Usually ``(y_pred, y)``. Each may be a tensor of any float or integer dtype, a NumPy
+                array, or a list with a value for each sample.
+        """
         feed = self._feed or self._own_feed()
         feed.push(feed.accept(output))
 
     def compute(self) -> Any:
-        """The result over all ranks, which must all call it. The state stays as it was."""
+        """Returns the result for the samples of all ranks. Every rank must call it, even one without samples.
+
+        The ranks communicate once. The state stays as it was, so more updates may follow.
+
+        If an input held NaN, a float result is NaN and a table of counts leaves that sample out. A warning
+        says which ranks had how many.
+
+        Raises:
+            NotComputableError: If no rank has a sample.
+            ValueError: If any rank was given bad values, such as labels out of range. All ranks raise it,
+                with that rank and one of the values, until the metric is reset.
+            MismatchError: If the ranks are not computing the same metric. See `named`.
+        """
         result = self.formula(self._merged_totals(type(self).__name__))
         if self._rank_state.saw_nan and not self._leaves_out_nan:
             result = results.spoil(result)
         return results.finish(result, self._device)
 
     def per_sample(self, output: Any) -> Any:
-        """Each sample's own result, as a float64 tensor with a row for each, or a dict of such tensors.
+        """Returns each sample's own result, as a float64 tensor with a row for each, or a dict of those.
 
-        It takes an engine's output, and so applies ``output_transform``. It does not communicate, and
-        changes nothing. A sample without a result, such as one that is ignored, has NaN.
+        It takes an engine's output and applies ``output_transform``, so it can serve as a column of
+        `Predictions`. It does not communicate, and does not change the metric. A sample without a result,
+        such as one whose target is ignored, gets NaN. It takes no DTensors.
 
         >>> from instep.metrics import MeanAbsoluteError
         >>> MeanAbsoluteError().per_sample(([0.0, 0.0], [1.0, -7.0])).tolist()

@@ -21,15 +21,27 @@ from .tensors import as_tensor
 
 
 class MetricGroup(Composite):
-    """A dict of metrics that do their common work once for each batch, and merge in one exchange.
+    """Several metrics that are updated and computed as one. The result is a dict.
 
-    Each member keeps its own state, ``output_transform`` and ``group``. The result is a dict.
+    A group is faster than its members alone. It reads each batch once for all members that have the same
+    ``output_transform`` and kind of input, and the ranks communicate once for all of them.
 
     >>> from instep.metrics import MeanAbsoluteError, MeanSquaredError
     >>> errors = MetricGroup({"mae": MeanAbsoluteError(), "mse": MeanSquaredError()})
     >>> errors.update(([1.0, 2.0], [2.0, 5.0]))
     >>> errors.compute()
     {'mae': 2.0, 'mse': 5.0}
+
+    Each member keeps its own state, ``output_transform`` and ``group``. Classification metrics share their
+    work only if their ``is_multilabel``, ``ignore_index`` and ``class_dim`` are equal too.
+    `TopKCategoricalAccuracy` and `CalibrationError` always read the batch for themselves.
+
+    A member must not also be attached to the same engine outside the group, since it would count each batch
+    twice. The run raises a ValueError if one is.
+
+    Args:
+        metrics: The members by name. They may include arithmetic, other groups and ignite's own metrics.
+        output_transform: Applied to the engine's output first, before each member's own.
     """
 
     def __init__(
@@ -58,6 +70,7 @@ class MetricGroup(Composite):
         super().started(engine)
 
     def update(self, output: Any) -> None:
+        """Adds a batch to every member, after applying that member's ``output_transform``."""
         self._plan_if_changed()
         self._update_with(output, self._unshared + self._wrappers)
 

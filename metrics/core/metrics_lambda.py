@@ -20,15 +20,24 @@ from .metric import Metric
 
 
 class MetricsLambda(Composite):
-    """``f(*args, **kwargs)``, with each metric among the arguments replaced by its result.
+    """A metric whose result is a function of the results of other metrics.
 
-    The operands are shared: each is updated once for a batch, however often it is used.
+    Arithmetic on metrics builds one of these, so ``1 - Accuracy()`` is short for this:
 
     >>> from instep.metrics import Accuracy
     >>> error_rate = MetricsLambda(lambda accuracy: 1 - accuracy, Accuracy())
     >>> error_rate.update(([1, 0, 1, 1], [1, 1, 1, 1]))
     >>> error_rate.compute()
     0.25
+
+    The operands are shared and not copied. Each is updated once for a batch, however often it is used, and
+    the ranks communicate once for all of them.
+
+    Args:
+        f: The function. It is called as ``f(*args, **kwargs)``, with each metric among the arguments
+            replaced by its result. Results that are tensors are moved to the CPU first.
+        *args: Metrics and constants.
+        **kwargs: Metrics and constants, by name.
     """
 
     # Ranks merge the operands' states, to which the constants in the arithmetic make no difference.
@@ -55,6 +64,7 @@ class MetricsLambda(Composite):
             super().reset()
 
     def update(self, output: Any) -> None:
+        """Adds a batch to each operand, once."""
         operands = self._operands()
 
         def update_others() -> None:
@@ -68,6 +78,7 @@ class MetricsLambda(Composite):
             operand.iteration_completed(engine)
 
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = EpochWise()) -> None:  # noqa: B008
+        """Writes the result to ``engine.state.metrics[name]``. The operands need not be attached."""
         usage = self._check_usage(usage)
         self._stop_matching_by_line()
         for operand in self._operands():
@@ -77,6 +88,7 @@ class MetricsLambda(Composite):
         engine.add_event_handler(usage.COMPLETED, self.completed, name)
 
     def is_attached(self, engine: Engine, usage: str | MetricUsage = EpochWise()) -> bool:  # noqa: B008
+        """Returns whether that engine computes this metric and updates all its operands."""
         handlers = [
             pair for each in self._operands() for pair in _updating_handlers(each, self._check_usage(usage))
         ]

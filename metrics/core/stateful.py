@@ -39,9 +39,16 @@ class StatefulMetric(EngineMetric):
         ignite_style.replace_ignites_decorator(cls)
 
     def named(self: AnyMetric, name: str) -> AnyMetric:
-        """Returns this metric, which ranks now match by that name, and not by the line that built it.
+        """Gives this metric a name by which the ranks match it, and returns it.
 
-        Name the metrics that are built on first sight of a key, since ranks meet keys in different orders.
+        Without a name, a metric that is not attached is matched by the line that built it and by how many
+        metrics that line had built before. That mixes up metrics which are built when a key is first seen,
+        since ranks meet the keys in different orders. So name each after its key. Every rank must still
+        build all of them, and compute them in the same order.
+
+        Arithmetic and groups may be named as a whole, or through all their members. The name also covers
+        metrics that this one's constructor built. A `RunningAverage` inside a group needs its own name. A
+        copy of the metric has no name.
         """
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, got {name!r}")
@@ -58,9 +65,10 @@ class StatefulMetric(EngineMetric):
         return self
 
     def merge(self: AnyMetric, other: IgniteMetric) -> AnyMetric:
-        """Adds the samples that a metric like this one has on this rank, and returns this one.
+        """Adds the samples that ``other`` has on this rank, and returns this metric.
 
-        It does not communicate, and ``other`` stays as it was.
+        The result has the bits of one metric that saw all the samples. It does not communicate, and
+        ``other`` stays as it was. A merge that is refused changes nothing.
 
         >>> from instep.metrics import Accuracy
         >>> first, second = Accuracy(), Accuracy()
@@ -68,13 +76,24 @@ class StatefulMetric(EngineMetric):
         >>> second.update(([1, 0, 0], [0, 1, 0]))
         >>> first.merge(second).compute()
         0.5
+
+        Groups merge member by member, by key. A `RunningAverage` cannot merge. A subclass that has its own
+        ``state_dict`` needs its own ``merge``.
+
+        Args:
+            other: A metric with the same class, arguments and form of input. If it has loaded a saved
+                state, every rank must merge it, and that state then counts once.
         """
         for change in self._prepare_merge(other):
             change()
         return self
 
     def state_dict(self) -> "OrderedDict[str, Any]":
-        """The state of all ranks, which must all call it. It loads at any world size."""
+        """Returns the state of all ranks together. Every rank must call it.
+
+        The state loads at any world size, and in every later release. A pickled metric, in contrast, loads
+        only in the release that pickled it.
+        """
         if not (self._has_terms() or self._listed_attributes()):
             raise NoStateError(
                 f"{type(self).__name__} keeps its state outside terms(), so it needs its own state_dict, "
@@ -83,7 +102,11 @@ class StatefulMetric(EngineMetric):
         return self._pack(self._over_all_ranks("state_dict").to_plain() if self._has_terms() else None)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Every rank loads the same state, and it counts once."""
+        """Replaces the metric's samples with a saved state. Load it on every rank: it still counts once.
+
+        Raises:
+            ValueError: If a metric of another class, or with other arguments, saved it.
+        """
         if saving.is_ignites(state_dict):
             by_rank = saving.ranks_in_ignites(state_dict)
             load_attributes = saved_attributes.prepare_load(self, saved_attributes.from_ignite(self, by_rank))

@@ -8,24 +8,29 @@ import numpy as np
 
 
 class Statistic(ABC):
-    """The terms of some samples, one row for each, and the rule by which they are combined."""
+    """The base class of statistics: the terms of some samples, and the rule by which terms are combined.
+
+    `Metric.terms` returns statistics, and `Metric.formula` gets the `value` of each over all ranks. To make
+    your own, subclass one of the concrete statistics, such as `Sum`.
+    """
 
     @abstractmethod
     def add_to(self, state: Any) -> Any:
-        """Returns the running state with these terms added. It is None at first, and may be changed in place.
+        """Returns this rank's running state with these terms added. It must not wait for the device.
 
-        Must not wait for the device.
+        Args:
+            state: What the last call returned, which may be changed in place. It is None at first.
         """
 
     @staticmethod
     @abstractmethod
     def export(state: Any) -> Any:
-        """The state on the host, as plain data. The state itself stays as it was."""
+        """Returns a running state as plain data on the host. The state itself stays as it was."""
 
     @staticmethod
     @abstractmethod
     def value(merged: Any) -> Any:
-        """What the formula gets."""
+        """Returns what the formula gets, from the exported states of all ranks after they are merged."""
 
 
 class Additive(Statistic):

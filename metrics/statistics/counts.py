@@ -19,9 +19,12 @@ _Part = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class Count(Additive):
-    """Adds up booleans or integers over the samples, or adds one int.
+    """Adds up booleans or integers over the samples.
 
-    The formula gets an int, or an int64 tensor if each sample has several.
+    The formula gets an int, or an int64 tensor if each sample has several terms.
+
+    Args:
+        terms: A tensor with a row for each sample, or one int to add.
     """
 
     def __init__(self, terms: torch.Tensor | int) -> None:

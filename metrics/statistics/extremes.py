@@ -26,7 +26,13 @@ class _Extreme(Gathered):
 
 
 class Max(_Extreme):
-    """The largest term. The formula gets a float, or lists of them. NaN wins over any number."""
+    """Keeps the largest term of any sample. If any term is NaN, so is the maximum.
+
+    The formula gets a float, or nested lists of floats if each sample has several terms.
+
+    Args:
+        terms: Numbers, with a row for each sample.
+    """
 
     @staticmethod
     def merge(parts: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -34,7 +40,13 @@ class Max(_Extreme):
 
 
 class Min(_Extreme):
-    """The smallest term. The formula gets a float, or lists of them. NaN wins over any number."""
+    """Keeps the smallest term of any sample. If any term is NaN, so is the minimum.
+
+    The formula gets a float, or nested lists of floats if each sample has several terms.
+
+    Args:
+        terms: Numbers, with a row for each sample.
+    """
 
     @staticmethod
     def merge(parts: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -66,15 +66,38 @@ class Flag(Gathered):
 
 
 class Invalid(Flag):
-    """Values that have no meaning. ``compute`` raises ValueError on all ranks, until ``reset``."""
+    """Counts values that have no meaning, without waiting for the device.
+
+    If any rank has seen one, ``compute`` raises a ValueError on all ranks, until the metric is reset.
+
+    Args:
+        mask: True for each such value.
+        what: What they are, as a plural for the message, such as "labels outside 0 to 9".
+        values: The values behind the mask. If they are given, the message names one of them.
+    """
 
 
 class Suspect(Flag):
-    """Values that have a result, but hardly the one intended. ``compute`` warns on all ranks."""
+    """Counts values that have a result, but probably not the one that was meant.
+
+    If any rank has seen one, ``compute`` warns on all ranks.
+
+    Args:
+        mask: True for each such value.
+        what: What they are, as a plural for the message, such as "scores outside 0 to 1".
+        values: The values behind the mask. If they are given, the message names one of them.
+    """
 
 
 class NaNs(Flag):
-    """Samples that hold NaN. ``compute`` warns on all ranks, and a float result is NaN."""
+    """Counts samples that hold NaN. If there are any, ``compute`` warns, and its float results are NaN.
+
+    The default inputs already count the samples with NaN in ``y_pred`` or ``y``.
+
+    Args:
+        mask: True for each such sample.
+        what: What they are, as a plural for the message.
+    """
 
     def __init__(self, mask: torch.Tensor, what: str = "samples with NaN") -> None:
         super().__init__(mask, what)

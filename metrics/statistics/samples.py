@@ -59,13 +59,14 @@ class _Kept:
 
 
 class Samples(Gathered):
-    """Keeps the rows of one or more tensors.
+    """Keeps the rows of one or more tensors, for a formula that needs all samples, such as a median.
 
-    The formula gets the tensors on the host, with their rows in an order that depends on the values
-    alone, and so not on ranks, batches or arrival.
+    The formula gets a tuple of tensors on the host, with the rows of all ranks. The rows are sorted by
+    value, so their order does not depend on ranks or batches. Memory grows with the number of samples.
 
     Args:
-        ordered: False saves the sort, for a formula that gives the same bits in any order.
+        *columns: Tensors with equally many rows. The rows stay together when they are sorted.
+        ordered: False skips the sort, for a formula that gives the same bits in any order.
     """
 
     def __init__(self, *columns: torch.Tensor, ordered: bool = True) -> None:

@@ -55,10 +55,16 @@ class Accumulator:
 
 
 class Sum(Additive):
-    """Adds up floats over the samples without rounding. Several tensors are all added together.
+    """Adds up floats over the samples, without rounding.
 
-    The formula gets a `Fraction`, or nested lists of them if each sample has several terms. A sum
-    that met NaN or an infinity is that float instead.
+    The formula gets a ``Fraction``, or nested lists of them if each sample has several terms. A sum that
+    met NaN or an infinity is that float instead.
+
+    >>> Sum(torch.tensor([1e30, 1.0, -1e30])).total()
+    Fraction(1, 1)
+
+    Args:
+        *terms: A tensor with a row for each sample. Several tensors are all added into the same sum.
     """
 
     def __init__(self, *terms: torch.Tensor) -> None:
@@ -74,7 +80,7 @@ class Sum(Additive):
         return self._add_terms_to(state)
 
     def total(self) -> Any:
-        """The sum of these terms alone, for formulas that work on `Samples`. It waits for the device."""
+        """Returns the sum of these terms alone, for use in a formula. It waits for the device."""
         return self.value(self.export(self._alone))
 
     @staticmethod
