@@ -31,10 +31,11 @@ class OfLabels(Metric):
 
 
 class Accuracy(OfLabels):
-    """right predictions / all predictions
+    """The share of the predictions that are right, as a float.
 
-    Takes scores of shape (N, classes, ...) with labels (N, ...), or zeros and ones on both sides. With
-    ``is_multilabel`` a sample is right only if all of its labels are. Of equal scores the first wins.
+    It takes scores of shape (N, classes, ...) with targets (N, ...), or zeros and ones of the same shape on
+    both sides. Of equal scores, the first one wins. The :doc:`catalogue </reference/catalogue>` has the input
+    rules that all classification metrics share.
 
     >>> import torch
     >>> metric = Accuracy(ignore_index=-100)
@@ -43,10 +44,13 @@ class Accuracy(OfLabels):
     (0.5, 2)
 
     Args:
+        is_multilabel: Both sides are zeros and ones of shape (N, labels, ...). A sample is right only if all
+            of its labels are right.
         ignore_index: Targets with this value are left out.
-        num_classes: Predictions may then also be class ids, in the shape of the targets. They give what
-            their one-hot scores would, also with 2 classes. An id out of range is an error.
-        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
+        num_classes: Lets predictions also be class ids, in the shape of the targets. They give the same
+            result as their one-hot scores, also with 2 classes. It cannot be combined with ``is_multilabel``.
+        class_dim: The dimension of the classes. With -1, scores have the shape (N, ..., classes), such as
+            (batch, tokens, classes).
     """
 
     def __init__(
@@ -129,9 +133,11 @@ def _places(y_pred: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.
 
 
 class TopKCategoricalAccuracy(Metric):
-    """samples whose target is among the k best scores / all samples
+    """The share of the samples whose target is among the k highest scores, as a float.
 
-    Of equal scores the first comes first, so k=1 gives `Accuracy`.
+    It takes scores of shape (N, classes, ...), for at least k classes, with targets (N, ...). The number of
+    classes may change from batch to batch, as the number of candidates does in retrieval. Of equal scores,
+    the first one ranks higher, so ``k=1`` gives `Accuracy`.
 
     >>> metric = TopKCategoricalAccuracy(k=2)
     >>> metric.update(([[0.5, 0.3, 0.2], [0.5, 0.3, 0.2]], [1, 2]))
@@ -139,8 +145,10 @@ class TopKCategoricalAccuracy(Metric):
     0.5
 
     Args:
+        k: How many of the highest scores count as a right answer.
         ignore_index: Targets with this value are left out.
-        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
+        class_dim: The dimension of the classes. With -1, scores have the shape (N, ..., classes), such as
+            (batch, tokens, classes).
     """
 
     terms_are_per_sample = True

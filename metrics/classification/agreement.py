@@ -211,21 +211,32 @@ def _labels(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class CohenKappa(Metric):
-    """1 - observed disagreement / the disagreement expected by chance, and 0 if none is expected.
+    """Cohen's kappa: how much better than by chance the predictions agree with the targets, as a float.
 
-    Takes whole labels of shape (N,) on both sides, or scores (N, classes, ...) with labels (N, ...).
+    ::
+
+        1 - observed disagreement / disagreement expected by chance
+
+    The result is 0 if no disagreement is expected. It takes whole-number labels of shape (N,) on both sides,
+    or scores (N, classes, ...) with targets (N, ...).
 
     >>> metric = CohenKappa()
     >>> metric.update(([0, 1, 1, 1], [0, 0, 1, 1]))
     >>> metric.compute()
     0.5
 
+    Given labels without ``num_classes``, it keeps all samples, and every rank receives all of them at
+    ``compute``. A table of counts could not be sized by the labels without waiting for the device.
+
     Args:
-        weights: Labels i and j disagree by 1 (None), by |i - j| ("linear") or by (i - j)² ("quadratic").
-        check_compute_fn: Has no effect.
-        num_classes: Keeps counts for these classes in place of all samples, and takes labels of any one
-            shape. Targets outside them are left out, and a prediction outside them is an error.
-        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
+        weights: How much the labels i and j disagree: by 1 (None), by ``|i - j|`` ("linear") or by
+            ``(i - j)²`` ("quadratic"). The quadratic result is exact for labels less than 2²⁶ apart.
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
+        num_classes: Keeps counts for this many classes instead of all samples, and lets the two sides be
+            labels of any one shape. Targets outside the classes are left out, and a prediction outside them
+            is an error.
+        class_dim: The dimension of the classes. With -1, scores have the shape (N, ..., classes), such as
+            (batch, tokens, classes).
     """
 
     weights = Setting(one_of(None, "linear", "quadratic"), needs_reset=True)
@@ -258,11 +269,18 @@ class CohenKappa(Metric):
 
 
 class MatthewsCorrCoef(Metric):
-    """(c n - Σ pₖ tₖ) / √((n² - Σ pₖ²) (n² - Σ tₖ²)), and 0 if either side has one class only.
+    """The Matthews correlation coefficient (MCC) of the predictions and the targets, as a float.
 
-    Of n samples c are right, and class k is predicted pₖ times and is the target tₖ times. Takes scores
-    (N, classes, ...) with labels (N, ...), scores (N, classes) with one-hot targets, or whole labels (N,) on
-    both sides, which it has to keep.
+    ::
+
+        (c n - Σ pₖ tₖ) / √((n² - Σ pₖ²) (n² - Σ tₖ²))
+
+    Of the n samples, c are right. Class k is predicted pₖ times and is the target tₖ times. The result is 0
+    if either side has only one class.
+
+    It takes scores (N, classes, ...) with targets (N, ...), scores (N, classes) with one-hot targets, or
+    whole-number labels (N,) on both sides. Given labels without ``num_classes``, it keeps all samples, as
+    `CohenKappa` does.
 
     >>> metric = MatthewsCorrCoef()
     >>> metric.update(([1, 1, 0, 0, 0, 0], [1, 0, 1, 0, 0, 0]))
@@ -270,10 +288,12 @@ class MatthewsCorrCoef(Metric):
     0.25
 
     Args:
-        check_compute_fn: Has no effect.
-        num_classes: Two sides of any one shape are then class ids, and never one-hot. It keeps their counts
-            in place of all samples. An id out of range is an error, on either side.
-        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
+        num_classes: Keeps counts for this many classes instead of all samples. Two sides of the same shape
+            are then always read as class ids, and never as one-hot. An id out of range is an error on either
+            side.
+        class_dim: The dimension of the classes. With -1, scores have the shape (N, ..., classes), such as
+            (batch, tokens, classes).
     """
 
     inputs = _Ratings(takes_one_hot=True)

@@ -124,12 +124,16 @@ class _Confidences(Labels):
 
 
 class CalibrationError(Metric):
-    """How far confidence is from accuracy, over samples that are binned by their confidence.
+    """The gap between a classifier's confidence and its accuracy, by default the ECE, as a float.
 
-    Scores (N, classes, ...) with labels (N, ...) give the top-label error: the confidence is the probability
-    of the best class, and the accuracy is how often that class is right. Scores in the shape of the targets
-    are binary: the confidence is the probability of class 1, and the accuracy is how often the target is 1.
-    That holds for one-hot targets too, so they get a warning.
+    Samples are put into bins of equal width by their confidence. A bin's gap is the distance between its mean
+    confidence and its accuracy. There are two forms of input:
+
+    - Probabilities (N, classes, ...) with targets (N, ...) give the top-label error. The confidence is the
+      probability of the best class, and the accuracy is how often that class is right.
+    - Probabilities in the shape of the targets are binary. The confidence is the probability of class 1, and
+      the accuracy is how often the target is 1. One-hot targets are read in this way too, so they get a
+      warning.
 
     >>> metric = CalibrationError(n_bins=2)
     >>> metric.update(([0.25, 0.25, 0.75, 0.75], [0, 0, 1, 0]))
@@ -137,15 +141,19 @@ class CalibrationError(Metric):
     0.25
 
     Args:
-        n_bins: Bin k runs from k / n_bins up to, but without, (k + 1) / n_bins, each rounded to float32.
-            So a confidence of 1 has a bin to itself, as in torchmetrics. Its edges may be one bit off these,
-            so a confidence right on one may be in another bin there.
-        norm: "l1" is the mean of the bins' gaps, weighted by their samples: the expected calibration error.
-            "l2" is the root of that mean of their squares, and "max" is the largest gap.
-        from_logits: The scores go through a softmax, or a sigmoid if they are binary. Otherwise they are
-            probabilities, and one outside 0 to 1 is an error. It is never guessed from the values.
+        n_bins: The number of bins, at most 65,536. Bin k runs from ``k / n_bins`` up to, but not including,
+            ``(k + 1) / n_bins``, both rounded to float32. So a confidence of 1 has a bin to itself, as in
+            torchmetrics. The edges of torchmetrics may be one bit off these, so it may put a confidence that
+            is exactly on an edge into another bin.
+        norm: "l1" is the mean of the bins' gaps, weighted by their numbers of samples: the expected
+            calibration error (ECE). "l2" is the root of that mean of their squares, and "max" is the largest
+            gap.
+        from_logits: The scores are logits, and go through a softmax, or a sigmoid if they are binary. That
+            uses ``exp``, so the bits are identical only on one kind of device. Without it, a score outside 0
+            to 1 is an error. It is never guessed from the values.
         ignore_index: Targets with this value are left out.
-        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
+        class_dim: The dimension of the classes. With -1, scores have the shape (N, ..., classes), such as
+            (batch, tokens, classes).
     """
 
     terms_are_per_sample = True

@@ -41,11 +41,14 @@ class _NumberOfClasses(Setting[int]):
 
 
 class ConfusionMatrix(Metric):
-    """Entry (i, j) counts the targets of class i that were predicted as class j.
+    """The confusion matrix, in which entry (i, j) counts the targets of class i that were predicted as j.
 
-    Takes scores of shape (N, classes, ...) or class ids (N, ...), with labels (N, ...). Targets outside 0 to
-    ``num_classes`` - 1 are left out, which is how segmentation drops the label 255. A predicted id outside
-    them is an error.
+    The result is an int64 tensor of shape (classes, classes), or a float64 one with ``average``. `IoU`,
+    `mIoU`, `DiceCoefficient`, `cmAccuracy`, `cmPrecision` and `cmRecall` are computed from it.
+
+    It takes scores of shape (N, classes, ...) or class ids (N, ...), with targets (N, ...). Targets outside 0
+    to ``num_classes - 1`` are left out, which is how segmentation drops pixels with the label 255. A
+    predicted id outside that range is an error.
 
     >>> metric = ConfusionMatrix(2)
     >>> metric.update(([[9, 1], [6, 4], [2, 8], [3, 7]], [0, 1, 1, 255]))
@@ -53,9 +56,12 @@ class ConfusionMatrix(Metric):
     [[1, 0], [1, 1]]
 
     Args:
-        average: Divides the counts by N ("samples"), by their row's sum ("recall") or by their column's
+        num_classes: The number of classes, at least 2.
+        average: Divides the counts by N ("samples"), by their row's sum ("recall") or by their column's sum
             ("precision").
-        class_dim: -1 takes scores of shape (N, ..., classes), such as (batch, tokens, classes).
+        skip_unrolling: True by default, as in ignite. Lists of masks of different sizes need False.
+        class_dim: The dimension of the classes. With -1, scores have the shape (N, ..., classes), such as
+            (batch, tokens, classes).
 
     Attributes:
         confusion_matrix: The counts of this rank alone.
@@ -106,7 +112,10 @@ class ConfusionMatrix(Metric):
 
     @staticmethod
     def normalize(matrix: torch.Tensor, average: str) -> torch.Tensor:
-        """Divides by the sums of rows ("recall") or of columns ("precision"). Empty ones stay 0."""
+        """Divides a matrix by the sums of its rows ("recall") or of its columns ("precision").
+
+        The result is float64. A row or column without counts stays 0.
+        """
         check_choice("average", average, ("recall", "precision"))
         sums = matrix.sum(1 if average == "recall" else 0, keepdim=True)
         return matrix.double() / sums.where(sums != 0, 1)
@@ -117,7 +126,10 @@ class ConfusionMatrix(Metric):
 
 
 class MultiLabelConfusionMatrix(Metric):
-    """[[TN, FP], [FN, TP]] for each label, from zeros and ones of shape (N, labels, ...) on both sides.
+    """A 2 by 2 confusion matrix, ``[[TN, FP], [FN, TP]]``, for each label of a multilabel problem.
+
+    It takes zeros and ones of shape (N, labels, ...) on both sides. The result is an int64 tensor of shape
+    (labels, 2, 2), or a float64 one with ``normalized``.
 
     >>> metric = MultiLabelConfusionMatrix(2)
     >>> metric.update(([[1, 0], [1, 1]], [[1, 0], [0, 0]]))
@@ -125,9 +137,10 @@ class MultiLabelConfusionMatrix(Metric):
     [[[0, 1], [0, 1]], [[1, 1], [0, 0]]]
 
     Args:
+        num_classes: The number of labels, at least 2.
         normalized: Divides each label's four counts by their sum.
         ignore_index: Targets with this value are left out.
-        class_dim: -1 takes the shape (N, ..., labels).
+        class_dim: The dimension of the labels. With -1, both sides have the shape (N, ..., labels).
 
     Attributes:
         confusion_matrix: The counts of this rank alone.

@@ -19,12 +19,16 @@ from .sweep import Bins, EveryScore, Sweep
 
 
 class RocPoints(NamedTuple):
+    """The result of `RocCurve`: false positive rates, true positive rates and falling thresholds."""
+
     fpr: torch.Tensor
     tpr: torch.Tensor
     thresholds: torch.Tensor
 
 
 class PrecisionRecallPoints(NamedTuple):
+    """The result of `PrecisionRecallCurve`. The last precision and recall have no threshold."""
+
     precision: torch.Tensor
     recall: torch.Tensor
     thresholds: torch.Tensor
@@ -96,10 +100,16 @@ class _MeanArea(_OverThresholds):
 
 
 class ROC_AUC(_MeanArea):
-    """P(a positive scores above a negative) + P(they tie) / 2. Without both kinds it is NaN, and warns.
+    """The area under the ROC curve (AUROC), as a float.
 
-    Takes scores and targets of shape (N,). Scores (N, C), with targets (N, C) or labels (N,), give the
-    mean over the classes, each against the rest. Logits need no sigmoid.
+    ::
+
+        P(a positive scores above a negative) + P(they tie) / 2
+
+    It takes scores and targets of shape (N,). Scores (N, classes), with targets (N, classes) or (N,), give
+    the mean over the classes, each against the rest. Logits need no sigmoid. Without both positive and
+    negative targets the result is NaN, with a warning. The :doc:`catalogue </reference/catalogue>` has the
+    rules that all curves share.
 
     >>> metric = ROC_AUC()
     >>> metric.update(([0.9, 0.2, 0.6, 0.6], [1, 0, 0, 1]))
@@ -107,11 +117,12 @@ class ROC_AUC(_MeanArea):
     0.875
 
     Args:
-        check_compute_fn: Has no effect.
-        thresholds: Keeps counts in bins, in constant memory, and not the samples. Each score is rounded
-            down to a threshold. Give a rising list, or how many to space evenly from 0 to 1.
-        ignore_absent: The mean leaves out the classes that have no positive target on any rank, unless
-            that is all of them.
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
+        thresholds: Keeps counts in bins, in constant memory, instead of all samples. The result is then that
+            of scores rounded down to a threshold. An integer spaces that many thresholds evenly from 0 to 1,
+            and warns of scores outside that range. A rising list may have any range.
+        ignore_absent: The mean leaves out the classes that have no positive target on any rank, unless that
+            is all of them.
     """
 
     _needs_negatives = True
@@ -123,9 +134,14 @@ class ROC_AUC(_MeanArea):
 
 
 class AveragePrecision(_MeanArea):
-    """Σ (Rₙ - Rₙ₋₁) Pₙ over falling thresholds. Without positives it is 0, and warns.
+    """The average precision, which sums up the precision-recall curve (AUPRC), as a float.
 
-    Takes the inputs and arguments of `ROC_AUC`.
+    ::
+
+        Σ (Rₙ - Rₙ₋₁) Pₙ
+
+    Rₙ and Pₙ are the recall and the precision at the n-th highest threshold. Without positive targets the
+    result is 0, with a warning. The inputs and the arguments are those of `ROC_AUC`.
 
     >>> metric = AveragePrecision()
     >>> metric.update(([0.9, 0.8, 0.7, 0.6], [1, 0, 0, 1]))
@@ -145,16 +161,21 @@ class AveragePrecision(_MeanArea):
 
 
 class RocCurve(_OverThresholds):
-    """FP / negatives and TP / positives at falling thresholds, from infinity down.
+    """The ROC curve: the false and the true positive rate at each threshold, from infinity down.
 
-    Takes scores and targets of shape (N,), and ``thresholds`` as `ROC_AUC` does. As in scikit-learn, a
-    point midway between its neighbours is left out, unless ``thresholds`` is given.
+    It takes scores and targets of shape (N,). The result is the named tuple ``(fpr, tpr, thresholds)`` of
+    float64 tensors, where ``fpr = FP / negatives`` and ``tpr = TP / positives``. As in scikit-learn, a point
+    that lies midway between its neighbours is left out, unless ``thresholds`` is given.
 
     >>> metric = RocCurve()
     >>> metric.update(([3.0, 2.0, 1.0], [1, 0, 1]))
     >>> fpr, tpr, thresholds = metric.compute()
     >>> fpr.tolist(), tpr.tolist(), thresholds.tolist()
     ([0.0, 0.0, 1.0, 1.0], [0.0, 0.5, 0.5, 1.0], [inf, 3.0, 2.0, 1.0])
+
+    Args:
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
+        thresholds: Fixed thresholds, for constant memory, as in `ROC_AUC`.
     """
 
     inputs = Scores(takes_columns=False)
@@ -173,16 +194,22 @@ class RocCurve(_OverThresholds):
 
 
 class PrecisionRecallCurve(_OverThresholds):
-    """TP / (TP + FP) and TP / positives at rising thresholds, and a last point (1, 0) that has none.
+    """The precision-recall curve: the precision and the recall at each threshold, from the lowest up.
 
-    Takes scores and targets of shape (N,), and ``thresholds`` as `ROC_AUC` does. Precision is 1 at a
-    threshold that no score reaches. Without positives recall is 1, and it warns.
+    It takes scores and targets of shape (N,). The result is the named tuple
+    ``(precision, recall, thresholds)`` of float64 tensors. The curve ends in a point with precision 1 and
+    recall 0, which has no threshold. Precision is 1 at a threshold that no score reaches. Without positive
+    targets recall is 1, with a warning.
 
     >>> metric = PrecisionRecallCurve(thresholds=3)
     >>> metric.update(([0.9, 0.6, 0.3, 0.1], [1, 0, 1, 0]))
     >>> precision, recall, thresholds = metric.compute()
     >>> precision.tolist(), recall.tolist(), thresholds.tolist()
     ([0.5, 0.5, 1.0, 1.0], [1.0, 0.5, 0.0, 0.0], [0.0, 0.5, 1.0])
+
+    Args:
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
+        thresholds: Fixed thresholds, for constant memory, as in `ROC_AUC`.
     """
 
     inputs = Scores(takes_columns=False)

@@ -17,7 +17,14 @@ _MEAN = "macro avg"
 
 
 class Fbeta(FromCounts):
-    """(1 + β²) TP / ((1 + β²) TP + β² FN + FP) for each class, and 0 for one that never occurs.
+    """The F score, a weighted harmonic mean of precision and recall. ``Fbeta(1)`` is the F1 score.
+
+    ::
+
+        (1 + β²) TP / ((1 + β²) TP + β² FN + FP)
+
+    It takes the inputs of `Accuracy`. A class that never occurs has a score of 0. The result is a float, or a
+    float64 tensor by class if ``average`` is False or None.
 
     >>> metric = Fbeta(1.0)
     >>> metric.update(([1, 1, 0, 1], [1, 0, 1, 1]))
@@ -25,12 +32,17 @@ class Fbeta(FromCounts):
     0.6666666666666666
 
     Args:
-        average: True is the mean of the scores that False gives, and for binary inputs that is the score
-            of class 1 alone. None, "macro", "micro" and "weighted" are as in `Precision`.
-        precision, recall: Metrics without an average, whose counts to share. One of them is enough.
-            They then decide the transform, the device, the kind of labels and the group, but not
-            ``ignore_absent``.
-        is_multilabel, ignore_index, ignore_absent, num_classes, class_dim: As in `Precision`.
+        beta: How many times as much recall matters as precision. It must be finite and above 0.
+        average: True is the mean of the scores that False gives, so for binary inputs it is the score of
+            class 1 alone. False, None, "macro", "micro" and "weighted" are as in `Precision`.
+        precision: A `Precision` without an average, whose counts to share. It then decides the output
+            transform, the device, the form of the labels and the group, but not ``ignore_absent``.
+        recall: A `Recall` to share in the same way. One of the two is enough.
+        is_multilabel: As in `Precision`.
+        ignore_index: As in `Precision`.
+        ignore_absent: As in `Precision`.
+        num_classes: As in `Precision`.
+        class_dim: As in `Precision`.
     """
 
     def __init__(
@@ -79,7 +91,9 @@ class Fbeta(FromCounts):
 
 
 class ClassificationReport(FromCounts):
-    """`Precision`, `Recall` and `Fbeta` for each class, and their means under "macro avg".
+    """A report of `Precision`, `Recall` and `Fbeta` for each class, with their means under "macro avg".
+
+    It takes the inputs of `Accuracy`. The result is JSON text, or a dict with ``output_dict=True``.
 
     >>> metric = ClassificationReport(output_dict=True, labels=["cat", "dog"])
     >>> metric.update(([[9, 1], [6, 4], [2, 8]], [0, 1, 1]))
@@ -87,10 +101,14 @@ class ClassificationReport(FromCounts):
     {'precision': 1.0, 'recall': 0.5, 'f1-score': 0.6666666666666666}
 
     Args:
-        output_dict: Gives a dict, and not its JSON text.
-        labels: A name for each class.
-        ignore_index, ignore_absent, num_classes, class_dim: As in `Precision`. An absent class keeps its
-            own entry, and is left out of the means alone.
+        beta: The beta of the F score, which also names its entry, such as "f1-score".
+        output_dict: Returns a dict instead of its JSON text. `Bootstrap` needs the dict.
+        is_multilabel: As in `Precision`.
+        labels: A name for each class. By default the classes are named "0", "1" and so on.
+        ignore_index: As in `Precision`.
+        ignore_absent: Leaves absent classes out of the means, as in `Precision`. They keep their own entries.
+        num_classes: As in `Precision`.
+        class_dim: As in `Precision`.
     """
 
     def __init__(

@@ -46,7 +46,14 @@ class _FromConfusion(FromCounts):
 
 
 class IoU(_FromConfusion):
-    """TP / (TP + FP + FN) for each class, and 0 for one that never occurs.
+    """The intersection over union of each class, with the pixels of all images pooled.
+
+    ::
+
+        TP / (TP + FP + FN)
+
+    The result is a float64 tensor by class, with 0 for a class that never occurs. `MeanIoU` scores each image
+    separately, which gives another number.
 
     >>> metric = IoU(ConfusionMatrix(3), ignore_index=0)
     >>> metric.update(([[9, 1, 0], [0, 6, 4], [1, 8, 1]], [0, 1, 2]))
@@ -54,7 +61,9 @@ class IoU(_FromConfusion):
     [0.5, 0.0]
 
     Args:
-        ignore_index: A class to leave out of the result. Its pixels still count against the others.
+        cm: The `ConfusionMatrix` whose counts to use. Several metrics may share one.
+        ignore_index: A class to leave out of the result. Its pixels still count against the other classes. To
+            leave pixels out, give them a label outside the classes, such as 255.
     """
 
     def _scores(self, outcomes: Outcomes) -> Ratios:
@@ -62,7 +71,7 @@ class IoU(_FromConfusion):
 
 
 class JaccardIndex(IoU):
-    """TP / (TP + FP + FN) for each class: another name for `IoU`.
+    """The Jaccard index of each class, which is another name for `IoU` and takes its arguments.
 
     >>> metric = JaccardIndex(ConfusionMatrix(2))
     >>> metric.update(([[9, 1], [6, 4], [2, 8]], [0, 1, 1]))
@@ -72,7 +81,7 @@ class JaccardIndex(IoU):
 
 
 class mIoU(IoU):
-    """The mean of `IoU`, TP / (TP + FP + FN), over the classes. One that never occurs counts as 0.
+    """The mean of `IoU` over the classes, as a float64 tensor with one number.
 
     >>> metric = mIoU(ConfusionMatrix(3))
     >>> metric.update(([[9, 1, 0], [0, 6, 4], [1, 8, 1]], [0, 1, 2]))
@@ -80,9 +89,10 @@ class mIoU(IoU):
     0.5
 
     Args:
-        ignore_index: As in `IoU`.
+        cm: The `ConfusionMatrix` whose counts to use.
+        ignore_index: A class to leave out of the mean, as in `IoU`.
         ignore_absent: Leaves out the classes that have no count in the matrix, neither as targets nor as
-            predictions. If none is left, the mean is NaN, and warns.
+            predictions. Otherwise they count as 0. If no class is left, the mean is NaN, with a warning.
     """
 
     _takes_mean = True
@@ -95,12 +105,23 @@ class mIoU(IoU):
 
 
 class DiceCoefficient(_FromConfusion):
-    """2 TP / (2 TP + FP + FN) for each class, and 0 for one that never occurs. Arguments are as in `IoU`.
+    """The Dice coefficient of each class, with the pixels of all images pooled.
+
+    ::
+
+        2 TP / (2 TP + FP + FN)
+
+    The result is a float64 tensor by class, with 0 for a class that never occurs. `MeanDice` scores each
+    image separately, which gives another number.
 
     >>> metric = DiceCoefficient(ConfusionMatrix(2))
     >>> metric.update(([[9, 1], [6, 4], [2, 8], [3, 7]], [0, 1, 1, 1]))
     >>> metric.compute().tolist()
     [0.6666666666666666, 0.8]
+
+    Args:
+        cm: The `ConfusionMatrix` whose counts to use.
+        ignore_index: A class to leave out of the result, as in `IoU`.
     """
 
     def _scores(self, outcomes: Outcomes) -> Ratios:
@@ -108,12 +129,17 @@ class DiceCoefficient(_FromConfusion):
 
 
 class cmAccuracy(_FromConfusion):
-    """the sum of the diagonal / the sum of the matrix
+    """The accuracy from a confusion matrix: the sum of its diagonal over the sum of all its entries.
+
+    The result is a float64 tensor with one number.
 
     >>> metric = cmAccuracy(ConfusionMatrix(2))
     >>> metric.update(([[9, 1], [6, 4], [2, 8], [3, 7]], [0, 1, 1, 1]))
     >>> metric.compute().item()
     0.75
+
+    Args:
+        cm: The `ConfusionMatrix` whose counts to use.
     """
 
     _takes_mean = True
@@ -133,12 +159,17 @@ class _MeanOrEach(_FromConfusion):
 
 
 class cmPrecision(_MeanOrEach):
-    """TP / (TP + FP) for each class, or with ``average`` their mean. ``ignore_absent`` is as in `mIoU`.
+    """The precision from a confusion matrix, ``TP / (TP + FP)``, as a float64 tensor.
 
     >>> metric = cmPrecision(ConfusionMatrix(2))
     >>> metric.update(([[9, 1], [6, 4], [2, 8]], [0, 1, 1]))
     >>> metric.compute().item()
     0.75
+
+    Args:
+        cm: The `ConfusionMatrix` whose counts to use.
+        average: True gives the mean over the classes, and False gives each class's precision.
+        ignore_absent: Leaves the classes that never occur out of the mean, as in `mIoU`.
     """
 
     def _scores(self, outcomes: Outcomes) -> Ratios:
@@ -146,12 +177,17 @@ class cmPrecision(_MeanOrEach):
 
 
 class cmRecall(_MeanOrEach):
-    """TP / (TP + FN) for each class, or with ``average`` their mean. ``ignore_absent`` is as in `mIoU`.
+    """The recall from a confusion matrix, ``TP / (TP + FN)``, as a float64 tensor.
 
     >>> metric = cmRecall(ConfusionMatrix(2), average=False)
     >>> metric.update(([[9, 1], [6, 4], [2, 8]], [0, 1, 1]))
     >>> metric.compute().tolist()
     [1.0, 0.5]
+
+    Args:
+        cm: The `ConfusionMatrix` whose counts to use.
+        average: True gives the mean over the classes, and False gives each class's recall.
+        ignore_absent: Leaves the classes that never occur out of the mean, as in `mIoU`.
     """
 
     def _scores(self, outcomes: Outcomes) -> Ratios:

@@ -129,7 +129,10 @@ def are_many_plain_scores(y_pred: torch.Tensor, y: torch.Tensor) -> bool:
 def get_sequence_transform(
     ignore_index: int | Iterable[int] | None = None, output_transform: Callable[..., Any] = identity
 ) -> Callable[[Any], tuple[torch.Tensor, torch.Tensor]]:
-    """Makes each token a sample, from scores (N, length, classes) and labels (N, length).
+    """Builds an ``output_transform`` that makes each token of a sequence a sample.
+
+    The transform takes scores of shape (N, length, classes) with targets (N, length). A metric's own
+    ``class_dim=-1`` and ``ignore_index`` read the same input, and never wait for the device.
 
     >>> from instep.metrics import Accuracy
     >>> transform = Accuracy.get_sequence_transform(ignore_index=-1)
@@ -137,9 +140,9 @@ def get_sequence_transform(
     (tensor([[1, 9]]), tensor([1]))
 
     Args:
-        ignore_index: Tokens with these labels are dropped. Dropping waits for the device, which the
-            metric's own ``ignore_index`` does not.
-        output_transform: Runs first, and gives the pair.
+        ignore_index: Tokens whose target is this value, or one of these values, are dropped. They are dropped
+            by a mask, which waits for the device.
+        output_transform: Runs first, and returns ``(y_pred, y)``.
     """
     check_callable("output_transform", output_transform)
     if ignore_index is None:

@@ -58,23 +58,41 @@ class _ShareOfHits(OfLabels):
 
 
 class Precision(_ShareOfHits):
-    """TP / (TP + FP), which is 0 for a class that was never predicted. Takes the inputs of `Accuracy`.
+    """The share of the predictions of a class that are right.
+
+    ::
+
+        TP / (TP + FP)
+
+    It takes the inputs of `Accuracy`. A class that was never predicted has a precision of 0. The result is a
+    float64 tensor by class, or a float with ``average``.
 
     >>> metric = Precision(average="macro")
     >>> metric.update(([[9, 1, 0], [6, 3, 1], [0, 2, 8]], [0, 1, 2]))
     >>> metric.compute()
     0.5
 
+    It keeps three counts for each class and no square table, so 100,000 classes take 2.4 MB.
+
     Args:
-        average: False gives a tensor with each class's score, or for binary inputs that of class 1.
-            None is the same, but gives both binary classes. "macro" or True is the mean over all classes,
-            "weighted" weights them by their targets, and "micro" pools their counts. "samples" is the mean
-            of each multilabel sample's own score.
+        average: How the classes are combined.
+
+            - False gives each class's score, but for binary inputs only that of class 1.
+            - None is the same, but gives both classes of binary inputs.
+            - "macro" or True is the mean over the classes.
+            - "weighted" weights each class by its number of targets.
+            - "micro" pools the counts of all classes.
+            - "samples" is the mean of each sample's own score, and needs ``is_multilabel``.
+
+        is_multilabel: Both sides are zeros and ones of shape (N, labels, ...).
+        ignore_index: Targets with this value are left out.
         ignore_absent: The mean leaves out the classes or labels that are in neither the targets nor the
-            predictions of any rank, where they would count as 0. What is predicted for an ignored target
-            does not make a class present. If none is left, the mean is NaN, and warns. It makes no
+            predictions of any rank. Otherwise they count as 0. What is predicted for an ignored target does
+            not make a class present. If no class is left, the mean is NaN, with a warning. It makes no
             difference to "micro" and "weighted", and is refused where there is no mean over classes.
-        ignore_index, num_classes, class_dim: As in `Accuracy`.
+        num_classes: Lets predictions also be class ids, as in `Accuracy`.
+        class_dim: The dimension of the classes. With -1, scores have the shape (N, ..., classes), such as
+            (batch, tokens, classes).
     """
 
     _scores = staticmethod(Outcomes.precision)
@@ -82,7 +100,14 @@ class Precision(_ShareOfHits):
 
 
 class Recall(_ShareOfHits):
-    """TP / (TP + FN), which is 0 for a class that was never the target. Takes the arguments of `Precision`.
+    """The share of the targets of a class that are found, also called sensitivity.
+
+    ::
+
+        TP / (TP + FN)
+
+    A class that was never the target has a recall of 0. The inputs, the arguments and the form of the result
+    are those of `Precision`.
 
     >>> metric = Recall(average=None)
     >>> metric.update(([0, 1, 0], [0, 1, 1]))

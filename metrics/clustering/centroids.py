@@ -32,15 +32,24 @@ class _Geometry:
 
 
 class CalinskiHarabaszScore(ClusteringScore):
-    """(squares between clusters / (k - 1)) / (squares within clusters / (N - k)). Higher is better.
+    """The Calinski-Harabasz score: the variance between clusters over that within them. Higher is better.
 
-    Takes the inputs of `SilhouetteScore`, and all its arguments but the last. It does not need
-    scikit-learn. As there, clusters without any spread give 1, and here that warns.
+    ::
+
+        (sum of squares between clusters / (k - 1)) / (sum of squares within clusters / (N - k))
+
+    It takes ``(features, labels)`` of the shapes (N, D) and (N,), with k different labels, and gives a float.
+    If the samples of each cluster are all equal, the result is 1, as in scikit-learn, with a warning. It
+    keeps all samples, and does not need scikit-learn. The :doc:`catalogue </reference/catalogue>` has the
+    rules that the clustering scores share.
 
     >>> metric = CalinskiHarabaszScore()
     >>> metric.update(([[0.0], [2.0], [10.0], [12.0]], [0, 0, 1, 1]))
     >>> metric.compute()
     50.0
+
+    Args:
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
     """
 
     def _score(self, features: np.ndarray, clusters: list[np.ndarray]) -> float:
@@ -58,16 +67,25 @@ class CalinskiHarabaszScore(ClusteringScore):
 
 
 class DaviesBouldinScore(ClusteringScore):
-    """The mean over clusters i of the largest (sᵢ + sⱼ) / |cᵢ - cⱼ|. Lower is better.
+    """The Davies-Bouldin score: the spread of clusters over their separation. Lower is better.
 
-    c is a cluster's centroid, and s the mean distance from it. Takes the inputs of `SilhouetteScore`, and
-    all its arguments but the last. It does not need scikit-learn. As there, a pair of clusters with one
-    centroid is passed over, and here that warns.
+    ::
+
+        mean over clusters i of the largest (sᵢ + sⱼ) / |cᵢ - cⱼ|
+
+    c is a cluster's centroid, and s is the mean distance of its samples from there.
+
+    It takes ``(features, labels)`` of the shapes (N, D) and (N,), and gives a float. A pair of clusters with
+    the same centroid is skipped, as in scikit-learn, with a warning. It keeps all samples, and does not need
+    scikit-learn. The :doc:`catalogue </reference/catalogue>` has the rules that the clustering scores share.
 
     >>> metric = DaviesBouldinScore()
     >>> metric.update(([[0.0], [2.0], [10.0], [12.0]], [0, 0, 1, 1]))
     >>> metric.compute()
     0.2
+
+    Args:
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
     """
 
     def _score(self, features: np.ndarray, clusters: list[np.ndarray]) -> float:

@@ -22,26 +22,33 @@ _ROUNDING = 1e-6
 
 
 class SilhouetteScore(ClusteringScore):
-    """The mean over samples of (b - a) / max(a, b), from -1 to 1. Higher is better. It needs scikit-learn.
+    """The mean silhouette coefficient of a clustering, from -1 to 1. Higher is better.
 
-    a is a sample's mean distance from the rest of its cluster, and b that from the nearest other cluster.
-    Takes ``(features, labels)`` of the shapes (N, D) and (N,), or a dict with those keys. Labels are any
-    numbers. With one cluster, or one for each sample, the result is NaN and it warns. NaN or an infinity
-    among the inputs makes ``compute`` raise.
+    ::
 
-    It keeps the samples, and every rank computes with all of them, in a time that grows with N².
+        mean((b - a) / max(a, b))
+
+    a is a sample's mean distance from the rest of its cluster, and b is its mean distance from the nearest
+    other cluster.
+
+    It takes ``(features, labels)`` of the shapes (N, D) and (N,), and gives a float. It needs scikit-learn.
+    The :doc:`catalogue </reference/catalogue>` has the rules that the clustering scores share.
 
     >>> metric = SilhouetteScore()
     >>> metric.update(([[0.0], [0.0], [3.0], [4.0]], [0, 0, 1, 1]))
     >>> round(metric.compute(), 4)
     0.8542
 
+    It keeps all samples, and its time grows with N². On many features it is slower than scikit-learn, because
+    it avoids a matrix product whose rounding depends on the number of threads.
+
     Args:
-        check_compute_fn: Has no effect.
-        silhouette_kwargs: For ``sklearn.metrics.silhouette_score``, and the same on all ranks.
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
+        silhouette_kwargs: Arguments of ``sklearn.metrics.silhouette_score``, the same on all ranks.
             ``sample_size`` draws from the samples in the order of their values, and ``random_state`` is 0
-            unless it is given. So all ranks and all calls draw alike. With ``metric="precomputed"`` a
-            sample's features are its distances from all samples. The rows may come in any order.
+            unless it is given, so all ranks and all calls draw the same samples. With
+            ``metric="precomputed"``, a sample's features are its distances from all samples, and the rows may
+            come in any order.
     """
 
     def __init__(

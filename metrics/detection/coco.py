@@ -86,16 +86,16 @@ class _OfMatchedBoxes(Metric):
 
 
 class ObjectDetectionAvgPrecisionRecall(_OfMatchedBoxes):
-    """COCO's average precision and average recall, as a pair of floats. They agree with pycocotools.
+    """The average precision (mAP) and average recall of an object detector, by COCO's rules.
 
-    Takes ``(y_pred, y)``, two lists with a dict for each image. Its entries have a row for each box:
+    The result is the pair of floats ``(average precision, average recall)`` for one area range. Both are
+    means over the IoU thresholds, and over the classes that have objects. `CommonObjectDetectionMetrics`
+    gives all twelve of COCO's numbers at once.
 
-    - "bbox": the corners (x1, y1, x2, y2), in pixels;
-    - "labels", or "class": from 0 to ``num_classes`` - 1;
-    - "scores", or "confidence": in ``y_pred`` only;
-    - "iscrowd", optional in ``y``: a crowd need not be found, and the detections on it do not count;
-    - "area", optional in ``y``: it takes the place of the box's area in ``area_range``. COCO's annotations
-      give that of the mask, and its published results use it.
+    It takes ``(y_pred, y)``, two lists with a dict for each image. A prediction has the keys "bbox" (x1, y1,
+    x2, y2), "scores" and "labels", and a target has "bbox" and "labels". The
+    :doc:`catalogue </reference/catalogue>` has the optional keys, and the rules for equal scores, bad boxes
+    and memory.
 
     >>> metric = ObjectDetectionAvgPrecisionRecall(iou_thresholds=[0.5, 0.9])
     >>> y_pred = [{"bbox": [[0, 0, 10, 8], [50, 50, 60, 60]], "scores": [0.8, 0.9], "labels": [3, 3]}]
@@ -103,28 +103,17 @@ class ObjectDetectionAvgPrecisionRecall(_OfMatchedBoxes):
     >>> metric.compute()
     (0.25, 0.5)
 
-    Both are means over the thresholds, and over the classes that have objects. If none has, they are -1,
-    or NaN for a slice, a resample or a single image.
-
-    Among equal scores, hits and false alarms count as evenly mixed. pycocotools ranks them by their images'
-    ids, and gains from lucky runs. It warns if their order could move the average precision by over 0.01 at
-    the lowest threshold. Within an image, the first of equal scores is the first to count and to be matched.
-
-    A sample is an image, which may have no boxes. ``update`` copies the boxes to the host, and so waits for
-    the device. Of each box it keeps 13 bytes, and 2 bits for each threshold.
-
     Resampling raises the average precision, so with many classes `Bootstrap` warns that its interval is
-    shifted. That cancels in the difference of two models, ``Bootstrap(a[0] - b[0])``.
-
-    A target with a bad label, NaN or reversed corners makes ``compute`` raise. Such a detection makes it
-    warn: with a bad label it is left out, and with NaN the results are NaN.
+    shifted. The shift cancels in the difference of two models, ``Bootstrap(a[0] - b[0])``.
 
     Args:
         iou_thresholds: The overlaps that a match needs. By default 0.5, 0.55, ..., 0.95.
         rec_thresholds: The average precision is the mean, over these recalls, of the best precision that
             reaches each. By default 0, 0.01, ..., 1.
-        max_detections_per_image_per_class: Only so many count, by falling score.
-        area_range: The objects to find: "small" up to 32² pixels, "medium" up to 96², "large", or "all".
+        num_classes: Labels run from 0 to ``num_classes - 1``.
+        max_detections_per_image_per_class: Only this many detections count, from the highest score down.
+        area_range: The objects to find: "small" (up to 32² pixels), "medium" (from there to 96²), "large" or
+            "all".
         skip_unrolling: Has no effect.
     """
 
@@ -163,13 +152,17 @@ class ObjectDetectionAvgPrecisionRecall(_OfMatchedBoxes):
 
 
 class CommonObjectDetectionMetrics(_OfMatchedBoxes):
-    """The twelve numbers of COCO's summary, as a dict. Each image is matched once for all of them.
+    """The twelve numbers of COCO's summary for an object detector, as a dict of floats.
 
-    It takes the inputs of `ObjectDetectionAvgPrecisionRecall`, and follows its rules and defaults.
+    It takes the inputs of `ObjectDetectionAvgPrecisionRecall`, and follows its rules and defaults. Each image
+    is matched once for all twelve. The keys are:
 
-    - "AP@50..95", "AP@50" and "AP@75": the average precision over all thresholds, and at two of them.
-    - "AR-1", "AR-10" and "AR-100": the average recall with so many detections of a class in each image.
+    - "AP@50..95", "AP@50" and "AP@75": the average precision over all IoU thresholds, and at two of them.
+    - "AR-1", "AR-10" and "AR-100": the average recall with at most that many detections of a class in each
+      image.
     - "AP-S", "AP-M", "AP-L", "AR-S", "AR-M" and "AR-L": both for small, medium and large objects.
+
+    A number for which there are no objects to find is -1.
 
     >>> metric = CommonObjectDetectionMetrics()
     >>> y_pred = [{"bbox": [[0, 0, 10, 7.2]], "scores": [0.8], "labels": [3]}]
@@ -179,10 +172,12 @@ class CommonObjectDetectionMetrics(_OfMatchedBoxes):
     (0.5, 1.0, 0.0, 0.5, -1.0)
 
     Args:
+        num_classes: Labels run from 0 to ``num_classes - 1``.
         skip_unrolling: Has no effect.
 
     Attributes:
-        metrics: For "S", "M", "L", "1" and "10", an object whose ``compute`` gives that part's pair.
+        metrics: A dict with the keys "S", "M", "L", "1" and "10". Each value has a ``compute`` that gives the
+            average precision and recall of that part.
         ap_50_95: Such an object for all areas and 100 detections.
     """
 

@@ -22,10 +22,10 @@ _OTHER_NAMES = {"scores": "confidence", "labels": "class"}
 
 
 def coco_tensor_list_to_dict_list(output: Any) -> tuple[Any, Any]:
-    """An ``output_transform`` for a tensor of boxes for each image. A list of dicts stays as it is.
+    """An ``output_transform`` that turns a tensor of boxes for each image into the detection metrics' dicts.
 
-    The rows of ``y_pred`` are (x1, y1, x2, y2, score, class). Those of ``y`` are (x1, y1, x2, y2, class),
-    and may end in whether the box is a crowd.
+    The rows of ``y_pred`` are (x1, y1, x2, y2, score, class). Those of ``y`` are (x1, y1, x2, y2, class), and
+    may have a last column that says whether the box is a crowd. A list of dicts is returned as it is.
 
     >>> y_pred, y = coco_tensor_list_to_dict_list(([torch.ones(3, 6)], [torch.ones(2, 5)]))
     >>> list(y_pred[0]), list(y[0])

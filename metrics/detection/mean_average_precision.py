@@ -69,25 +69,28 @@ def _as_in_ignite(name: str, thresholds: Any) -> torch.Tensor | None:
 
 
 class MeanAveragePrecision(Metric):
-    """Σ (Rₙ - Rₙ₋₁) Pₙ for each class against the rest, and the mean of those. Equal scores are one step.
+    """The mean average precision (mAP) of a classifier, with each class scored against the rest.
 
-    It scores a classifier. For boxes, see `ObjectDetectionAvgPrecisionRecall`.
+    A class's average precision is ``Σ (Rₙ - Rₙ₋₁) Pₙ`` over its recalls Rₙ and their precisions Pₙ. Equal
+    scores are one step. For an object detector, use `ObjectDetectionAvgPrecisionRecall`.
 
-    Takes scores (N, C, ...) with classes (N, ...), or scores with zeros and ones of the same shape. The
-    result is a float for binary inputs, and otherwise a float64 tensor. A class without positive targets
-    has 0, with a warning if that lowers the mean. If no class has any, the weighted mean is NaN.
+    It takes float scores (N, classes, ...) with targets (N, ...), or scores with zeros and ones of the same
+    shape. The result is a float for binary inputs, and otherwise a float64 tensor.
 
     >>> metric = MeanAveragePrecision(class_mean=None)
     >>> metric.update(([[0.9, 0.1], [0.8, 0.2], [0.7, 0.3], [0.6, 0.4]], [0, 1, 1, 0]))
     >>> metric.compute().tolist()
     [0.75, 0.5833333333333334]
 
+    A class without positive targets scores 0, with a warning if that lowers the mean. If no class has any,
+    the weighted mean is NaN. The metric keeps all samples, and has no ``thresholds`` argument to bin them.
+
     Args:
         rec_thresholds: The recalls Rₙ, each with the precision at the highest score that reaches it. By
-            default, all that occur. As in ignite a list is rounded to float32, so a recall of 1 / 10 does
-            not reach 0.1. A float64 tensor is not rounded.
-        class_mean: "macro" for the mean over the classes, "weighted" for that by their numbers of
-            positives, "micro" to rank the scores of all classes together, or None for each class's own.
+            default they are all the recalls that occur. As in ignite, a list is rounded to float32, so a
+            recall of 1 / 10 does not reach 0.1. A float64 tensor is not rounded.
+        class_mean: "macro" is the mean over the classes, and "weighted" weights them by their numbers of
+            positives. "micro" ranks the scores of all classes together. None gives each class's own result.
         is_multilabel: Both sides have the shape (N, labels, ...).
     """
 

@@ -35,7 +35,14 @@ class _OfLogits(Metric):
 
 
 class Entropy(_OfLogits):
-    """mean(-sum(p log p)), where p = softmax(y_pred). The targets are not used.
+    """The mean entropy of the predicted distributions, in nats, as a float.
+
+    ::
+
+        mean(-Σ q log q), where q = softmax(y_pred)
+
+    It takes logits of shape (N, classes, ...), alone or as ``(y_pred, y)``. The targets are not used. Each
+    position is a sample, and a logit of -inf masks its class.
 
     >>> import torch
     >>> metric = Entropy()
@@ -44,7 +51,8 @@ class Entropy(_OfLogits):
     True
 
     Args:
-        class_dim: The logits are (N, classes, ...), or with -1 (N, ..., classes). No shape can tell which.
+        class_dim: The dimension of the classes. Give -1 for logits of shape (N, ..., classes). Nothing in
+            their shape shows that it is missing.
     """
 
     inputs = Logits()
@@ -58,7 +66,13 @@ class Entropy(_OfLogits):
 
 
 class MutualInformation(Entropy):
-    """H(mean(p)) - mean(H(p)), where p = softmax(y_pred) and H is the entropy. The targets are not used.
+    """The mutual information between the inputs and the predicted classes, in nats, as a float.
+
+    ::
+
+        H(mean(q)) - mean(H(q)), where q = softmax(y_pred) and H is the entropy
+
+    It takes the inputs and the arguments of `Entropy`. All batches must have the same number of classes.
 
     >>> import torch
     >>> metric = MutualInformation()
@@ -66,8 +80,8 @@ class MutualInformation(Entropy):
     >>> metric.compute() == math.log(2)
     True
 
-    Args:
-        class_dim: The logits are (N, classes, ...), or with -1 (N, ..., classes). No shape can tell which.
+    It holds the probabilities of about 2²⁴ logits at a time in float64 (2²⁶ on an accelerator), and at least
+    those of one whole sample.
     """
 
     inputs = Logits(fixed_classes=True)
@@ -85,7 +99,14 @@ class MutualInformation(Entropy):
 
 
 class KLDivergence(_OfLogits):
-    """mean(sum(p log(p / q))), where p = softmax(y) and q = softmax(y_pred).
+    """The mean Kullback-Leibler divergence of the predictions from the targets, in nats, as a float.
+
+    ::
+
+        mean(Σ p log(p / q)), where p = softmax(y) and q = softmax(y_pred)
+
+    Both sides are logits of one shape (N, classes, ...). Each position is a sample, and a logit of -inf masks
+    its class.
 
     >>> metric = KLDivergence()
     >>> metric.update(([[0.0, 0.0]], [[0.0, -math.inf]]))
@@ -93,7 +114,8 @@ class KLDivergence(_OfLogits):
     True
 
     Args:
-        class_dim: The logits are (N, classes, ...), or with -1 (N, ..., classes). No shape can tell which.
+        class_dim: The dimension of the classes. Give -1 for logits of shape (N, ..., classes). Nothing in
+            their shape shows that it is missing.
     """
 
     inputs = LogitPairs(takes_extras=True)
@@ -106,15 +128,18 @@ class KLDivergence(_OfLogits):
 
 
 class JSDivergence(KLDivergence):
-    """mean(KL(p ‖ m) + KL(q ‖ m)) / 2, where p = softmax(y), q = softmax(y_pred) and m = (p + q) / 2.
+    """The mean Jensen-Shannon divergence between the predictions and the targets, in nats, as a float.
+
+    ::
+
+        mean(KL(p ‖ m) + KL(q ‖ m)) / 2, where p = softmax(y), q = softmax(y_pred) and m = (p + q) / 2
+
+    It takes the inputs and the arguments of `KLDivergence`.
 
     >>> metric = JSDivergence()
     >>> metric.update(([[-math.inf, 0.0]], [[0.0, -math.inf]]))
     >>> metric.compute() == math.log(2)
     True
-
-    Args:
-        class_dim: The logits are (N, classes, ...), or with -1 (N, ..., classes). No shape can tell which.
     """
 
     def terms(self, batch: LogitBatch) -> Terms:

@@ -100,11 +100,11 @@ def _as_bandwidth(name: str, value: Any, minimum: float) -> float:
 
 
 class HSIC(_MeanOverBatches):
-    """The Hilbert-Schmidt independence criterion with Gaussian kernels, as a mean over batches.
+    """The Hilbert-Schmidt independence criterion of two sets of embeddings, as a float.
 
-    It takes ``(x, y)`` with a row for each sample, whose other dimensions may differ. Each batch gives the
-    unbiased estimate of Song et al. (2012), or 0 where that is negative. So the result depends on the
-    batches, and has the same bits over the same ones, which `eval_loader` deals at any world size.
+    It takes ``(x, y)`` with a row for each sample. Their other dimensions may differ. Each batch gives the
+    unbiased estimate of Song et al. (2012) with Gaussian kernels, or 0 where that is negative. The result is
+    the mean over the batches.
 
     >>> x = torch.tensor([[0.0], [0.0], [99.0], [99.0]])
     >>> metric = HSIC(sigma_x=1, sigma_y=1)
@@ -112,13 +112,18 @@ class HSIC(_MeanOverBatches):
     >>> round(metric.compute(), 12)
     0.666666666667
 
-    A slice of `BySlice` gets its part of each batch. There are no weights and no interval.
+    So the result depends on how the samples are batched. It has the same bits over the same batches, which
+    `eval_loader` gives at any world size. The last bits depend on the processor and on torch's BLAS.
+
+    A slice of `BySlice` gets its part of each batch. `Weighted` and `Bootstrap` refuse this metric.
 
     Args:
-        sigma_x: The bandwidth for ``x``. If negative, its square is the median of the squared distances in
-            each batch. Where most samples are equal that is 0, and the result is NaN, with a warning.
+        sigma_x: The kernel's bandwidth for ``x``. If it is negative, the bandwidth's square is the median of
+            the squared distances in each batch. Where most samples are equal, that median is 0, and the
+            result is NaN, with a warning.
         sigma_y: The same for ``y``.
-        ignore_invalid_batch: Whether a batch of fewer than 4 samples is left out, or makes ``update`` raise.
+        ignore_invalid_batch: If True, a batch of fewer than 4 samples is left out. If False, it makes
+            ``update`` raise.
     """
 
     sigma_x = Setting(lambda name, value: _as_bandwidth(name, value, -math.inf))
@@ -166,19 +171,22 @@ class HSIC(_MeanOverBatches):
 
 
 class MaximumMeanDiscrepancy(_MeanOverBatches):
-    """The root of the mean over batches of the squared discrepancy, with a Gaussian kernel.
+    """The maximum mean discrepancy (MMD) between two sets of embeddings, as a float.
 
-    It takes ``(x, y)`` of one shape, (N, D, ...). Each batch gives the unbiased estimate of Gretton et al.
-    (2012), and a mean below 0 counts as 0. So the result depends on the batches, and has the same bits over
-    the same ones, which `eval_loader` deals at any world size.
+    It takes ``(x, y)`` of one shape (N, D, ...). Each batch gives the unbiased estimate of the squared
+    discrepancy of Gretton et al. (2012), with a Gaussian kernel. The result is the root of the mean over the
+    batches, and a mean below 0 counts as 0. A batch of one sample has no estimate, so it is left out, and
+    ``compute`` warns.
 
     >>> metric = MaximumMeanDiscrepancy()
     >>> metric.update(([[0.0], [0.0]], [[99.0], [99.0]]))
     >>> metric.compute() == math.sqrt(2)
     True
 
-    A batch of one sample has no estimate. It is left out, and ``compute`` warns. A slice of `BySlice` gets
-    its part of each batch. There are no weights and no interval.
+    So the result depends on how the samples are batched. It has the same bits over the same batches, which
+    `eval_loader` gives at any world size. The last bits depend on the processor and on torch's BLAS.
+
+    A slice of `BySlice` gets its part of each batch. `Weighted` and `Bootstrap` refuse this metric.
 
     Args:
         var: The square of the kernel's bandwidth.

@@ -17,14 +17,23 @@ from ..row_sums import divided, in_pieces, sum_each_sample
 
 
 class MeanPairwiseDistance(Metric):
-    """mean(‖y_pred - y + eps‖), with the p-norm along the last dimension.
+    """The mean distance between each predicted vector and its target, as a float.
 
-    If a sample has several vectors, their distances are added. ``p`` is above 0, and may be inf.
+    ::
+
+        Σ ‖y_pred - y + eps‖ / N
+
+    It takes ``(y_pred, y)`` of shape (N, ..., D), and the norm is along the last dimension. If a sample has
+    several vectors, their distances are added.
 
     >>> metric = MeanPairwiseDistance(eps=0)
     >>> metric.update(([[0.0, 0.0], [1.0, 1.0]], [[3.0, 4.0], [1.0, 2.0]]))
     >>> metric.compute()
     3.0
+
+    Args:
+        p: The order of the norm, such as 2 for the Euclidean distance. It must be above 0, and may be inf.
+        eps: Is added to each difference, as in ``torch.nn.functional.pairwise_distance``.
     """
 
     inputs = Vectors(takes_extras=True)
@@ -59,12 +68,21 @@ class MeanPairwiseDistance(Metric):
 
 
 class CosineSimilarity(Metric):
-    """mean(y_pred · y / (max(‖y_pred‖, eps) max(‖y‖, eps))), with each sample flattened.
+    """The mean cosine of the angle between each prediction and its target, as a float.
+
+    ::
+
+        mean(y_pred · y / (max(‖y_pred‖, eps) max(‖y‖, eps)))
+
+    It takes ``(y_pred, y)`` of shape (N, D, ...), and flattens each sample into one vector.
 
     >>> metric = CosineSimilarity()
     >>> metric.update(([[3.0, 4.0], [1.0, 0.0]], [[6.0, 8.0], [0.0, 2.0]]))
     >>> metric.compute()
     0.5
+
+    Args:
+        eps: The least length that a vector counts as having, which avoids a division by 0.
     """
 
     inputs = Vectors(takes_extras=True)

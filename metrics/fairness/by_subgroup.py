@@ -131,12 +131,10 @@ class OfSubgroups(Composite):
 
 
 class SubgroupMetric(OfSubgroups):
-    """A metric's result for each subgroup, as a dict in the order of ``groups``.
+    """A metric's result for each subgroup of the samples, as a dict in the order of ``groups``.
 
-    Takes ``(y_pred, y, group_labels)``, or a dict with those keys. A subgroup that has no samples on any
-    rank is not in the result. Samples of other subgroups are left out, whatever they hold, and
-    ``num_samples`` does not count them. If both happen, as after a typo, it warns. `BySlice` needs no list
-    of subgroups.
+    It takes ``(y_pred, y, group_labels)``, or a dict with those keys. If you do not know the subgroups
+    beforehand, use `BySlice`, which needs no list of them.
 
     >>> from instep.metrics import Accuracy
     >>> metric = SubgroupMetric(Accuracy(), groups=["a", "b"])
@@ -144,15 +142,24 @@ class SubgroupMetric(OfSubgroups):
     >>> metric.compute(), metric.num_samples
     ({'a': 1.0, 'b': 0.5}, 3)
 
+    A subgroup that has no samples on any rank is not in the result. Samples of subgroups that are not in
+    ``groups`` are left out, whatever they hold, and ``num_samples`` does not count them. If both happen, as
+    after a typo, ``compute`` warns.
+
     Args:
-        base_metric: It gets ``(y_pred, y)`` as if it were updated by hand, so its ``output_transform`` is
-            not applied. It keeps no samples for this one, and later changes to it are not seen. One that
-            has its own ``update``, as in ignite's style, or that `BySlice` cannot take, is copied for each
-            subgroup. Then ``update`` waits for the device, a copy without terms makes its own exchange,
-            and no wrapper takes this metric.
-        groups: Numbers or strings, the same on all ranks. The labels may have 10,000 different values.
-        device: Has no effect. ``base_metric`` places its results.
-        group: The ranks to merge over. By default those of ``base_metric``.
+        base_metric: The metric to compute. It gets ``(y_pred, y)`` as if it were updated by hand, so its
+            ``output_transform`` is not applied. The object itself gets no samples, and later changes to it
+            are not seen.
+        groups: The subgroups, as numbers or strings, the same on all ranks. The labels may have up to 10,000
+            different values.
+        device: Has no effect, since ``base_metric`` places its results.
+        group: The ranks to merge over, by default those of ``base_metric``.
+
+    Note:
+        A ``base_metric`` that has its own ``update``, or that `BySlice` refuses, is copied for each subgroup.
+        Then ``update`` waits for the device, each copy that has no ``terms`` communicates separately, and
+        `Weighted`, `BySlice` and `Bootstrap` refuse this metric. A metric on ignite's own base class merges
+        over ranks in ignite's way, and a warning says if ranks get different results.
     """
 
     def _combine(self) -> dict[Any, Any]:

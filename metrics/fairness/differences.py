@@ -19,11 +19,10 @@ from .selection_rate import SelectionRate
 
 
 class SubgroupDifference(OfSubgroups):
-    """The largest result of a subgroup minus the smallest. For a result by class, the widest such gap.
+    """The gap between subgroups: a metric's largest result minus its smallest, as a float.
 
-    Takes the inputs and arguments of `SubgroupMetric`. A subgroup without a result is left out, with a
-    warning, since the gap may then be too small. Fewer than two raise ``NotComputableError``. If the
-    result of any subgroup is NaN, so is the gap.
+    For a metric with a result for each class, it is the widest such gap. The inputs and the arguments are
+    those of `SubgroupMetric`.
 
     >>> from instep.metrics import MeanAbsoluteError
     >>> metric = SubgroupDifference(MeanAbsoluteError(), groups=[0, 1, 2])
@@ -31,9 +30,13 @@ class SubgroupDifference(OfSubgroups):
     >>> metric.compute()
     2.5
 
-    `Bootstrap` gives it an interval. A gap is never negative, so that cannot show that subgroups are
-    alike. The interval of a signed difference can: ``Bootstrap(by_subgroup[0] - by_subgroup[1])``, of a
-    `SubgroupMetric`. Where subgroups are alike, most resamples have a wider gap, and Bootstrap warns.
+    A subgroup without a result is left out, with a warning, since the gap may then be too small. With fewer
+    than two subgroups left, ``compute`` raises ``NotComputableError``. If the result of any subgroup is NaN,
+    so is the gap.
+
+    A gap is never negative, so its `Bootstrap` interval cannot show that subgroups are alike. If they are,
+    most resamples have a wider gap, and `Bootstrap` warns. Take the interval of a signed difference instead:
+    ``Bootstrap(by_subgroup["a"] - by_subgroup["b"])``, where ``by_subgroup`` is a `SubgroupMetric`.
     """
 
     def _combine(self) -> float:
@@ -63,12 +66,18 @@ class SubgroupDifference(OfSubgroups):
 
 
 class SubgroupAccuracyDifference(SubgroupDifference):
-    """The `SubgroupDifference` of `Accuracy`.
+    """The accuracy of the best subgroup minus that of the worst, as a float.
+
+    It is the `SubgroupDifference` of `Accuracy`, and takes ``(y_pred, y, group_labels)``.
 
     >>> metric = SubgroupAccuracyDifference(groups=[0, 1])
     >>> metric.update(([1, 0, 1, 1], [1, 0, 0, 1], [0, 0, 1, 1]))
     >>> metric.compute()
     0.5
+
+    Args:
+        groups: The subgroups, as in `SubgroupMetric`.
+        is_multilabel: As in `Accuracy`.
     """
 
     def __init__(
@@ -85,12 +94,18 @@ class SubgroupAccuracyDifference(SubgroupDifference):
 
 
 class DemographicParityDifference(SubgroupDifference):
-    """The `SubgroupDifference` of `SelectionRate`: how much more often one subgroup is given some class.
+    """How much more often one subgroup is given some class than another subgroup is, as a float.
+
+    It is the `SubgroupDifference` of `SelectionRate`, and takes ``(y_pred, y, group_labels)``.
 
     >>> metric = DemographicParityDifference(groups=["a", "b"])
     >>> metric.update(([1, 1, 1, 0], [1, 0, 0, 1], ["a", "a", "b", "b"]))
     >>> metric.compute()
     0.5
+
+    Args:
+        groups: The subgroups, as in `SubgroupMetric`.
+        is_multilabel: As in `SelectionRate`.
     """
 
     def __init__(

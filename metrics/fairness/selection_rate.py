@@ -16,15 +16,19 @@ from ..statistics import Count, Histogram
 
 
 class SelectionRate(OfLabels):
-    """For each class, the share of the predictions that name it, as a float64 tensor.
+    """Each class's share of the predictions, as a float64 tensor.
 
-    Takes the inputs of `Accuracy`. Only the shape of ``y`` matters. Binary predictions give the shares of
-    0 and of 1, and multilabel ones that of 1 for each label.
+    It takes the inputs of `Accuracy`, but only the shape of ``y`` matters. Binary predictions give the shares
+    of 0 and of 1.
 
     >>> metric = SelectionRate()
     >>> metric.update(([1, 0, 1, 1], [0, 0, 0, 0]))
     >>> metric.compute().tolist()
     [0.25, 0.75]
+
+    Args:
+        is_multilabel: Both sides have the shape (N, labels, ...), and the result is each label's share of
+            ones.
     """
 
     _takes_common_terms = False

@@ -24,31 +24,41 @@ _MOST_MEAN_OVER_SPREAD = 2.0**20
 
 
 class FID(FeatureMetric):
-    """|μ₁ - μ₂|² + tr(Σ₁ + Σ₂ - 2 √(Σ₁Σ₂)), from the means and covariances of two sets of features.
+    """The Fréchet inception distance between generated and real images, as a float.
 
-    It takes ``(y_pred, y)``: equally many generated and real images, in either order.
+    ::
+
+        |μ₁ - μ₂|² + tr(Σ₁ + Σ₂ - 2 √(Σ₁Σ₂))
+
+    μ and Σ are the mean and the covariance of each set's features. It takes ``(y_pred, y)``: equally many
+    generated and real images, in either order.
 
     >>> metric = FID(num_features=1)
     >>> metric.update(([[-1.0], [0.0], [1.0]], [[0.0], [3.0], [6.0]]))
     >>> metric.compute()
     13.0
 
-    The same features give the same bits at any world size, batch size and thread count. Each sample's
-    features are rounded to 37 bits or more below the largest of them, and then summed exactly. The state
-    takes about 40 * num_features² bytes, however many samples there are. The last bits of the matrix root
-    depend on the processor, so ``compute`` makes a second exchange, in which all ranks take the first one's.
+    The same features give the same bits at any world size, batch size and number of threads. Each sample's
+    features are rounded to 37 bits or more below the largest of them, and then summed exactly. A warning says
+    if that rounding can show in the result. The last bits of the matrix root depend on the processor and on
+    torch's BLAS, so ``compute`` communicates a second time, and all ranks take the first rank's value.
+
+    It keeps no samples. Its state takes about ``40 * num_features²`` bytes, and as much again for each slice
+    of `BySlice`. It sums on the host, so ``update`` waits for the device once in 2,048 samples.
 
     A covariance may be singular, as with fewer samples than features. A single sample gives NaN and a
-    warning, and so do features that are not finite. It takes slices, but has no weights, interval or
-    result for each sample.
+    warning, and so do features that are not finite. `Weighted`, `Bootstrap` and ``per_sample`` refuse this
+    metric.
 
     Args:
-        num_features: The length of a sample's features. Given alone, the inputs are the features.
-        feature_extractor: Gives (N, num_features) for N images. It is moved to ``device``, and runs in each
-            ``update``, without gradients. BatchNorm or Dropout in training mode gets a warning. Without
-            either argument it is torchvision's Inception v3 with its 1,000 probabilities, as in ignite.
-            Published scores use another network, and its 2,048 pooled features.
-        device: Where the network runs. The images are copied there.
+        num_features: The length of a sample's features. If it is given without an extractor, the inputs are
+            the features.
+        feature_extractor: A module that gives (N, num_features) for N images. It is moved to ``device``, runs
+            in each ``update`` without gradients, and is not saved with the state. Call its ``eval()``, since
+            BatchNorm or Dropout in training mode gets a warning. Without either argument it is torchvision's
+            Inception v3, whose features are its 1,000 probabilities, as in ignite. Published FID scores use
+            another network and its 2,048 pooled features.
+        device: Where the extractor runs, by default the CPU. The images are copied there.
     """
 
     _unfit_for = ("Weighted", "per_sample")

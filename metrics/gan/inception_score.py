@@ -23,23 +23,31 @@ _CURE = "end feature_extractor with a softmax"
 
 
 class InceptionScore(FeatureMetric):
-    """exp(mean(KL(p ‖ mean(p)))), where p are the class probabilities of a generated image.
+    """The inception score of generated images, as a float.
 
-    It takes the images alone, or as the ``y_pred`` of a pair or a dict. As in ignite, all samples are one
-    split, and 1e-16 is added inside each logarithm.
+    ::
+
+        exp(mean(KL(p ‖ mean(p))))
+
+    p are the class probabilities of one image. The score is high if the classifier is sure of each image and
+    its answers vary. As in ignite, all samples are one split, and 1e-16 is added inside each logarithm.
+
+    It takes the images alone, or as the ``y_pred`` of a pair or a dict.
 
     >>> metric = InceptionScore(num_features=2)
     >>> metric.update([[1.0, 0.0], [0.0, 1.0]])
     >>> round(metric.compute(), 12)
     2.0
 
-    A negative or infinite probability makes ``compute`` raise. It warns of those that do not add up to 1.
+    A negative or infinite probability makes ``compute`` raise, and probabilities that do not add up to 1 get
+    a warning. It works with `Weighted`, `BySlice` and `Bootstrap`.
 
     Args:
-        num_features: The number of classes. Given alone, the inputs are the probabilities.
-        feature_extractor: Gives probabilities (N, num_features) for N images, and is run as `FID`'s is.
-            Without either argument it is torchvision's Inception v3.
-        device: Where the network runs. The images are copied there.
+        num_features: The number of classes. If it is given without an extractor, the inputs are the
+            probabilities.
+        feature_extractor: A module that gives probabilities (N, num_features) for N images. It is run as in
+            `FID`. Without either argument it is torchvision's Inception v3.
+        device: Where the extractor runs, by default the CPU. The images are copied there.
     """
 
     terms_are_per_sample = True

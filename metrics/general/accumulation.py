@@ -56,10 +56,10 @@ class _MeanOfValues(Metric):
 
 
 class Average(_MeanOfValues):
-    """sum(x) / n for each element, as a float64 tensor.
+    """The mean of plain values, element by element, as a float64 tensor.
 
-    A number or a 1-D tensor is one sample. A tensor of more dimensions has a sample in each row, so
-    give one number for each sample as ``(N, 1)``. A NaN spoils only the element that it is in.
+    A number or a 1-D tensor is one sample. A tensor of more dimensions has a sample in each row, so a batch
+    with one number for each sample must have the shape (N, 1). A NaN affects only the element that it is in.
 
     >>> metric = Average()
     >>> metric.update(torch.tensor([[1.0, 10.0], [2.0, 20.0]]))
@@ -67,8 +67,11 @@ class Average(_MeanOfValues):
     >>> metric.compute().tolist()
     [3.0, 30.0]
 
+    The exact sums take 568 bytes for each element of a sample, which is 85 MB for an image of 3 x 224 x 224.
+
     Attributes:
-        accumulator, num_examples: sum(x) and n, of this rank alone.
+        accumulator: The sum of this rank's samples.
+        num_examples: The number of this rank's samples.
     """
 
     accumulator = own_total(lambda _, own: quotients(own.get("values", 0), 1))
@@ -82,9 +85,14 @@ class Average(_MeanOfValues):
 
 
 class GeometricAverage(_MeanOfValues):
-    """exp(sum(log x) / n) for each element: a float, or a float64 tensor if there are several.
+    """The geometric mean of plain values, element by element.
 
-    It takes what `Average` takes. A negative value gives NaN and a warning.
+    ::
+
+        exp(mean(log x))
+
+    It takes the inputs of `Average`, and as much memory. The result is a float, or a float64 tensor if a
+    sample has several elements. A negative value gives NaN and a warning.
 
     >>> metric = GeometricAverage()
     >>> metric.update(torch.tensor([[2.0], [8.0]]))
@@ -92,7 +100,8 @@ class GeometricAverage(_MeanOfValues):
     4.0
 
     Attributes:
-        accumulator, num_examples: sum(log x) and n, of this rank alone.
+        accumulator: The sum of the logarithms of this rank's samples.
+        num_examples: The number of this rank's samples.
     """
 
     accumulator = own_total(lambda _, own: quotients(own.get("logs", 0), 1))
@@ -107,10 +116,10 @@ class GeometricAverage(_MeanOfValues):
 
 
 class VariableAccumulation(Metric):
-    """``(a, n)``, where each update sets ``a = op(a, x)``, from 0, and n counts as `Average` does.
+    """Accumulates plain values with a function of yours, and gives ``(accumulator, number of samples)``.
 
-    Each rank has an ``a`` of its own, and the result is their sum. So it is the same at any world size
-    and batch size only if ``op`` adds, and does so without rounding. `Average` has no such limit.
+    It takes the inputs of `Average`, and counts samples in the same way. The accumulator starts at 0, and
+    each update sets it to ``op(accumulator, x)``.
 
     >>> metric = VariableAccumulation(lambda a, x: a + x * x)
     >>> metric.update(3)
@@ -118,9 +127,17 @@ class VariableAccumulation(Metric):
     >>> metric.compute()
     (tensor(25., dtype=torch.float64), 2)
 
+    Each rank has its own accumulator, and the result is their sum. On one rank any ``op`` works. The result
+    is the same at any world size and batch size only if ``op`` adds, and does so without rounding. `Average`
+    has no such limit. On XLA and MPS, ``update`` copies its input to the host, and so waits for the device.
+
+    Args:
+        op: Gets the accumulator and the new value, and returns the new accumulator. A tensor comes as a
+            float64 copy.
+
     Attributes:
-        accumulator: This rank's ``a``.
-        num_examples: This rank's n.
+        accumulator: This rank's accumulator.
+        num_examples: The number of this rank's samples.
     """
 
     _reads_tables = True

@@ -52,10 +52,12 @@ class _PlacedPairs(_AnyPairs):
 
 
 class EpochMetric(Metric):
-    """``compute_fn(y_pred, y)``, on the samples of all ranks. Its memory grows with them.
+    """The result of any function of all the predictions and targets, such as one of scikit-learn's.
 
-    Every rank calls the function, with the rows in an order that does not depend on who held them.
-    So the result is the same at any world size, unless the function is random.
+    It takes ``(y_pred, y)`` with a row for each sample, and keeps them all, so its memory grows with the data
+    set. A column of shape (N, 1) becomes (N,). At ``compute``, every rank calls ``compute_fn(y_pred, y)`` on
+    the samples of all ranks. The order of the rows does not depend on which rank held them, so the result is
+    the same at any world size, unless the function is random.
 
     >>> metric = EpochMetric(lambda y_pred, y: (y - y_pred).abs().median().item())
     >>> metric.update(([1.0, 2.0], [2.0, 9.0]))
@@ -63,13 +65,31 @@ class EpochMetric(Metric):
     >>> metric.compute()
     2.0
 
+    By default the rows are sorted by value. A function that depends on their order, as for a time series,
+    needs ``order="dataset"``:
+
+    >>> def right_directions(y_pred, y):
+    ...     return (y_pred.diff().sign() == y.diff().sign()).double().mean().item()
+    >>> metric = EpochMetric(right_directions, order="dataset")
+    >>> metric.update(([1, 4, 2, 5, 3], [2, 3, 1, 5, 6]))
+    >>> metric.compute()
+    0.75
+
     Args:
-        compute_fn: Gets both tensors on ``device``. NaN in ``y`` is left for it to deal with.
-        check_compute_fn: Try the function on the first batch, and warn if it raises. A batch on an
+        compute_fn: Gets both tensors on ``device``. A NaN in ``y`` is left for it to deal with.
+        check_compute_fn: Tries the function on the first batch, and warns if it raises. A batch on an
             accelerator is not tried, since that would wait for the device.
-        order: "value" sorts the rows by their values. "dataset" keeps the data set's order, which on
-            several ranks needs `eval_loader`. Left out, the rows are sorted by value, and
-            ``check_compute_fn`` also warns if their order changes the result.
+        order: The order in which ``compute_fn`` gets the rows.
+
+            - "value" sorts them by their values.
+            - None does the same, but ``check_compute_fn`` then repeats its trial on sorted rows, and warns if
+              the result differs by more than rounding. Since one batch may agree by chance, the first
+              ``compute`` also tries up to 1,024 rows. These calls leave the global random generators as they
+              were, but advance any that the function owns.
+            - "dataset" keeps the data set's order. On one rank any loader will do. On several it needs
+              `eval_loader`, and an update for each batch before the next is loaded, or else ``compute``
+              raises. A step may drop samples of its batch, or give several rows for each in one update. All
+              rows of an update count as part of the latest batch, so do not join batches before an update.
     """
 
     inputs = _AnyPairs()

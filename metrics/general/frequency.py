@@ -30,10 +30,13 @@ class _TimedCounts(Inputs):
 
 
 class Frequency(Metric):
-    """Items per second: sum(n) / t, where each update gives its number of items n.
+    """The throughput of all ranks together, in items per second.
 
-    The sum is over all ranks, and t is the longest time on any of them from ``reset`` to the last
-    update. All ranks get the same result, but as a measure of time it differs from run to run.
+    Each update gives the number of items in its batch, such as samples or tokens. The result is their sum
+    over all ranks, divided by the longest time that any rank took from ``reset`` to its last update. All
+    ranks get the same result, but it measures time, so it differs from run to run.
+
+    ``compute`` returns a float, and an attached metric writes an int to ``engine.state.metrics``.
 
     >>> engine = Engine(lambda engine, batch: len(batch))
     >>> Frequency().attach(engine, "words_per_second")
@@ -75,7 +78,14 @@ class Frequency(Metric):
         return divide(total.weight * 10**9, max(int(total.nanoseconds), 1))
 
     def attach(self, engine: Engine, name: str, event_name: Any = Events.ITERATION_COMPLETED) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """Writes the rate since the start of the epoch, as an int. Ranks meet at each ``event_name``."""
+        """Writes the rate since the start of the epoch to ``engine.state.metrics[name]``, as an int.
+
+        Args:
+            engine: The engine whose output gives the number of items.
+            name: The key of the result.
+            event_name: When to write it. The ranks communicate each time, so for fast steps give a filter
+                such as ``Events.ITERATION_COMPLETED(every=50)``.
+        """
         super().attach(engine, name, event_name)
 
     def detach(self, engine: Engine, usage: Any = Events.ITERATION_COMPLETED) -> None:

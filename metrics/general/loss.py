@@ -115,13 +115,18 @@ def _are_samples(value: Any) -> bool:
 
 
 class Loss(Metric):
-    """The mean loss: sum(loss) / sum(batch_size(y)).
+    """The mean of a loss function over all samples, as a float.
 
-    ``loss_fn`` may give a loss for each sample (``reduction="none"``), or the batch's mean. Either gives
-    the same result over the same batches, which `eval_loader` deals at any world size. Over other batches
-    that holds only if each sample's own loss keeps its bits: torch's ``sigmoid``, for one, does not.
+    It takes ``(y_pred, y)``, ``(y_pred, y, kwargs)``, or a dict with the keys "y_pred", "y" and optionally
+    "criterion_kwargs".
 
-    Where some targets do not count, as with ``ignore_index``, let ``batch_size`` give how many do:
+    ``loss_fn`` may return the batch's mean, as in ignite, or a loss for each sample (``reduction="none"``).
+    Either gives the same bits over the same batches, which `eval_loader` gives at any world size. Another
+    batch size changes how a mean is rounded. Per-sample losses are added exactly, but the losses themselves
+    may change in the last bit: torch's ``sigmoid`` and ``pow`` round by a sample's place in the batch, and so
+    does a focal loss. `Weighted` and `Bootstrap` need per-sample losses.
+
+    Where some targets do not count, as with ``ignore_index``, let ``batch_size`` say how many do:
 
     >>> from functools import partial
     >>> loss_fn = partial(torch.nn.functional.nll_loss, ignore_index=-1, reduction="none")
@@ -131,9 +136,10 @@ class Loss(Metric):
     (1.5, 2)
 
     Args:
-        loss_fn: Called as ``loss_fn(y_pred, y, **kwargs)``, for outputs ``(y_pred, y[, kwargs])``.
-        batch_size: The weight of a batch, from its ``y``. Left as it is, per-sample losses are
-            divided by their number of elements, as ``reduction="mean"`` would.
+        loss_fn: Is called as ``loss_fn(y_pred, y, **kwargs)``, without gradients.
+        batch_size: A function of a batch's ``y`` that gives the weight of the batch. By default a mean is
+            weighted by ``len(y)``, and per-sample losses are divided by their number of elements, as
+            ``reduction="mean"`` would do.
         skip_unrolling: Lists of tensors go to ``loss_fn`` as they are, and are not stacked into a batch.
     """
 

@@ -27,14 +27,20 @@ _EVERY_STEP = RunningBatchWise()
 
 
 class RunningAverage(Metric):
-    """v = alpha * v + (1 - alpha) * x, from v = the first x. Each x is one step's value over all ranks.
+    """An exponential moving average of a metric or of the engine's output, such as the training loss.
 
-    x is the result of ``src`` for that step, or else the mean of the output. Ranks count by their
-    samples if the output is the pair ``(mean, batch_size)`` or is ``per_sample``, and otherwise equally.
+    ::
 
-    It depends on the order of the steps, so it is the same at any world size only if each step has
-    the same samples, as with `train_loader`. Ranks meet in ``update`` and must take equally many
-    steps, in which a batch may be empty. With ``group=local()`` nobody waits.
+        average = alpha * average + (1 - alpha) * x
+
+    x is one step's value over all ranks, and the average starts at the first x. With ``src``, x is that
+    metric's result for the step. Otherwise x is the mean of the output, which has one of three forms:
+
+    - A number or a tensor. Every rank counts equally, and each element is averaged separately.
+    - The pair ``(mean, batch_size)``. Ranks count by their samples, and a rank may have none.
+    - With ``per_sample=True``, a row for each sample. Ranks count by their samples here too.
+
+    The average of an output is a float, or a float64 tensor if it was given tensors.
 
     >>> loss = RunningAverage(output_transform=lambda output: output, alpha=0.75, per_sample=True)
     >>> loss.update([1.0, 3.0])
@@ -42,14 +48,26 @@ class RunningAverage(Metric):
     >>> loss.compute()
     3.0
 
+    The result depends on the order of the steps. It is the same at any world size only if each step has the
+    same samples, as with `train_loader`, and they are given per sample or through ``src``.
+
+    ``update`` waits for the device and for the other ranks. So all ranks must take equally many steps, or
+    else they get an error that names each rank's step. A step with a single number reads from the device
+    once. With a ``src``, a vector or ``per_sample=True`` it costs a whole ``compute``, so use ``every`` if
+    steps are fast.
+
     Args:
-        src: A metric. It is reset after each value, so it cannot serve anything else.
-        alpha: How much of v is kept at each step, above 0 and at most 1.
-        output_transform: Picks the value out of the engine's output, if there is no ``src``.
-        epoch_bound: Deprecated in ignite. True stands for the usage `SingleEpochRunningBatchWise`.
-        per_sample: The output has a row for each sample. Otherwise each element is averaged apart.
-        every: Meet and wait for the device only at the first step and at multiples of this. The k
-            steps since the last meeting then give one x, and alpha ** k takes the place of alpha.
+        src: The metric to average. It is reset after each value, so it cannot also be attached by itself or
+            serve a second average. A warning says if something else has reset it.
+        alpha: How much of the average is kept at each step, above 0 and at most 1.
+        output_transform: Picks the value out of the engine's output. Give either this or ``src``.
+        epoch_bound: Deprecated in ignite. True stands for the usage ``SingleEpochRunningBatchWise``.
+        per_sample: The output has a row for each sample.
+        every: Communicates, and waits for the device, only at the first step and at each multiple of this.
+            The k steps since the last time are pooled into one x, and ``alpha ** k`` takes the place of
+            ``alpha``. Steps after the last multiple are not in the value yet.
+        group: The ranks to average over, which is passed on to ``src``. ``local()`` gives this rank's own
+            average, for a live display. Then no rank waits, and ranks may take unequally many steps.
     """
 
     required_output_keys = None
@@ -95,14 +113,14 @@ class RunningAverage(Metric):
         self._was_just_loaded = self._was_alone = False
 
     def update(self, output: Any) -> None:
-        """One step. The output goes to ``src``, or is None if that has been updated already."""
+        """Takes one step. The output goes to ``src``. Give None if ``src`` has been updated already."""
         if output is not None or self.src is None:
             self._window.source.update(output)
         self._step(None)
         self._rank_state.awaits_compute = True
 
     def compute(self) -> Any:
-        """The average, or None before the first value. It needs no other rank."""
+        """Returns the average, or None before the first value. It does not communicate."""
         self._rank_state.awaits_compute = False
         # The mean of the output is averaged on the host, where the engine's metrics want it too.
         if type(value := self._value) is torch.Tensor and self.src is None:

@@ -49,10 +49,17 @@ class _Matches(Texts):
 
 
 class Bleu(Metric):
-    """min(1, exp(1 - r / c)) * exp(mean(log p_n)), over the orders n from 1 to ``ngram``.
+    """The BLEU score of candidate texts: how many of their n-grams the references have.
 
-    p_n is the share of the candidate's n-grams that a reference has, each no more often than there.
-    c is the candidate's length, and r that of the reference closest to it in length.
+    ::
+
+        min(1, exp(1 - r / c)) * exp(mean(log p_n)), over the orders n from 1 to ngram
+
+    p_n is the share of the candidate's n-grams that a reference has, where each counts no more often than it
+    occurs there. c is the candidate's length, and r is that of the reference closest to it in length.
+
+    It takes ``(y_pred, y)``: a list of candidates, and a list of references for each. A text is a list of
+    hashable tokens, a string of characters, or a tensor or array of ids.
 
     >>> metric = Bleu(ngram=2, average="micro")
     >>> metric.update((["the cat sat down".split()], [["the cat lay down".split(), "a cat".split()]]))
@@ -60,15 +67,25 @@ class Bleu(Metric):
     0.5
 
     Args:
-        smooth: "no_smooth"; "smooth1", where no match counts as 0.1; "smooth2", which adds 1 above and
-            below from order 2 on; or "nltk_smooth2", which first takes no n-grams for one, as NLTK does.
-        average: "macro" is the mean of the sentences' scores, as a float64 tensor. "micro" is the
-            score of the whole corpus, from its summed counts, as a float.
+        ngram: The highest order of n-grams, at most 65,536.
+        smooth: How an order without matches is treated.
+
+            - "no_smooth" leaves it, so the score is 0.
+            - "smooth1" counts no match as 0.1.
+            - "smooth2" adds 1 to the numerator and the denominator of p_n, from order 2 on.
+            - "nltk_smooth2" does the same, but first counts a candidate without n-grams as having one, as
+              NLTK does.
+
+        average: "macro" is the mean of the sentences' scores, as a float64 tensor. "micro" is the score of
+            the whole corpus from its summed counts, as a float. There, as in ignite, a candidate shorter than
+            n has no n-grams, where NLTK counts one.
 
     Attributes:
-        weights: Those of the orders in the mean of log p_n. They are equal unless they are set.
-        p_numerators, p_denominators, hyp_length_sum, ref_length_sum: This rank's summed counts, with
-            "micro". The first two have order n at index n.
+        weights: The weights of the orders in the mean of log p_n. They are equal unless you set them.
+        p_numerators: With "micro", this rank's matched n-grams, with order n at index n.
+        p_denominators: With "micro", all n-grams of this rank's candidates, with order n at index n.
+        hyp_length_sum: With "micro", this rank's sum of c.
+        ref_length_sum: With "micro", this rank's sum of r.
     """
 
     average = Setting(one_of("macro", "micro"), needs_reset=True)

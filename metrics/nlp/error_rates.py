@@ -47,9 +47,11 @@ class _ErrorRate(Metric):
 
 
 class CharacterErrorRate(_ErrorRate):
-    """sum(edits) / sum(len(y)), where an edit inserts, deletes or replaces one character of y_pred.
+    """The character error rate (CER): all edits over all characters of the references, as a float.
 
-    It takes two strings, or two lists of them. If all references are empty, it is 1 with any edit.
+    An edit inserts, deletes or replaces one character of ``y_pred``. It takes ``(y_pred, y)`` as two strings,
+    or as two lists of strings. If all references are empty, the result is 1 if there is any edit, and
+    otherwise 0.
 
     >>> metric = CharacterErrorRate()
     >>> metric.update((["kitten", "a"], ["sitting", "a"]))
@@ -62,10 +64,11 @@ class CharacterErrorRate(_ErrorRate):
 
 
 class WordErrorRate(_ErrorRate):
-    """sum(edits) / sum(words of y), where an edit inserts, deletes or replaces one word of y_pred.
+    """The word error rate (WER): all edits over all words of the references, as a float.
 
-    It takes two strings, or two lists of them, and splits them at whitespace. Case and punctuation count.
-    If no reference has a word, it is 1 with any edit.
+    An edit inserts, deletes or replaces one word of ``y_pred``. It takes ``(y_pred, y)`` as two strings, or
+    as two lists of strings, and splits them at whitespace. Case and punctuation count. If no reference has a
+    word, the result is 1 if there is any edit, and otherwise 0.
 
     >>> metric = WordErrorRate()
     >>> metric.update((["the cat sat", "on a mat"], ["the cat sat down", "on the red mat"]))

@@ -34,11 +34,15 @@ class _Logits(ByClass):
 
 
 class Perplexity(Metric):
-    """exp(mean(-log softmax(y_pred)[y])), over the tokens whose y is not ``ignore_index``.
+    """The perplexity of a language model: exp of the mean cross-entropy of its tokens, as a float.
 
-    y_pred holds logits of shape ``(N, V, ...)``, and y has the shape ``(N, ...)``. Each token counts as a
-    sample, so padding changes nothing. It shifts nothing: for a causal model from Hugging Face, give
-    ``(logits[:, :-1], labels[:, 1:])`` with ``class_dim=-1``.
+    ::
+
+        exp(mean(-log softmax(y_pred)[y]))
+
+    It takes logits of shape (N, V, ...) for a vocabulary of V, and integer token ids (N, ...). Each token
+    counts as a sample, so padding changes nothing. It does not shift the tokens: for a causal model from
+    Hugging Face, give ``(logits[:, :-1], labels[:, 1:])`` with ``class_dim=-1``.
 
     >>> metric = Perplexity()
     >>> metric.update((torch.zeros(1, 8, 3), torch.tensor([[2, 5, -100]])))
@@ -46,8 +50,9 @@ class Perplexity(Metric):
     (8.0, 2)
 
     Args:
-        class_dim: -1 takes logits of shape (N, ..., V), such as (batch, tokens, V). That is the quicker
-            layout, since it needs no copy.
+        ignore_index: Tokens with this id are left out.
+        class_dim: The dimension of the vocabulary. With -1, logits have the shape (N, ..., V), such as
+            (batch, tokens, V). That is the faster layout, since it needs no copy.
     """
 
     inputs = _Logits()

@@ -44,10 +44,17 @@ def _overlap(variant: str | int, candidate: Tokens, reference: Tokens) -> tuple[
 
 
 class Rouge(Metric):
-    """The means over the samples of P = m / c, R = m / r and F = m / (alpha * c + (1 - alpha) * r).
+    """The ROUGE scores of candidate texts: how much they have in common with their references.
 
-    c and r are the sizes of the candidate and the reference, and m is how much they have in common.
-    Where that is nothing, all three are 0. The result has the keys "Rouge-1-P", "Rouge-1-R" and so on.
+    ::
+
+        P = m / c,  R = m / r,  F = m / (alpha * c + (1 - alpha) * r)
+
+    c and r are the sizes of the candidate and the reference, and m is how much they have in common. If that
+    is nothing, all three scores are 0.
+
+    It takes the inputs of `Bleu`. The result is a dict with the means over the samples, under the keys
+    "Rouge-1-P", "Rouge-1-R", "Rouge-1-F" and so on for each variant.
 
     >>> metric = Rouge(variants=[2, "L"])
     >>> metric.update((["a b c".split()], [["a b d c e".split()]]))
@@ -56,10 +63,11 @@ class Rouge(Metric):
     (0.5, 0.25, 0.6)
 
     Args:
-        variants: Each is an n as for `RougeN`, or "L" as for `RougeL`. By default 1, 2, 4 and "L".
-        multiref: "average" sums m, c and r over a sample's references. "best" takes the first
-            reference with the highest R.
-        alpha: From 0, where F is R, to 1, where F is P.
+        variants: A list in which each entry is an n as for `RougeN`, or "L" as for `RougeL`. By default it
+            has 1, 2, 4 and "L".
+        multiref: "average" sums m, c and r over a sample's references. "best" takes the first reference with
+            the highest R.
+        alpha: From 0, where F is the recall R, to 1, where F is the precision P. 0.5 gives the F1 score.
     """
 
     terms_are_per_sample = True
@@ -104,12 +112,19 @@ class Rouge(Metric):
 
 
 class RougeN(Rouge):
-    """`Rouge` on n-grams: P = shared / the candidate's, R = shared / the reference's, and their F.
+    """ROUGE-N: the `Rouge` scores of the n-grams that a candidate shares with its references.
+
+    The result is a dict with the precision, the recall and their F score.
 
     >>> metric = RougeN(ngram=1, alpha=0.5)
     >>> metric.update((["a b".split()], [["a c b d e f".split()]]))
     >>> metric.compute()
     {'Rouge-1-P': 1.0, 'Rouge-1-R': 0.333..., 'Rouge-1-F': 0.5}
+
+    Args:
+        ngram: The n of the n-grams.
+        multiref: As in `Rouge`.
+        alpha: As in `Rouge`.
     """
 
     def __init__(
@@ -127,12 +142,18 @@ class RougeN(Rouge):
 
 
 class RougeL(Rouge):
-    """`Rouge` on the longest common subsequence: P and R are its length over each text's, with their F.
+    """ROUGE-L: the `Rouge` scores of the longest common subsequence of a candidate and its references.
+
+    The result is a dict with the precision, the recall and their F score.
 
     >>> metric = RougeL()
     >>> metric.update((["b a c d".split()], [["a b".split()]]))
     >>> metric.compute()
     {'Rouge-L-P': 0.25, 'Rouge-L-R': 0.5, 'Rouge-L-F': 0.5}
+
+    Args:
+        multiref: As in `Rouge`.
+        alpha: As in `Rouge`.
     """
 
     def __init__(

@@ -56,9 +56,10 @@ class _AtCutoffs(Metric):
 
 
 class HitRate(_AtCutoffs):
-    """users with a relevant item among their k best scores / users, as a list by rising k
+    """The hit rate at k: the share of the users who have a relevant item among their k highest scores.
 
-    Takes scores and relevances of shape (users, items). An item is relevant if its relevance is above 0.
+    It takes scores and relevances of shape (users, items). An item is relevant if its relevance is above 0.
+    Of equal scores, the first one ranks higher. The result is a list of floats, by rising k.
 
     >>> metric = HitRate(top_k=[1, 2])
     >>> metric.update(([[3, 2, 1], [3, 2, 1]], [[1, 0, 0], [0, 1, 0]]))
@@ -66,7 +67,8 @@ class HitRate(_AtCutoffs):
     [0.5, 1.0]
 
     Args:
-        ignore_zero_hits: Leaves out users who have no relevant item.
+        top_k: One k, or a list of them.
+        ignore_zero_hits: Leaves out users who have no relevant item. Otherwise they count as misses.
     """
 
     def __init__(
@@ -102,9 +104,15 @@ def _place_of_first_hit(scores: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 class NDCG(_AtCutoffs):
-    """The mean over users of DCG / ideal DCG, as a list by rising k. DCG = Σᵢ₌₁ᵏ gainᵢ / log₂(i + 1)
+    """The normalized discounted cumulative gain at k: the mean over users of DCG / ideal DCG.
 
-    Takes scores and relevances of shape (users, items).
+    ::
+
+        DCG = Σ gainᵢ / log₂(i + 1), over the places i from 1 to k
+
+    It takes scores and relevances of shape (users, items). Of equal scores, the first one ranks higher. The
+    result is a list of floats, by rising k. It uses ``expm1`` and ``log2``, so its last bits can differ
+    between kinds of device.
 
     >>> metric = NDCG(top_k=[1, 3])
     >>> metric.update(([[3, 2, 1]], [[0, 0, 1]]))
@@ -112,6 +120,7 @@ class NDCG(_AtCutoffs):
     [0.0, 0.5]
 
     Args:
+        top_k: One k, or a list of them.
         ignore_zero_hits: Leaves out users who have no relevant item. Otherwise they count as 0.
         relevance_threshold: Items of a lower relevance are not relevant, and have no gain.
         gain_function: The gain of a relevance r is 2ʳ - 1 ("exp_rank") or r ("linear_rank").

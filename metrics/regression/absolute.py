@@ -11,7 +11,13 @@ from .inputs import Scalars
 
 
 class MeanError(Metric):
-    """mean(y - y_pred)
+    """The mean signed error, or bias, as a float. It is positive if the predictions are too low.
+
+    ::
+
+        mean(y - y_pred)
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1).
 
     >>> metric = MeanError()
     >>> metric.update(([2.0, 2.0], [1.0, 6.0]))
@@ -30,7 +36,13 @@ class MeanError(Metric):
 
 
 class ManhattanDistance(Metric):
-    """sum(|y - y_pred|)
+    """The sum of the absolute errors of all samples, as a float.
+
+    ::
+
+        sum(|y - y_pred|)
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1).
 
     >>> metric = ManhattanDistance()
     >>> metric.update(([2.0, 2.0], [1.0, 6.0]))
@@ -49,7 +61,13 @@ class ManhattanDistance(Metric):
 
 
 class MaximumAbsoluteError(Metric):
-    """max(|y - y_pred|)
+    """The largest absolute error of any sample, as a float.
+
+    ::
+
+        max(|y - y_pred|)
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). `Weighted` refuses this metric.
 
     >>> metric = MaximumAbsoluteError()
     >>> metric.update(([2.0, 2.0], [1.0, 6.0]))
@@ -69,7 +87,13 @@ class MaximumAbsoluteError(Metric):
 
 
 class GeometricMeanAbsoluteError(Metric):
-    """exp(mean(log |y - y_pred|)). One exact prediction makes it 0.
+    """The geometric mean of the absolute errors, as a float.
+
+    ::
+
+        exp(mean(log |y - y_pred|))
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). One exact prediction makes the result 0.
 
     >>> metric = GeometricMeanAbsoluteError()
     >>> metric.update(([2.0, 2.0], [1.0, 6.0]))

@@ -46,7 +46,15 @@ class _AgainstTheMean(Metric):
 
 
 class MedianRelativeAbsoluteError(_AgainstTheMean):
-    """median(|y - y_pred| / |y - mean(y)|). The ratio of an exact prediction is 0.
+    """The median of each error relative to that of always predicting the mean target, as a float.
+
+    ::
+
+        median(|y - y_pred| / |y - mean(y)|)
+
+    It takes ``(y_pred, y)`` of any one shape, and each element is a sample. The mean is that of all targets
+    on all ranks, and the ratio of an exact prediction is 0. It keeps all samples. `Weighted` refuses this
+    metric.
 
     >>> metric = MedianRelativeAbsoluteError()
     >>> metric.update(([1.0, 2.0, 4.0], [0.0, 2.0, 7.0]))
@@ -63,7 +71,14 @@ class MedianRelativeAbsoluteError(_AgainstTheMean):
 
 
 class GeometricMeanRelativeAbsoluteError(_AgainstTheMean):
-    """exp(mean(log(|y - y_pred| / |y - mean(y)|))). The ratio of an exact prediction is 0.
+    """The geometric mean of each error relative to that of always predicting the mean target, as a float.
+
+    ::
+
+        exp(mean(log(|y - y_pred| / |y - mean(y)|)))
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). The mean is that of all targets on all ranks, and
+    the ratio of an exact prediction is 0. It keeps all samples.
 
     >>> metric = GeometricMeanRelativeAbsoluteError()
     >>> metric.update(([1.0, 4.0], [0.0, 8.0]))

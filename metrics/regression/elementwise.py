@@ -46,12 +46,22 @@ class _MeanOfErrors(Metric):
 
 
 class MeanAbsoluteError(_MeanOfErrors):
-    """sum(|y - y_pred|) / n, where n counts rows, or elements with ``divide_by="elements"``.
+    """The mean absolute error (MAE), as a float.
+
+    ::
+
+        sum(|y - y_pred|) / n
+
+    It takes ``(y_pred, y)`` of one shape (N, ...).
 
     >>> metric = MeanAbsoluteError()
     >>> metric.update(([0.0, 0.0], [1.0, -7.0]))
     >>> metric.compute()
     4.0
+
+    Args:
+        divide_by: With "rows", n is the number of samples, as in ignite, so the errors within a sample are
+            added. With "elements", n is the number of elements, as in ``torch.nn.L1Loss`` and scikit-learn.
     """
 
     def terms(self, batch: PairBatch) -> Terms:
@@ -61,12 +71,22 @@ class MeanAbsoluteError(_MeanOfErrors):
 
 
 class MeanSquaredError(_MeanOfErrors):
-    """sum((y - y_pred)²) / n, where n counts rows, or elements with ``divide_by="elements"``.
+    """The mean squared error (MSE), as a float.
+
+    ::
+
+        sum((y - y_pred)²) / n
+
+    It takes ``(y_pred, y)`` of one shape (N, ...).
 
     >>> metric = MeanSquaredError(divide_by="elements")
     >>> metric.update(([[0.0, 0.0]], [[1.0, -7.0]]))
     >>> metric.compute()
     25.0
+
+    Args:
+        divide_by: With "rows", n is the number of samples, as in ignite, so the errors within a sample are
+            added. With "elements", n is the number of elements, as in ``torch.nn.MSELoss`` and scikit-learn.
     """
 
     def terms(self, batch: PairBatch) -> Terms:
@@ -74,12 +94,21 @@ class MeanSquaredError(_MeanOfErrors):
 
 
 class RootMeanSquaredError(MeanSquaredError):
-    """sqrt(sum((y - y_pred)²) / n), where n counts rows, or elements with ``divide_by="elements"``.
+    """The root mean squared error (RMSE), as a float.
+
+    ::
+
+        sqrt(sum((y - y_pred)²) / n)
+
+    It takes ``(y_pred, y)`` of one shape (N, ...).
 
     >>> metric = RootMeanSquaredError()
     >>> metric.update(([0.0, 0.0], [1.0, -7.0]))
     >>> metric.compute()
     5.0
+
+    Args:
+        divide_by: Whether n counts "rows" or "elements", as in `MeanSquaredError`.
     """
 
     def formula(self, total: Totals) -> Any:

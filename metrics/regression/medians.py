@@ -34,7 +34,14 @@ def median(values: torch.Tensor, weights: np.ndarray | None = None) -> float:
 
 
 class MedianAbsoluteError(Metric):
-    """median(|y - y_pred|)
+    """The median of the absolute errors, as a float.
+
+    ::
+
+        median(|y - y_pred|)
+
+    It takes ``(y_pred, y)`` of any one shape, and each element is a sample. The median of an even number of
+    errors is the mean of the middle two. It keeps all samples.
 
     >>> metric = MedianAbsoluteError()
     >>> metric.update(([0.0, 0.0, 0.0, 0.0], [1.0, -2.0, 3.0, 100.0]))
@@ -54,7 +61,14 @@ class MedianAbsoluteError(Metric):
 
 
 class MedianAbsolutePercentageError(Metric):
-    """100 median(|y - y_pred| / |y|). For a target of 0 the ratio is infinite, or 0 if y_pred is 0 too.
+    """The median of the absolute errors in percent of their targets, as a float.
+
+    ::
+
+        100 median(|y - y_pred| / |y|)
+
+    It takes ``(y_pred, y)`` of any one shape, and each element is a sample. For a target of 0 the ratio is
+    infinite, or 0 if the prediction is 0 too. It keeps all samples. `Weighted` refuses this metric.
 
     >>> metric = MedianAbsolutePercentageError()
     >>> metric.update(([1.0, 3.0, 1.0], [1.0, 4.0, 0.0]))

@@ -61,14 +61,23 @@ def _check_eps(name: str, value: Any) -> float:
 
 
 class R2Score(Metric):
-    """1 - sum((y - y_pred)²) / sum((y - mean(y))²)
+    """The coefficient of determination, R², as a float.
 
-    If all targets are equal it is -inf, or NaN if all predictions are right too.
+    ::
+
+        1 - sum((y - y_pred)²) / sum((y - mean(y))²)
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). If all targets are equal, the result is -inf, or
+    NaN if all predictions are right too.
 
     >>> metric = R2Score()
     >>> metric.update(([1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 4.0]))
     >>> metric.compute()
     0.6
+
+    Its sums are exact, so a large mean does no harm. That holds for 0, and for float64 values between about
+    1e-146 and 1e154 in size. Above that range a square overflows and the result is NaN, and below it squares
+    lose bits. Integers beyond 2⁵³ are rounded to float64 first. ``compute`` warns in each of these cases.
     """
 
     inputs = Scalars()
@@ -84,7 +93,14 @@ class R2Score(Metric):
 
 
 class PearsonCorrelation(Metric):
-    """cov(y_pred, y) / max(std(y_pred) std(y), eps)
+    """Pearson's correlation coefficient of the predictions and the targets, as a float.
+
+    ::
+
+        cov(y_pred, y) / max(std(y_pred) std(y), eps)
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). Its sums are exact over the same range of values
+    as those of `R2Score`, and it warns outside that range.
 
     >>> metric = PearsonCorrelation()
     >>> metric.update(([1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 4.0]))
@@ -92,8 +108,9 @@ class PearsonCorrelation(Metric):
     0.8
 
     Args:
-        eps: Makes the result 0 where one side is constant. It also shrinks the result for values that
-            vary by less than about sqrt(eps), so give 0 for those. The default warns when it does.
+        eps: Makes the result 0 if one side is constant, as in ignite. It also shrinks the result where the
+            product of the standard deviations is below it, so give 0 for data that varies so little. A
+            warning says when the default has shrunk the result.
     """
 
     inputs = Scalars()

@@ -40,14 +40,21 @@ class _RankCorrelation(Metric):
 
 
 class SpearmanRankCorrelation(_RankCorrelation):
-    """cov(R(y_pred), R(y)) / (std(R(y_pred)) std(R(y))), where R gives ranks, and ties share their mean.
+    """Spearman's rank correlation of the predictions and the targets, as a float.
 
-    It is NaN if one side is constant. ``check_compute_fn`` is taken for ignite's sake, and does nothing.
+    It is Pearson's correlation of the values' ranks in sorted order, where ties share their mean rank. It is
+    NaN if one side is constant.
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). It keeps all samples. `Weighted` refuses this
+    metric.
 
     >>> metric = SpearmanRankCorrelation()
     >>> metric.update(([1.0, 2.0, 3.0, 400.0], [1.0, 3.0, 2.0, 4.0]))
     >>> metric.compute()
     0.8
+
+    Args:
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
     """
 
     def formula(self, total: Totals) -> Any:
@@ -56,17 +63,28 @@ class SpearmanRankCorrelation(_RankCorrelation):
 
 
 class KendallRankCorrelation(_RankCorrelation):
-    """Kendall's tau, from the numbers of concordant pairs C and of discordant pairs D.
+    """Kendall's rank correlation, tau, of the predictions and the targets, as a float.
 
-    Variant "b" is (C - D) / sqrt(P Q), where P and Q count the pairs that differ in y_pred and in y.
-    Variant "c" is 2 m (C - D) / (n² (m - 1)), where m is the smaller number of distinct values.
+    ::
 
-    It is NaN if one side is constant. ``check_compute_fn`` is taken for ignite's sake, and does nothing.
+        tau-b = (C - D) / sqrt(P Q)
+        tau-c = 2 m (C - D) / (n² (m - 1))
+
+    C and D count the concordant and the discordant pairs of the n samples. P and Q count the pairs that
+    differ in ``y_pred`` and in ``y``, and m is the smaller of the two sides' numbers of distinct values. The
+    result is NaN if one side is constant.
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). It keeps all samples, and takes O(n log n) time.
+    `Weighted` refuses this metric.
 
     >>> metric = KendallRankCorrelation()
     >>> metric.update(([1.0, 2.0, 3.0, 4.0, 5.0], [1.0, 3.0, 2.0, 4.0, 5.0]))
     >>> metric.compute()
     0.8
+
+    Args:
+        variant: "b" or "c".
+        check_compute_fn: Has no effect. It is accepted so that code written for ignite runs.
     """
 
     def __init__(

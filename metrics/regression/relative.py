@@ -70,9 +70,14 @@ class _SumOfRatios(Metric):
 
 
 class FractionalBias(_MeanOfRatios):
-    """mean(2 (y - y_pred) / (y + y_pred))
+    """The mean signed error relative to the mean of the prediction and the target, as a float.
 
-    A pair of zeros adds 0. Any other pair whose sum is 0 makes the result infinite, with a warning.
+    ::
+
+        mean(2 (y - y_pred) / (y + y_pred))
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). A pair of zeros adds 0. Any other pair whose sum
+    is 0 makes the result infinite, with a warning.
 
     >>> metric = FractionalBias()
     >>> metric.update(([1.0, 3.0], [3.0, 3.0]))
@@ -87,7 +92,13 @@ class FractionalBias(_MeanOfRatios):
 
 
 class FractionalAbsoluteError(_MeanOfRatios):
-    """mean(2 |y - y_pred| / (|y| + |y_pred|)). A pair of zeros adds 0.
+    """The mean absolute error relative to the mean size of the prediction and the target, as a float.
+
+    ::
+
+        mean(2 |y - y_pred| / (|y| + |y_pred|))
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). A pair of zeros adds 0.
 
     >>> metric = FractionalAbsoluteError()
     >>> metric.update(([3.0, 0.0], [1.0, 0.0]))
@@ -100,7 +111,14 @@ class FractionalAbsoluteError(_MeanOfRatios):
 
 
 class MeanNormalizedBias(_MeanOfRatios):
-    """mean((y - y_pred) / y). A target of 0 makes ``compute`` raise ValueError.
+    """The mean signed error relative to the target, as a float.
+
+    ::
+
+        mean((y - y_pred) / y)
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). A target of 0 makes ``compute`` raise a
+    ValueError.
 
     >>> metric = MeanNormalizedBias()
     >>> metric.update(([2.0, 2.0], [1.0, 4.0]))
@@ -113,7 +131,14 @@ class MeanNormalizedBias(_MeanOfRatios):
 
 
 class MeanAbsoluteRelativeError(_MeanOfRatios):
-    """mean(|y - y_pred| / |y|). A target of 0 makes ``compute`` raise ValueError.
+    """The mean absolute error relative to the target, as a float. It is the MAPE as a fraction.
+
+    ::
+
+        mean(|y - y_pred| / |y|)
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). A target of 0 makes ``compute`` raise a
+    ValueError.
 
     >>> metric = MeanAbsoluteRelativeError()
     >>> metric.update(([2.0, 2.0], [1.0, 4.0]))
@@ -126,7 +151,13 @@ class MeanAbsoluteRelativeError(_MeanOfRatios):
 
 
 class CanberraMetric(_SumOfRatios):
-    """sum(|y - y_pred| / (|y| + |y_pred|)). A pair of zeros adds 0.
+    """The Canberra distance between all predictions and all targets, as a float.
+
+    ::
+
+        sum(|y - y_pred| / (|y| + |y_pred|))
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). A pair of zeros adds 0.
 
     >>> metric = CanberraMetric()
     >>> metric.update(([3.0, 3.0], [1.0, 5.0]))
@@ -139,9 +170,14 @@ class CanberraMetric(_SumOfRatios):
 
 
 class WaveHedgesDistance(_SumOfRatios):
-    """sum(|y - y_pred| / max(y, y_pred))
+    """The Wave Hedges distance between all predictions and all targets, as a float.
 
-    A pair of zeros adds 0. Any other pair whose maximum is 0 makes the result infinite, with a warning.
+    ::
+
+        sum(|y - y_pred| / max(y, y_pred))
+
+    It takes ``(y_pred, y)``, each of shape (N,) or (N, 1). A pair of zeros adds 0. Any other pair whose
+    maximum is 0 makes the result infinite, with a warning.
 
     >>> metric = WaveHedgesDistance()
     >>> metric.update(([2.0, 2.0], [1.0, 8.0]))

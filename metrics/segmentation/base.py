@@ -131,7 +131,7 @@ class ImageMetric(Metric):
         return results[0] if len(results) == 1 else torch.tensor(results, dtype=torch.float64, device="cpu")
 
     def attach(self, engine: Engine, name: str, usage: str | MetricUsage = EpochWise()) -> None:  # noqa: B008
-        """With ``save_details``, it also writes ``engine.state.metric_details[name]``."""
+        """Attaches the metric. With ``save_details``, it also writes ``state.metric_details[name]``."""
         super().attach(engine, name, usage)
         if self._saves_details:
             # Only its own feed keeps them, so they do not burden a wrapper that it is also in.

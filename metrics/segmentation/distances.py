@@ -111,10 +111,14 @@ class _Distance(ImageMetric):
 
 
 class HausdorffDistance(_Distance):
-    """The largest distance from a voxel of one surface to the other, averaged over classes and then images.
+    """The Hausdorff distance between the predicted and the true surface, averaged over classes and images.
 
-    A mask's surface is its voxels that share a face with the outside. The inputs and the other arguments are
-    `MeanDice`'s. It needs SciPy, and works on the host, so ``update`` waits for the device.
+    It is the largest distance from a voxel of one surface to the nearest voxel of the other. A mask's surface
+    is its voxels that share a face with the outside. The scores are averaged over each image's classes, and
+    then over the images.
+
+    The inputs, the result and the arguments that are not listed here are those of `MeanDice`, but class 0 is
+    left out by default. It needs SciPy, which the extra ``surfaces`` installs.
 
     >>> y_pred, y = torch.tensor([[[[1, 1, 1, 1, 0]]]]), torch.tensor([[[[1, 1, 0, 0, 0]]]])
     >>> distance = HausdorffDistance(spacing=(1.0, 1.5))
@@ -122,16 +126,22 @@ class HausdorffDistance(_Distance):
     >>> distance.compute()
     3.0
 
+    It works on the host, so ``update`` waits for the device, and ``per_sample`` measures the surfaces again.
+    With a ``spacing``, the last bit of a distance can depend on which of two equally near voxels SciPy finds,
+    and so on its version.
+
     Args:
-        distance_metric: "euclidean", "chessboard" or "taxicab". Only the first takes a spacing.
-        percentile: From 0 to 100, such as 95. It replaces the largest distance in each direction.
-        directed: Measure only from ``y_pred`` to ``y``.
-        spacing: The size of a voxel: a number, or one for each axis. For each image's own, give a key of the
-            output or a function of it, with a row for each image. It is read before ``output_transform``.
-            By default it is 1, and a MetaTensor's is not read, as in MONAI.
+        distance_metric: "euclidean", "chessboard" or "taxicab". Only the first takes a ``spacing``.
+        percentile: From 0 to 100, such as 95 for HD95. That percentile replaces the largest distance in each
+            direction.
+        directed: Measures only from ``y_pred`` to ``y``.
+        spacing: The size of a voxel: a number, or one for each axis. If each image has its own, give a key of
+            the output or a function of the output, with a row for each image. That is read before
+            ``output_transform`` runs. By default distances are in voxels, and as in MONAI the spacing of a
+            ``MetaTensor`` is not read.
         empty_distance: The score of a class that is in only one of an image's ``y_pred`` and ``y``. NaN
-            leaves it out. A class that is in neither is always left out. By default it is infinite, as in
-            MONAI, and ``compute`` warns of that and of whole images that are left out.
+            leaves it out. A class that is in neither is always left out. By default the score is infinite, as
+            in MONAI, and ``compute`` warns of that and of whole images that are left out.
     """
 
     percentile = Setting(_check_percentile, needs_reset=True)
@@ -175,9 +185,10 @@ class HausdorffDistance(_Distance):
 
 
 class SurfaceDistance(_Distance):
-    """The mean distance from the predicted surface to the true one, averaged over classes and then images.
+    """The mean distance from the predicted surface to the true one, averaged over classes and images.
 
-    The inputs and the other arguments are `HausdorffDistance`'s.
+    The inputs, the result, the limits and the other arguments are those of `HausdorffDistance`, except that
+    there is no ``percentile`` and no ``directed``.
 
     >>> y_pred, y = torch.tensor([[[[1, 1, 1, 1, 0]]]]), torch.tensor([[[[1, 1, 0, 0, 0]]]])
     >>> distance = SurfaceDistance(spacing="mm")
@@ -186,7 +197,8 @@ class SurfaceDistance(_Distance):
     1.5
 
     Args:
-        symmetric: Take the mean over the voxels of both surfaces, each with its distance to the other.
+        symmetric: Takes the mean over the voxels of both surfaces, each with its distance to the other
+            surface. That is the average symmetric surface distance (ASSD).
     """
 
     symmetric = Setting(check_bool, needs_reset=True)

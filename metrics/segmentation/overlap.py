@@ -42,15 +42,18 @@ class _Overlap(ImageMetric):
 
 
 class MeanDice(_Overlap):
-    """2 |y_pred ∩ y| / (|y_pred| + |y|), averaged over each image's classes and then over the images.
+    """The Dice score of each image, averaged over the image's classes and then over the images.
 
-    `DiceCoefficient` pools the voxels of all images, which is another number. The arguments are those of
-    MONAI's handler and metric.
+    ::
 
-    ``y_pred`` and ``y`` have the shape (N, C, H, W) or (N, C, D, H, W), or are lists of images, whose sizes
-    may differ. They hold zeros and ones in any dtype, and classes may overlap. Other values, such as logits,
-    make ``compute`` raise. Beside a ``y_pred`` with several channels, a ``y`` with one is a label map.
-    A volume needs its channel, since (N, D, H, W) has the form of planes with D classes.
+        2 TP / (2 TP + FP + FN), from the voxels of one class in one image
+
+    `DiceCoefficient` pools the voxels of all images instead, which gives another number. The arguments are
+    those of MONAI's handler and metric.
+
+    ``y_pred`` and ``y`` are masks of zeros and ones, of shape (N, C, H, W) or (N, C, D, H, W), or lists of
+    images of any sizes. Other values, such as logits, make ``compute`` raise. The
+    :doc:`catalogue </reference/catalogue>` has the rules for label maps and for empty masks.
 
     >>> y_pred = torch.tensor([[[[1, 1, 1, 0]]], [[[0, 0, 1, 1]]]])
     >>> y = torch.tensor([[[[1, 0, 0, 0]]], [[[0, 0, 1, 1]]]])
@@ -60,20 +63,23 @@ class MeanDice(_Overlap):
     (0.75, [0.5, 1.0])
 
     Args:
-        include_background: Whether class 0 is scored. A lone channel always is.
-        reduction: "mean" gives a float. "mean_batch" gives a tensor with each class's mean over the images,
-            or a float for a lone class. "sum" and "sum_batch" add up instead. A mean of no images is NaN
-            with a warning, where MONAI gives 0.
-        num_classes: With it, any input with one channel is a label map of the classes 0 to num_classes - 1.
-        save_details: If it is attached itself, and not inside another metric, it keeps each image's scores
-            for MONAI's MetricsSaver. ``engine.state.metric_details[name]`` is then (images, classes), in
-            float32, with the images of rank 0 first.
-        return_with_label: With "mean_batch", the result is a dict. True names the classes "label_0" and so
-            on, and a list gives the names of those that are scored.
-        ignore_empty: True leaves out a class that an image's ``y`` lacks, and an image that lacks all. False
-            scores that class 1 if ``y_pred`` lacks it too, and otherwise 0. Left out, it is True, and
-            ``compute`` warns if that leaves out whole images.
-        unsupported: MONAI's ``get_not_nans``, ``ignore_index`` and ``per_component``, at their defaults.
+        include_background: Whether class 0 is scored. A mask with a single channel always is.
+        reduction: "mean" gives a float. "mean_batch" gives a float64 tensor with each class's mean over the
+            images, or a float if only one class is scored. "sum" and "sum_batch" add instead of averaging.
+            For each image's own score, use ``per_sample``.
+        num_classes: With it, any input with one channel is a label map of the classes 0 to
+            ``num_classes - 1``.
+        save_details: Keeps each image's scores for MONAI's ``MetricsSaver``, if the metric is attached by
+            itself and not inside another metric. ``engine.state.metric_details[name]`` is then a float32
+            tensor (images, classes), with the images of rank 0 first. That takes 4 bytes for each image and
+            class, and every rank receives them all.
+        return_with_label: With "mean_batch", makes the result a dict. True names the classes "label_0" and so
+            on, and a list gives the names of the classes that are scored.
+        ignore_empty: True leaves out a class that is not in an image's ``y``, and an image that has no class
+            left. False scores such a class 1 if it is not in ``y_pred`` either, and otherwise 0. None acts as
+            True, but ``compute`` warns if whole images are left out.
+        unsupported: MONAI's ``get_not_nans``, ``ignore_index`` and ``per_component``, which are accepted only
+            at their default values.
     """
 
     ignored_arguments = ("return_with_label",)
@@ -121,16 +127,21 @@ class MeanDice(_Overlap):
 
 
 class MeanIoU(_Overlap):
-    """|y_pred ∩ y| / |y_pred ∪ y|, averaged over each image's classes and then over the images.
+    """The intersection over union of each image, averaged over the image's classes and then over the images.
 
-    `mIoU` pools the voxels of all images, which is another number. Inputs and arguments are `MeanDice`'s.
+    ::
+
+        TP / (TP + FP + FN), from the voxels of one class in one image
+
+    `mIoU` pools the voxels of all images instead, which gives another number. The inputs, the result and the
+    arguments are those of `MeanDice`, except that there is no ``return_with_label``.
 
     >>> y_pred, y = torch.tensor([[[[0, 1, 1, 2]]]]), torch.tensor([[[[0, 1, 2, 2]]]])
     >>> iou = MeanIoU(reduction="mean_batch", num_classes=3)
     >>> iou.update((y_pred, y))
     >>> iou.compute().tolist()
     [1.0, 0.5, 0.5]
-    """  # noqa: RUF002
+    """
 
     def __init__(
         self,

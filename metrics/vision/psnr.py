@@ -16,7 +16,14 @@ _LEAST_MSE = 1e-10
 
 
 class PSNR(Metric):
-    """mean(10 log10(data_range² / (MSE + 1e-10))), where MSE is the mean squared error of one image.
+    """The peak signal-to-noise ratio in decibels, averaged over the images, as a float.
+
+    ::
+
+        mean(10 log10(data_range² / (MSE + 1e-10)))
+
+    MSE is the mean squared error of one image. It takes ``(y_pred, y)`` of one shape (N, ...). Both must be
+    floats or both integers, since the two kinds are rarely on the same scale.
 
     >>> metric = PSNR(data_range=10)
     >>> metric.update(([[2.0, 4.0]], [[3.0, 3.0]]))
@@ -24,7 +31,7 @@ class PSNR(Metric):
     20.0
 
     Args:
-        data_range: The largest value that a pixel can have, less the smallest.
+        data_range: The largest value that a pixel can have minus the smallest, such as 1 or 255.
     """
 
     inputs = Images()

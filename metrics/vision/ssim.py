@@ -25,10 +25,17 @@ _WIDEST_WINDOW = (1 << 17) - 1
 
 
 class SSIM(Metric):
-    """mean((2 μx μy + c1) (2 cov(x, y) + c2) / ((μx² + μy² + c1) (var(x) + var(y) + c2)))
+    """The structural similarity index of images or volumes, as a float.
 
-    The moments are those of a window around each pixel, with the image mirrored at its borders. The
-    mean is over each image's pixels and channels, and then over the images.
+    ::
+
+        mean((2 μx μy + c1) (2 cov(x, y) + c2) / ((μx² + μy² + c1) (var(x) + var(y) + c2)))
+
+    The means, variances and covariance are those of a window around each pixel, with the image mirrored at
+    its borders. The outer mean is over each image's pixels and channels, and then over the images.
+
+    It takes ``(y_pred, y)`` of shape (N, C, H, W), both floats or both integers. Images must be larger than
+    half of the window. It works in float64, which is slow on GPUs with few float64 units.
 
     >>> flat = torch.ones(1, 1, 8, 8)
     >>> metric = SSIM(data_range=3, k1=0)
@@ -37,13 +44,14 @@ class SSIM(Metric):
     0.6
 
     Args:
-        data_range: The largest value that a pixel can have, less the smallest.
-        kernel_size: The window's odd size, or one for each dimension.
+        data_range: The largest value that a pixel can have minus the smallest, such as 1 or 255.
+        kernel_size: The window's size, or one for each dimension. It must be odd, and for a Gaussian window
+            at most 131,071.
         sigma: The Gaussian window's standard deviation, or one for each dimension.
-        k1: c1 = (k1 data_range)².
-        k2: c2 = (k2 data_range)².
-        gaussian: If false the window is uniform, and as in ignite at most 5 pixels wide. A larger
-            ``kernel_size`` warns.
+        k1: Sets ``c1 = (k1 * data_range)²``.
+        k2: Sets ``c2 = (k2 * data_range)²``.
+        gaussian: If False, the window is uniform. As in ignite, it is then at most 5 pixels wide whatever
+            ``kernel_size`` is, and a larger size gets a warning.
         ndims: 2 for images (N, C, H, W), or 3 for volumes (N, C, D, H, W).
     """
 
