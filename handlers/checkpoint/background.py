@@ -1,4 +1,4 @@
-"""The save that is in flight, and the moments at which the ranks look whether it has ended."""
+"""A background save that is in progress, and when the ranks check whether it has ended."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,17 +15,17 @@ from .host_copy import Buffers
 from .saving import Saving
 from .series import Series
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_BETWEEN_POLLS = 1.0
 _ENDS = Events.TERMINATE, Events.COMPLETED, Events.INTERRUPT
 
 
-class Flight:
+class PendingSave:
     """A save that has begun. ``saved`` is called on all ranks, at the same step, once the checkpoint exists.
 
     ``earlier`` are those that its thread waits for.
     """
 
-    def __init__(self, saving: Saving, saved: Callable[[], None], earlier: Sequence["Flight"]) -> None:
+    def __init__(self, saving: Saving, saved: Callable[[], None], earlier: Sequence["PendingSave"]) -> None:
         self.saving, self._saved, self._earlier, self.is_over = saving, saved, list(earlier), False
 
     def wait(self) -> None:
@@ -46,13 +46,13 @@ class Background:
 
     def __init__(self) -> None:
         self.buffers = Buffers()
-        self._latest: Flight | None = None
-        self._looks_after_steps_of: Engine | None = None
-        self._countdown = Countdown(_SECONDS_BETWEEN_LOOKS)
+        self._latest: PendingSave | None = None
+        self._polls_after_steps_of: Engine | None = None
+        self._countdown = Countdown(_SECONDS_BETWEEN_POLLS)
         self._followed: WeakSet[Engine] = WeakSet()
 
     @property
-    def in_flight(self) -> Flight | None:
+    def pending(self) -> PendingSave | None:
         return None if self._latest is None or self._latest.is_over else self._latest
 
     def follow(self, engine: Engine) -> None:
@@ -67,38 +67,38 @@ class Background:
 
     def has_time(self, asking: Engine) -> bool:
         """False if the run is ending, so that a copy of the state would be made for nothing."""
-        engine = _outlasting(asking)
+        engine = _enclosing_engine(asking)
         return engine is None or not (engine.should_terminate or internals.event_being_fired(engine) in _ENDS)
 
-    def start(self, flight: Flight, asking: Engine) -> None:
-        self._latest, self._looks_after_steps_of, series = flight, None, flight.saving.series
-        if (engine := _outlasting(asking)) is not None:
+    def start(self, pending: PendingSave, asking: Engine) -> None:
+        self._latest, self._polls_after_steps_of, series = pending, None, pending.saving.series
+        if (engine := _enclosing_engine(asking)) is not None:
             self.follow(engine)
             self._countdown.start(1)
         # Ranks that take different numbers of steps cannot meet at one.
         steps = engine and (engine.state.iteration, engine.state.epoch_length)
         if len(set(series.channel.gather(series.tag, steps))) == 1:
-            self._looks_after_steps_of = engine
+            self._polls_after_steps_of = engine
 
     def wait(self) -> None:
         # A handler of SAVED_CHECKPOINT may begin another.
-        while (flight := self.in_flight) is not None:
-            flight.wait()
+        while (pending := self.pending) is not None:
+            pending.wait()
 
     def _step_completed(self, engine: Engine) -> None:
-        if (flight := self.in_flight) is None or self._looks_after_steps_of is not engine:
+        if (pending := self.pending) is None or self._polls_after_steps_of is not engine:
             return
         # An evaluator's ranks need not take equally many steps.
         if Run.of(engine).is_trainer and self._countdown.tick():
-            series, report = flight.saving.series, (self._countdown.proposal(), *flight.saving.progress())
+            series, report = pending.saving.series, (self._countdown.proposal(), *pending.saving.progress())
             by_rank = gather_at_event(engine, series.channel, f"the background save of {series.tag}", report)
-            strides, parts_done, unfit, done = zip(*by_rank, strict=True)
+            strides, parts_done, failed, done = zip(*by_rank, strict=True)
             self._countdown.start(min(strides))
-            if all(parts_done) and (any(unfit) or all(done)):
+            if all(parts_done) and (any(failed) or all(done)):
                 self.wait()
 
     def _run_ends(self, engine: Engine) -> None:
-        if _outlasting(engine) is engine:
+        if _enclosing_engine(engine) is engine:
             self.wait()
 
     @contextmanager
@@ -106,24 +106,24 @@ class Background:
         try:
             yield
         except BaseException:
-            if (flight := self.in_flight) is not None and _outlasting(engine) is engine:
-                flight.wait_alone()
+            if (pending := self.pending) is not None and _enclosing_engine(engine) is engine:
+                pending.wait_alone()
             raise
 
 
-def flights_before(series: Series, trainer: Run, in_background: bool) -> list[Flight]:
-    """Those that a checkpoint to resume from must follow, and its thread can. The others it waits for here.
+def pending_before(series: Series, trainer: Run, in_background: bool) -> list[PendingSave]:
+    """A checkpoint to resume from is committed after the saves in progress, which a resumed run won't repeat.
 
-    A resumed run does not ask for them again, so if it were committed first, a kill would lose them.
+    Returns those that its thread can wait for, and waits here for the others.
     """
     backgrounds = dict.fromkeys(each for each in trainer.handlers if isinstance(each, Background))
     earlier = []
-    for flight in filter(None, [each.in_flight for each in backgrounds]):
-        other = flight.saving.series
+    for pending in filter(None, [each.pending for each in backgrounds]):
+        other = pending.saving.series
         if in_background and other.channel is series.channel and other.writer == series.writer:
-            earlier.append(flight)
+            earlier.append(pending)
         elif other.channel is series.channel or other.channel.size == 1 or _is_whole_job(series):
-            flight.wait()
+            pending.wait()
     return earlier
 
 
@@ -131,7 +131,7 @@ def _is_whole_job(series: Series) -> bool:
     return series.channel.size == series.channel.backend.job.size
 
 
-def _outlasting(asking: Engine) -> Engine | None:
+def _enclosing_engine(asking: Engine) -> Engine | None:
     """The running engine by whose end the save must be over: the trainer, or else the one that asks."""
     running = [engine for engine, _ in internals.running_engines()]
     trainer = Run.of(asking).trainer

@@ -18,23 +18,23 @@ from ignite.handlers.checkpoint import CheckpointEvents
 from ...common.arguments import check_callable, check_choice, check_int
 from ...distributed.discovery import GroupLike, channel_of, running_backend
 from ..engine import internals
-from ..engine.listeners import BestFile
 from ..engine.lockstep import gather_at_event
 from ..engine.phases import Phase, add_in_phase, keep_in_order
 from ..engine.run import ChecksBeforeTraining, Run
 from ..engine.scores import Scorer, ScoreSource, check_score_source, metric_named
 from . import loading, payload
 from .agreement import describe, keys_of, warn_if_keys_differ
-from .background import Background, Flight, flights_before
+from .background import Background, PendingSave, pending_before
+from .events import ResumeEvents, best_file_reporter, fire_nested, register_events
 from .naming import Naming, default_pattern
 from .resume.observer import Observer
-from .resume.resumer import ResumeEvents, Resumer
+from .resume.resumer import Resumer
 from .retention import Item, Retention, items_from, state_of
 from .saving import Saving
 from .series import Kept, Series, load_newest
-from .snapshot import Save
+from .snapshot import SaveRequest
 from .stores import store_for
-from .stores.base import Contents
+from .stores.base import Contents, Store
 
 
 class Checkpoint(Serializable, ChecksBeforeTraining):
@@ -133,9 +133,9 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         self._group, self._scorer = group, Scorer()
         self._sharded = None if sharded is None else bool(sharded)
         self._background = Background() if background else None
-        self._kept, self._kept_endings = Kept(), Kept()
+        self._kept, self._kept_final = Kept(), Kept()
         self._resumer: Resumer | None = None
-        self._usual_event: Any = Events.ITERATION_COMPLETED
+        self._regular_event: Any = Events.ITERATION_COMPLETED
         self._saved_at: Any = None
         self._has_warned_of_keys = False
         self._n_saved: int | None = 1
@@ -160,7 +160,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
                 ``engine.add_event_handler(event, checkpoint)`` works too.
         """
         run = Run.of(engine)
-        _register_events(engine)
+        register_events(engine)
         self._check_not_empty()
         run.check_handlers_before_training()
         self._wants_check = True
@@ -173,18 +173,18 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             keep_in_order(engine)
             run.mark_decided_at(event)
         counted = (each for each in State.event_to_attr if each == (event or Events.EPOCH_COMPLETED))
-        self._usual_event = next(counted, self._usual_event)
+        self._regular_event = next(counted, self._regular_event)
 
     def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
         """Saves now, unless the score is not among the best. Every rank must call it."""
         keep_in_order(engine)
         Run.of(engine).mark_decided_at(engine.last_event_name)
         if (event := engine.last_event_name) is Events.TERMINATE:
-            self._save_ending(engine)
+            self._save_final(engine)
             return
         self.wait()
         if event in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED):
-            self._usual_event = event
+            self._regular_event = event
         if (save := self._plan(engine, series := self._series(), event)) is None:
             return
         if self._resumer is None:
@@ -200,24 +200,24 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         if self._background is not None:
             self._background.wait()
 
-    def _save_ending(self, engine: Engine) -> None:
-        """The step is counted as at the usual event, so that one step has one name."""
+    def _save_final(self, engine: Engine) -> None:
+        """Saves a run that stops or finishes. Steps count as at the regular event, so a step has one name."""
         self.wait()
         moment, resumed_at = self._moment(), self._resumer and self._resumer.resumed_at
         is_saved = moment is not None and (moment == self._saved_at or moment[1] == resumed_at)
-        if not is_saved and (save := self._plan(engine, series := self._endings(), self._usual_event)):
+        if not is_saved and (save := self._plan(engine, series := self._final_series(), self._regular_event)):
             self._save(engine, series, save)
 
-    def _plan(self, engine: Engine, series: Series, event: Any) -> Save | None:
+    def _plan(self, engine: Engine, series: Series, event: Any) -> SaveRequest | None:
         """Agrees on the step and the score. None if this state is not one to keep."""
-        channel, tag, is_usual = series.channel, series.tag, series.kept is self._kept
+        channel, tag, is_regular = series.channel, series.tag, series.kept is self._kept
         trainer = self._trainer or Run.of(engine).trainer or Run.of(engine)
         if trainer.is_resuming or trainer.has_diverged:
             return None
-        source, step = self.score_function if is_usual else None, None
+        source, step = self.score_function if is_regular else None, None
         with channel.guard(tag):
             self._check_not_empty()
-            if is_usual and self.global_step_transform is not None:
+            if is_regular and self.global_step_transform is not None:
                 step = _as_step(self.global_step_transform(engine, event))
             elif source is None:
                 step = trainer.engine.state.iteration
@@ -230,11 +230,13 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         self._compare_keys([keys for _, keys in reports])
         score = None if source is None else self._scorer.agree(source, engine, channel, tag)
         if series.kept.serial is None:
-            series.take_over(step, refuses_later=self._is_bare_folder and is_usual)
+            series.take_over(step, refuses_later=self._is_given_as_path and is_regular)
         if score is not None and math.isnan(score):
             warnings.warn(f"{tag} does not save: the score is NaN", stacklevel=1)
             return None
-        return Save(self.to_save, self._trainer, step, score, self.include_self, trainer.job, self._sharded)
+        return SaveRequest(
+            self.to_save, self._trainer, step, score, self.include_self, trainer.job, self._sharded
+        )
 
     def _check_before_training(self) -> None:
         is_sharded = payload.any_sharded(self.to_save) if self._sharded is None else self._sharded
@@ -254,7 +256,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         if not self._has_warned_of_keys:
             self._has_warned_of_keys = warn_if_keys_differ(by_rank, self.save_on_rank, bool(self._resumer))
 
-    def _save(self, engine: Engine, series: Series, save: Save) -> None:
+    def _save(self, engine: Engine, series: Series, save: SaveRequest) -> None:
         # The state of a Checkpoint in to_save must have its latest file.
         for each in (self, *(each for _, each in payload.objects_in(save.objects))):
             if isinstance(each, Checkpoint):
@@ -262,42 +264,29 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         if not series.retention.admits(series.kept.items, series.item(save.step, save.score)):
             return
         # The two series share one count, so that the newest file of either can be told.
-        serial = max(self._kept.serial or 0, self._kept_endings.serial or 0) + 1
+        serial = max(self._kept.serial or 0, self._kept_final.serial or 0) + 1
         moment = self._moment()
         background = self._background if self._background and self._background.has_time(engine) else None
         earlier = []
         if self._resumer is not None and self._trainer is not None:
-            earlier = flights_before(series, self._trainer, in_background=background is not None)
+            earlier = pending_before(series, self._trainer, in_background=background is not None)
         saving = Saving(series, save, serial, background and background.buffers, [e.saving for e in earlier])
-        saved = partial(self._saved, engine, moment, self._announcer(engine, save, saving))
+        report_best = None
+        if save.score is not None and saving.will_be_last:
+            report_best = best_file_reporter(
+                engine, self.score_name, save.score, lambda: self.last_checkpoint
+            )
+        saved = partial(self._saved, engine, moment, report_best)
         if background is not None:
-            background.start(Flight(saving, saved, earlier), engine)
+            background.start(PendingSave(saving, saved, earlier), engine)
         elif saving.finish():
             saved()
 
-    def _announcer(self, engine: Engine, save: Save, saving: Saving) -> Callable[[], None]:
-        """What tells of a new best file. A background save ends when the trainer is at another step."""
-        run, score = Run.of(engine), save.score
-        if score is None or not saving.will_be_last:
-            return lambda: None
-        audience, trainer = run.audience, run if run.is_trainer else run.parent
-        position = trainer and (trainer.engine.state.epoch, trainer.engine.state.iteration)
-
-        def announce() -> None:
-            if audience and (path := self.last_checkpoint) is not None:
-                for listener in audience:
-                    listener.saved_best(BestFile(path, self.score_name, score, position))
-
-        return announce
-
-    def _saved(self, engine: Engine, moment: Any, announce: Callable[[], None]) -> None:
+    def _saved(self, engine: Engine, moment: Any, report_best: Callable[[], None] | None) -> None:
         self._saved_at = moment
-        announce()
-        _register_events(engine)
-        # The handlers that follow may ask which event this is.
-        event = engine.last_event_name
-        engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
-        engine.last_event_name = event
+        if report_best is not None:
+            report_best()
+        fire_nested(engine, CheckpointEvents.SAVED_CHECKPOINT)
 
     @property
     def to_save(self) -> Mapping[str, Any]:
@@ -323,7 +312,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             self._trainer.check_handlers_before_training()
             self._wants_check = True
             Observer.of(self._trainer, objects)
-            _register_events(self._trainer.engine)
+            register_events(self._trainer.engine)
             if self._background is not None:
                 self._background.follow(self._trainer.engine)
 
@@ -338,11 +327,11 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
     @save_handler.setter
     def save_handler(self, save_handler: Any) -> None:
         store = store_for(save_handler, self.save_on_rank)
-        if self._resumer is not None and not store.can_resume:
-            raise TypeError(f"resume=True needs a folder or a DiskSaver, got {save_handler!r}")
-        self._store, self._is_bare_folder = store, isinstance(save_handler, str | os.PathLike)
+        if self._resumer is not None:
+            _check_can_resume(store)
+        self._store, self._is_given_as_path = store, isinstance(save_handler, str | os.PathLike)
         self.save_on_rank = self.save_on_rank if store.writer is None else store.writer
-        self._kept, self._kept_endings, self._saved_at = Kept(), Kept(), None
+        self._kept, self._kept_final, self._saved_at = Kept(), Kept(), None
 
     @property
     def n_saved(self) -> int | None:
@@ -377,8 +366,8 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         given another folder than the writing rank gets that rank's path, if it can see it. Reading it warns
         while a background save that will change it is in progress.
         """
-        kept = self._kept if self._kept.items else self._kept_endings
-        if self._background and (flight := self._background.in_flight) and flight.saving.will_be_last:
+        kept = self._kept if self._kept.items else self._kept_final
+        if self._background and (pending := self._background.pending) and pending.saving.will_be_last:
             warnings.warn(
                 "last_checkpoint is about to change, and its file may be gone already, since a background "
                 "save is in flight. Call wait() on every rank first, or read it at SAVED_CHECKPOINT.",
@@ -416,7 +405,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
 
     def reset(self) -> None:
         """Forgets the files saved so far. They stay where they are, and this handler never removes them."""
-        for kept in (self._kept, self._kept_endings):
+        for kept in (self._kept, self._kept_final):
             kept.items, kept.ignores_store = [], True
 
     def state_dict(self) -> "OrderedDict[str, Any]":
@@ -435,28 +424,28 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             raise ValueError(
                 "resume=True needs the trainer in to_save. Of several Engines, call it 'trainer'."
             )
-        if not self._store.can_resume:
-            raise TypeError(f"resume=True needs a folder or a DiskSaver, got {self.save_handler!r}")
+        _check_can_resume(self._store)
         payload.check_objects("to_save", self.to_save, "load_state_dict")
         self._trainer.mark_trainer()
         self._resumer = Resumer(
             self._trainer, lambda: self.to_save, partial(self._fetch, self._trainer), self._group
         )
-        add_in_phase(self._trainer.engine, Events.TERMINATE | Events.COMPLETED, self._save_ending, Phase.SAVE)
+        add_in_phase(self._trainer.engine, Events.TERMINATE | Events.COMPLETED, self._save_final, Phase.SAVE)
         internals.around_each_run(self._trainer.engine, lambda: self._series().claimed())
 
     def _fetch(self, trainer: Run) -> tuple[Path | str, Contents] | None:
+        """The checkpoint to resume from, if there is one."""
         self.wait()
         # A run that has ended never validates again, yet its best files must be known.
         for other in (each for run in (trainer, *trainer.evaluators) for each in run.handlers):
             is_ranked = isinstance(other, Checkpoint) and other.score_function is not None
             if is_ranked and other is not self and other._kept.serial is None:
                 other._series().take_over(None, refuses_later=False)
-        both = [self._series()] if self.score_function is None else [self._series(), self._endings()]
+        both = [self._series()] if self.score_function is None else [self._series(), self._final_series()]
         return load_newest(both)
 
     def _series(self) -> Series:
-        """As the attributes are now."""
+        """The files of the regular saves, by the attributes as they are now."""
         channel, naming = channel_of(self._group), self._naming()
         if not 0 <= self.save_on_rank < channel.size:
             raise ValueError(f"save_on_rank must be from 0 to {channel.size - 1}, got {self.save_on_rank}")
@@ -471,13 +460,13 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         tag = describe(naming, retention, self.save_on_rank, has_record, options)
         return Series(self._kept, self._store, naming, retention, channel, self.save_on_rank, tag)
 
-    def _endings(self) -> Series:
-        """A stopped run has no score, so where files are ranked it is saved apart from them."""
+    def _final_series(self) -> Series:
+        """For a run that stops or finishes. That save has no score, so it is kept apart from ranked files."""
         series = self._series()
         if self.score_function is None:
             return series
-        naming = series.naming.for_endings()
-        return replace(series, kept=self._kept_endings, naming=naming, retention=Retention(1, None))
+        naming = series.naming.for_final_files()
+        return replace(series, kept=self._kept_final, naming=naming, retention=Retention(1, None))
 
     def _naming(self, with_step: bool | None = None) -> Naming:
         has_score = self.score_function is not None
@@ -489,6 +478,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
         return Naming(pattern, self.filename_prefix, payload.name_of(self.to_save), self.score_name, self.ext)
 
     def _moment(self) -> tuple[int, Any] | None:
+        """Which run of the trainer this is, and how far it has got."""
         trainer = self._trainer
         return trainer and trainer.progress and (trainer.starts, trainer.progress)
 
@@ -497,13 +487,12 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
             raise ValueError("There is nothing to save: to_save is empty")
 
 
+def _check_can_resume(store: Store) -> None:
+    if not store.can_resume:
+        raise TypeError(f"resume=True needs a folder or a DiskSaver, got {store.save_handler!r}")
+
+
 def _as_step(step: Any) -> float:
     if not isinstance(step, Real):
         raise TypeError(f"global_step_transform must return a number, got {step!r}")
     return int(step) if isinstance(step, Integral) else float(step)
-
-
-def _register_events(engine: Engine) -> None:
-    for event in (*CheckpointEvents, *ResumeEvents):
-        if not engine.has_registered_events(event):
-            engine.register_events(event)

@@ -67,8 +67,8 @@ class Naming:
         """Such as ``best_model_{global_step}_acc={score}.pt``."""
         return self._spelled(str, "{{{}}}".format)
 
-    def for_endings(self) -> "Naming":
-        """For the files without a score that go with these: ``best_model_last_{global_step}.pt``."""
+    def for_final_files(self) -> "Naming":
+        """For the file of a run's end, which has no score: ``best_model_last_{global_step}.pt``."""
         pattern = default_pattern(bool(self.filename_prefix), with_score=False, with_score_name=False)
         return replace(self, pattern=pattern, name=f"{self.name}_last", score_name=None)
 

@@ -96,7 +96,7 @@ def collect(objects: Mapping[str, Any], writer: int, rank: int) -> dict[str, Any
 
 
 def lay_out(states: Mapping[str, Any], own_state: Any = None) -> Any:
-    """One object's state stands bare in the file."""
+    """What the file holds: a single object's state dict directly, or else a dict of them."""
     payload = next(iter(states.values())) if len(states) == 1 else states
     if own_state is not None:
         payload = copy.copy(payload) if isinstance(payload, dict) else dict(states)
@@ -140,7 +140,7 @@ def find_nan(objects: Mapping[str, Any], states: Mapping[str, Any]) -> str | Non
 
 
 def find_nan_in(each: Any, state: Any, place: Keys) -> str | None:
-    """A metric may hold one by right."""
+    """Where the first NaN in one object's state is. A metric's state may hold NaN."""
     values = () if isinstance(each, Metric) else leaves(state, keys=place)
     return next((spell(inner) for inner, value in values if has_nan(value)), None)
 

@@ -15,7 +15,7 @@ from .host_copy import Buffers
 from .resume.record import find_nan_in_record
 from .retention import state_of
 from .series import Series
-from .snapshot import Save, Snapshot, take_snapshot
+from .snapshot import SaveRequest, Snapshot, take_snapshot
 from .stores.base import Contents
 from .stores.sharded import Draft, NanInPartError
 
@@ -36,7 +36,12 @@ class Saving:
 
     @long_work("saving a checkpoint")
     def __init__(
-        self, series: Series, save: Save, serial: int, buffers: Buffers | None, earlier: Sequence["Saving"]
+        self,
+        series: Series,
+        save: SaveRequest,
+        serial: int,
+        buffers: Buffers | None,
+        earlier: Sequence["Saving"],
     ) -> None:
         self._earlier = earlier
         self.series, self._save = series, replace(save, objects=payload.pinned(save.objects))
@@ -64,9 +69,9 @@ class Saving:
         return self._staying[-1] is self._item
 
     def progress(self) -> tuple[bool, bool, bool]:
-        """Whether this rank's part is done, whether it is unfit, and whether all of its work is done."""
+        """Whether this rank's part is done, whether it failed or had NaN, and whether the thread ended."""
         is_done = self._part.done()
-        return is_done, is_done and self._is_unfit, not (self._thread and self._thread.is_alive())
+        return is_done, is_done and self._has_failed, not (self._thread and self._thread.is_alive())
 
     @long_work("saving a checkpoint")
     def finish(self) -> bool:
@@ -102,7 +107,7 @@ class Saving:
     def _start_thread(self) -> None:
         def work() -> None:
             _run(self._check_and_write_part, self._part)
-            if self.series.is_writer and not self._is_unfit:
+            if self.series.is_writer and not self._has_failed:
                 _run(self._write_and_remove, self._commit)
             self._log_failure()
 
@@ -122,7 +127,7 @@ class Saving:
         return None if isinstance(error, NanInPartError) else error
 
     @property
-    def _is_unfit(self) -> bool:
+    def _has_failed(self) -> bool:
         return bool(self._part.exception() or self._part.result())
 
     def _check_and_write_part(self) -> str | None:
@@ -142,7 +147,7 @@ class Saving:
         series = self.series
         if self._thread is None:
             _run(self._check_and_write_part, self._part)
-        if not any(series.channel.gather(series.tag, self._is_unfit)):
+        if not any(series.channel.gather(series.tag, self._has_failed)):
             return None
         if self._draft is not None:
             self._give_up_in(0)

@@ -1,4 +1,7 @@
-"""One series of checkpoints, as all ranks see it. One uses the store, and tells the others how it went."""
+"""One series of checkpoints, as all ranks see it.
+
+One rank, the writer, uses the store and tells the others how it went.
+"""
 
 import os
 import warnings

@@ -19,7 +19,7 @@ from .stores.sharded import Shard
 
 
 @dataclass(frozen=True)
-class Save:
+class SaveRequest:
     """What is to be saved. ``step``, ``score`` and ``sharded`` are the same on all ranks."""
 
     objects: Mapping[str, Any]
@@ -46,7 +46,7 @@ class Snapshot(NamedTuple):
         return payload.find_unloadable(self.own_values()) or find_unloadable_in_record(self.record)
 
 
-def take_snapshot(series: Series, save: Save, buffers: Buffers | None) -> Snapshot:
+def take_snapshot(series: Series, save: SaveRequest, buffers: Buffers | None) -> Snapshot:
     """Every rank calls it. Only with ``buffers`` is it a copy, which later steps do not change."""
     ranks, record = (series.channel, series.writer, series.tag), None
     states = payload.collect(save.objects, series.writer, series.channel.rank)

@@ -1,4 +1,7 @@
-"""A model's state without the prefixes of DDP, DataParallel and torch.compile, at any depth."""
+"""A model's state without the prefixes of DDP, DataParallel and torch.compile, at any depth.
+
+A name or a state without them is called bare.
+"""
 
 import re
 from collections import OrderedDict

@@ -63,11 +63,8 @@ def rewind_data(
     trainer: Run, progress: Progress, record: Mapping[str, Any], objects: Mapping[str, Any], backend: Backend
 ) -> None:
     """Makes the next batch the one after the last that was trained on."""
-    engine, tracker, is_same_world = (
-        trainer.engine,
-        trainer.data_tracker,
-        len(record["ranks"]) == backend.size,
-    )
+    engine, tracker = trainer.engine, trainer.data_tracker
+    is_same_world = len(record["ranks"]) == backend.size
     saved = record["data"]["writer"] if "data" in record else _NO_PLACE
     if "data" in record and is_same_world:
         saved = unpack(record["data"]["by_rank"].get(backend.rank)).get("own", saved)
@@ -121,9 +118,9 @@ def _use_own_state(
     if saved["state"] is not None:
         data.load_state_dict(saved["state"])
         if not is_same_world:
-            _tell(data, "its place was saved on another number of ranks")
+            _warn_inexact(data, "its place was saved on another number of ranks")
     if saved["is_ahead"]:
-        _tell(data, "its state was saved after it had given a batch that no step has trained on")
+        _warn_inexact(data, "its state was saved after it had given a batch that no step has trained on")
     if plain.first_digest is not None:
         # Making an iterator may draw from the generators, which are restored afterwards.
         batches = iter(data)
@@ -136,7 +133,7 @@ def _skip_seen(
     """Loads the batches of the pass so far, under the generators that it began with, and drops them."""
     if isinstance(data, Iterator) and engine.state.epoch_length is not None:
         if progress.iteration:
-            _tell(data, "an iterator that outlasts an epoch is not wound forward")
+            _warn_inexact(data, "an iterator that outlasts an epoch is not wound forward")
         return plain
     if plain.batches in (0, internals.length_of(engine, data) or plain.length):
         if progress.iteration:
@@ -151,11 +148,11 @@ def _skip_seen(
         has_drawn = _have_moved(before) and not backend.shares_process
     internals.set_batches(engine, batches)
     if plain.first_digest is None and _shuffles(data):
-        _tell(data, "it shuffles anew")
+        _warn_inexact(data, "it shuffles anew")
     elif plain.first_digest not in (None, digest):
-        _tell(data, "its pass does not begin with the batch that it began with before")
+        _warn_inexact(data, "its pass does not begin with the batch that it began with before")
     elif has_drawn and isinstance(getattr(data, "dataset", data), IterableDataset):
-        _tell(data, "its stream draws from the same generators as the step")
+        _warn_inexact(data, "its stream draws from the same generators as the step")
     return plain
 
 
@@ -163,15 +160,15 @@ def _prepare_next_pass(data: Any) -> None:
     if not isinstance(data, DataLoader):
         return
     if _shuffles(data) and _sampler_of(data).generator is not None:
-        _tell(data, "the generator that it shuffles with starts afresh")
+        _warn_inexact(data, "the generator that it shuffles with starts afresh")
     elif data.persistent_workers:
         # Workers that are already running make no draw as a pass begins.
         iter(data)
         if not isinstance(data.dataset, IterableDataset) and _draws_as_it_loads(data.dataset):
-            _tell(data, "the generators of its persistent workers start afresh")
+            _warn_inexact(data, "the generators of its persistent workers start afresh")
 
 
-def _tell(data: Any, cause: str) -> None:
+def _warn_inexact(data: Any, cause: str) -> None:
     warnings.warn(
         f"The trainer's {type(data).__name__} cannot resume exactly, since {cause}. So this run's batches "
         "may differ from those of an undisturbed one. instep.distributed.train_loader resumes exactly.",

@@ -1,5 +1,6 @@
 """What differs from rank to rank: the random generators, and buffers such as BatchNorm's statistics."""
 
+import io
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -16,10 +17,9 @@ from ....distributed.backends.torch.dtensors import is_dtensor
 from ....distributed.exchange import wire
 from ....distributed.exchange.channel import Channel
 from ...engine.stopping import logger
-from ..payload import objects_in
+from ..payload import has_nan, objects_in
 from ..wrappers import bare_name
 from .parameters import all_parameters, of_kind
-from .sparse import packed, unpacked
 
 _DROPOUTS = nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d | nn.AlphaDropout
 
@@ -30,7 +30,7 @@ def gather_rank_states(objects: Mapping[str, Any], channel: Channel, writer: int
     is_writer = channel.rank == writer
     # DDP gives rank 0's buffers to all before each step, so those of the others do not matter.
     own = _buffers(objects, with_broadcast=is_writer or channel.rank == 0) if channel.size > 1 else {}
-    own = {name: packed(buffer.cpu()) for name, buffer in own.items()}
+    own = {name: _packed(buffer.cpu()) for name, buffer in own.items()}
     in_payload = channel.gather(tag, _digests(own) if is_writer else None)[writer]
     differing = {name: own[name] for name, digest in _digests(own).items() if digest != in_payload.get(name)}
     unsynced = [name for name, ddp in _ddps(objects).items() if not ddp.require_forward_param_sync]
@@ -39,13 +39,16 @@ def gather_rank_states(objects: Mapping[str, Any], channel: Channel, writer: int
 
 def restore_rank_state(objects: Mapping[str, Any], states: list[Any], backend: Backend) -> None:
     """A rank that the saved job did not have keeps its own generators."""
-    _report_losses(objects, states, backend)
+    _warn_of_lost_state(objects, states, backend)
     if backend.rank >= len(states):
         return
     state = states[backend.rank]
     if len(states) == backend.size:
         for name, buffer in _buffers(objects, with_broadcast=True).items():
-            if name in state["buffers"] and (saved := unpacked(state["buffers"][name])).shape == buffer.shape:
+            if (
+                name in state["buffers"]
+                and (saved := _unpacked(state["buffers"][name])).shape == buffer.shape
+            ):
                 # A detached sparse tensor does not share its memory.
                 with torch.no_grad():
                     buffer.copy_(saved)
@@ -55,7 +58,27 @@ def restore_rank_state(objects: Mapping[str, Any], states: list[Any], backend: B
     _set_generators(state["generators"], objects, backend)
 
 
-def _report_losses(objects: Mapping[str, Any], states: list[Any], backend: Backend) -> None:
+def find_nan_in_buffers(states: list[Any]) -> str | None:
+    for rank, state in enumerate(states):
+        for name, buffer in state["buffers"].items():
+            if has_nan(_unpacked(buffer)):
+                return f"{name} on rank {rank}"
+    return None
+
+
+def _packed(tensor: torch.Tensor) -> torch.Tensor | bytes:
+    """A sparse tensor travels as bytes, since an exchange would make it dense."""
+    if tensor.layout == torch.strided:
+        return tensor
+    torch.save(tensor, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _unpacked(value: Any) -> Any:
+    return torch.load(io.BytesIO(value), weights_only=True) if isinstance(value, bytes) else value
+
+
+def _warn_of_lost_state(objects: Mapping[str, Any], states: list[Any], backend: Backend) -> None:
     # Statistics that drift apart are usual in a sound job, and any rank's serve.
     lost = sorted({name for state in states for name in state["buffers"]})
     if lost and len(states) != backend.size and backend.rank == 0:

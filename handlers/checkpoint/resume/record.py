@@ -11,8 +11,7 @@ from ....common.results import Slices
 from ....distributed.backends.torch.dtensors import is_distributed_tensor
 from ....distributed.exchange.channel import Channel
 from ...engine.run import Run
-from .. import payload
-from .companions import capture_companions, companions_of
+from .attached import attached_to, capture_attached
 from .data import capture_data
 from .freezing import capture_frozen
 from .gradients import capture_gradients
@@ -21,10 +20,9 @@ from .next_step import capture_next_step
 from .observer import Observer
 from .own_states import capture_own_states
 from .param_groups import capture_groups
-from .rank_state import gather_rank_states
+from .rank_state import find_nan_in_buffers, gather_rank_states
 from .rewind import fields_of
 from .schedulers import capture_lambdas
-from .sparse import unpacked
 from .stoppers import capture_stoppers, stoppers_of
 
 NO_RECORD: Mapping[str, Any] = {"progress": None, "companions": {}, "results": [], "ranks": []}
@@ -46,7 +44,7 @@ def capture_record(
     return {
         "progress": progress and fields_of(progress),
         "data": capture_data(trainer, objects, channel, writer, tag),
-        "companions": capture_companions(companions_of(trainer, objects, stoppers_of(trainer)), channel, tag),
+        "companions": capture_attached(attached_to(trainer, objects, stoppers_of(trainer)), channel, tag),
         "results": channel.gather(tag, _collect_results(trainer)),
         "ranks": gather_rank_states(objects, channel, writer, tag),
         "own_states": capture_own_states(objects, states, channel, writer, tag),
@@ -62,13 +60,7 @@ def capture_record(
 
 def find_nan_in_record(record: Mapping[str, Any] | None) -> str | None:
     """Gradients may have NaN: a GradScaler skips their step."""
-    if record is None:
-        return None
-    for rank, state in enumerate(record["ranks"]):
-        for name, buffer in state["buffers"].items():
-            if payload.has_nan(unpacked(buffer)):
-                return f"{name} on rank {rank}"
-    return record["own_states"]["nan"]
+    return None if record is None else find_nan_in_buffers(record["ranks"]) or record["own_states"]["nan"]
 
 
 def find_unloadable_in_record(record: Mapping[str, Any] | None) -> str | None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ignite.engine import Engine, EventEnum, Events
+from ignite.engine import Engine, Events
 from ignite.handlers import FastaiLRFinder
 
 from ....common.nested import spell
@@ -26,9 +26,10 @@ from ...engine.progress import Progress
 from ...engine.run import Run
 from ...engine.stopping import StopReason, logger
 from .. import payload
+from ..events import ResumeEvents, fire_nested
 from ..fitting import fitted_to
 from ..stores.base import Contents
-from .companions import companions_of, restore_companions
+from .attached import attached_to, restore_attached
 from .data import rewind_data
 from .gradients import fitted_gradients, restore_gradients
 from .hyperparameters import hyperparameters_now, warn_of_overruled
@@ -43,10 +44,6 @@ from .rewind import complete_epoch, progress_from, progress_in, rewind_engine
 from .stoppers import SavedStoppers
 
 _TAG = "the resume of Checkpoint"
-
-
-class ResumeEvents(EventEnum):
-    RESUMED = "resumed"
 
 
 class _Saved(NamedTuple):
@@ -84,10 +81,10 @@ class Resumer:
         trainer, step_ends = run.engine, Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
         add_in_phase(trainer, Events.STARTED, self._load, Phase.RESTORE)
         add_in_phase(trainer, Events.STARTED, self._go_on, Phase.LAST)
-        add_in_phase(trainer, Events.EPOCH_STARTED, self._settle, Phase.MEASURE)
+        add_in_phase(trainer, Events.EPOCH_STARTED, self._load_again, Phase.MEASURE)
         add_in_phase(trainer, step_ends, self._step_is_ending, Phase.CLEAR)
         add_in_phase(trainer, step_ends, self._step_has_ended, Phase.SAVE)
-        add_in_phase(trainer, Events.COMPLETED, self._trial_has_ended, Phase.LAST)
+        add_in_phase(trainer, Events.COMPLETED, self._lr_finder_has_ended, Phase.LAST)
 
     def when_resumable(self, asking: Engine, save: Callable[[], None]) -> None:
         """While the trainer validates, only some of its event's handlers have run, so the save waits."""
@@ -105,7 +102,7 @@ class Resumer:
         if save is not None and not self._run.has_diverged:
             save()
 
-    def _trial_has_ended(self, trainer: Engine) -> None:
+    def _lr_finder_has_ended(self, trainer: Engine) -> None:
         self._run.is_resuming = False
 
     def _load(self, trainer: Engine) -> None:
@@ -158,6 +155,7 @@ class Resumer:
         }
 
     def _go_on(self, trainer: Engine) -> None:
+        """After STARTED. Handles each case in which the engine would not start the saved epoch itself."""
         if (progress := self.resumed_at) is None or self._saved is None:
             return
         state = trainer.state
@@ -171,7 +169,7 @@ class Resumer:
             self._run.stop(StopReason(*progress.stop), channel_of(self._group).rank, logging.INFO)
 
         if progress.steps is None or trainer.should_terminate:
-            self._settle(trainer)
+            self._load_again(trainer)
         elif how := self._record.get("next_step", {}).get("ends_epoch"):
             state.epoch = progress.epoch
             trainer.fire_event(Events.EPOCH_STARTED)
@@ -183,9 +181,9 @@ class Resumer:
             complete_epoch(trainer)
         elif internals.is_done(trainer):
             state.epoch = progress.epoch
-            self._settle(trainer)
+            self._load_again(trainer)
 
-    def _settle(self, trainer: Engine) -> None:
+    def _load_again(self, trainer: Engine) -> None:
         if (saved := self._saved) is None or self.resumed_at is None:
             return
         channel, objects, record = channel_of(self._group), self._objects(), self._record
@@ -195,16 +193,14 @@ class Resumer:
             saved.objects.load(is_last=True)
             saved.stoppers.load()
             vars(trainer.state).update(saved.user_state)
-            companions = companions_of(self._run, objects, stoppers=())
-            restore_companions(companions, record["companions"])
+            attached = attached_to(self._run, objects, stoppers=())
+            restore_attached(attached, record["companions"])
             if results := record["results"]:
                 restore_results(self._run, results[channel.rank % len(results)])
             rewind_data(self._run, self.resumed_at, record, objects, channel.backend)
             restore_rank_state(self._objects(), self._record["ranks"], channel.backend)
             if "gradients" in record:
-                restore_gradients(
-                    {**companions, **objects}, record["gradients"], len(record["ranks"]), channel
-                )
+                restore_gradients({**attached, **objects}, record["gradients"], len(record["ranks"]), channel)
             self._repeated_start.expect(record.get("next_step", {}), objects, channel.backend)
         self._saved, self._record = None, NO_RECORD
         self._run.finish_resuming(self.resumed_at)
@@ -212,11 +208,9 @@ class Resumer:
         self._fire_resumed(trainer, saved.objects.renumbered(record.get("hyperparameters", {})))
 
     def _fire_resumed(self, trainer: Engine, saved_start: Mapping[str, str]) -> None:
-        objects, event = self._objects(), trainer.last_event_name
+        objects = self._objects()
         restored = hyperparameters_now(objects)
-        trainer.fire_event(ResumeEvents.RESUMED)
-        # The handlers that follow may ask which event this is.
-        trainer.last_event_name = event
+        fire_nested(trainer, ResumeEvents.RESUMED)
         warn_of_overruled(objects, Observer.of(self._run, objects).script, saved_start, restored)
 
 

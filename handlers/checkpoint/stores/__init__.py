@@ -13,7 +13,7 @@ from .disk_saver import DiskSaver
 
 
 def store_for(save_handler: Any, save_on_rank: int) -> Store:
-    """A bare folder may hold earlier runs and other handlers' files."""
+    """A folder that is given as a path may hold earlier runs and other handlers' files."""
     if isinstance(save_handler, str | os.PathLike):
         return DiskStore(DiskSaver(save_handler, require_empty=False, save_on_rank=save_on_rank))
     if type(save_handler) is IgniteDiskSaver:

@@ -108,10 +108,8 @@ class DiskStore(Store):
 
     def verify(self, filename: str, channel: Channel, writer: int, tag: str) -> None:
         """The ranks share out the files of a sharded one."""
-        is_sharded, share = (
-            self._is_sharded(filename, channel, writer, tag),
-            (channel.rank - writer) % channel.size,
-        )
+        is_sharded = self._is_sharded(filename, channel, writer, tag)
+        share = (channel.rank - writer) % channel.size
         damage, is_missing = None, False
         try:
             if is_sharded:

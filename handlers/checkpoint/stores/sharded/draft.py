@@ -78,7 +78,7 @@ class Draft:
                 _check_all_written(reports)
                 first()
                 index.write(self._folder, self._token, reports, contents, label)
-                _settle(self._folder, self._token)
+                _keep_only(self._folder, self._token)
                 if self._name != self._filename:
                     self._parent.rename(self._name, self._filename)
             except Exception:
@@ -184,7 +184,7 @@ def remove(folder: Folder, filename: str, series: str) -> None:
     with suppress(OSError):
         _write_note(folder, note, filename, series)
     folder.inside(filename).remove(index.INDEX)
-    _settle(folder.inside(filename), None)
+    _keep_only(folder.inside(filename), None)
     folder.remove(note)
 
 
@@ -209,11 +209,11 @@ def _clear(parent: Folder, note: str, series: str) -> None:
             folder.remove(index.INDEX)
         # With a damaged index, nothing says which files are wanted.
         with suppress(DamagedFileError):
-            _settle(folder, index.token_of(folder))
+            _keep_only(folder, index.token_of(folder))
     parent.remove(note)
 
 
-def _settle(folder: Folder, token: str | None) -> None:
+def _keep_only(folder: Folder, token: str | None) -> None:
     """Leaves the files of the committed save, if there is one, and those that are not instep's."""
     names = folder.entries()
     if token is None:

@@ -1,4 +1,7 @@
-"""What belongs to the trainer and is saved unasked: its metrics, its early stopping and ignite's scaler."""
+"""What is attached to the trainer, and is saved without being in ``to_save``.
+
+That is its metrics, its early stopping and ignite's gradient scaler. Files have them under "companions".
+"""
 
 import warnings
 from collections import Counter
@@ -14,7 +17,7 @@ from ...engine.run import Run
 from .. import payload
 
 
-def companions_of(trainer: Run, objects: Mapping[str, Any], stoppers: Iterable[Any]) -> dict[str, Any]:
+def attached_to(trainer: Run, objects: Mapping[str, Any], stoppers: Iterable[Any]) -> dict[str, Any]:
     """By class and number, such as "Accuracy 1". Those in ``to_save`` are left out."""
     found = [*stoppers, *filter(_is_our_metric, trainer.handlers)]
     # create_supervised_trainer(scaler=True) makes it, and the saved gradients are in its scale.
@@ -31,27 +34,27 @@ def companions_of(trainer: Run, objects: Mapping[str, Any], stoppers: Iterable[A
     return named
 
 
-def capture_companions(companions: Mapping[str, Any], channel: Channel, tag: str) -> dict[str, Any]:
+def capture_attached(attached: Mapping[str, Any], channel: Channel, tag: str) -> dict[str, Any]:
     """A metric's state takes all ranks, so it is left out unless all have that metric."""
-    by_rank = channel.gather(tag, list(companions))
+    by_rank = channel.gather(tag, list(attached))
     states = {}
     for name in (name for name in by_rank[0] if all(name in names for names in by_rank)):
         try:
             with suppress(NoStateError):
-                states[name] = _loadable(companions[name].state_dict(), name)
+                states[name] = _loadable(attached[name].state_dict(), name)
         except TypeError as error:
             warnings.warn(f"{name} is not saved, and will start afresh after a resume. {error}", stacklevel=1)
     return states
 
 
-def restore_companions(companions: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+def restore_attached(attached: Mapping[str, Any], states: Mapping[str, Any]) -> None:
     """The user did not ask for these, so one that has changed since must not prevent the resume."""
-    for name, companion in companions.items():
+    for name, each in attached.items():
         try:
             if name in states:
-                companion.load_state_dict(states[name])
+                each.load_state_dict(states[name])
         except ValueError as error:
-            warnings.warn(f"{type(companion).__name__} starts afresh. {error}", stacklevel=1)
+            warnings.warn(f"{type(each).__name__} starts afresh. {error}", stacklevel=1)
 
 
 def _loadable(state: Any, name: str) -> Any:
