@@ -76,7 +76,7 @@ class Job:
                         outcomes.add(pickle.loads(connection.recv_bytes()))
                 if has_ended:
                     del alive[index]
-                    outcomes.add_death(self._obituary(index, process.exitcode))
+                    outcomes.add_death(self._describe_exit(index, process.exitcode))
         self.is_reusable = outcomes.are_reusable()
         return outcomes.results()
 
@@ -110,11 +110,18 @@ class Job:
         self._workers.clear()
         self._meeting_place.close()
 
-    def _obituary(self, index: int, exitcode: int) -> str:
+    def _describe_exit(self, index: int, exitcode: int) -> str:
         who = f"Rank {index}" if len(self._workers) == self._nprocs else "A process that held several ranks"
         if exitcode < 0:
-            return f"{who} was killed by {signal.Signals(-exitcode).name}"
+            return f"{who} was killed by {_name_of_signal(-exitcode)}"
         return f"{who} exited with status {exitcode}"
+
+
+def _name_of_signal(number: int) -> str:
+    """Most real-time signals have no name."""
+    with suppress(ValueError):
+        return signal.Signals(number).name
+    return f"signal {number}"
 
 
 def _send_quietly(connection: Connection, message: object) -> None:

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from instep.distributed import RankFailedError, launch, world
+from instep.distributed import RankFailedError, RankLostError, launch, world
 from instep.metrics import Accuracy
 
 from helpers import run_python, wait_for
@@ -25,6 +25,14 @@ def all_end(pids):
     while not all(map(is_gone, pids)) and time.monotonic() < end:
         time.sleep(0.05)
     return all(map(is_gone, pids))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs real-time signals")
+def test_a_death_by_a_signal_without_a_name():
+    number = signal.SIGRTMIN + 1
+    with pytest.raises(RankLostError, match=f"Rank 0 was killed by signal {number}$"):
+        launch(signal.raise_signal, number, backend="gloo", nprocs=1)
 
 
 def test_threads_get_arguments_of_their_own():
