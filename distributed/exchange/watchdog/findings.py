@@ -14,10 +14,10 @@ _PLURALS = {"is": "are", "has": "have", "waits": "wait"}
 _SILENT = "is not answering"
 _WHY_SILENT = "A rank that does not answer is dead, frozen, cut off, holding the GIL, or yet to call instep."
 _NEVER_ENDS = (
-    "These waits can never end, so the job is ended. Every rank must take the same number of steps, and "
-    "make the same collective calls in the same order. train_loader evens out the steps, and evaluate keeps "
-    "the ranks of a sharded model in step. For a handler or a metric that one rank runs alone, as under "
-    "`if rank == 0:`, pass group=local()."
+    "These waits can never end. That is a deadlock, so the job is ended. Every rank must take the same "
+    "number of steps, and make the same collective calls in the same order. train_loader evens out the "
+    "steps, and evaluate keeps the ranks of a sharded model in step. For a handler or a metric that one rank "
+    "runs alone, as under `if rank == 0:`, pass group=local()."
 )
 _GOES_ON = "The wait goes on. INSTEP_WATCHDOG=end would end the job once it passes INSTEP_TIMEOUT."
 _WILL_END = "The wait goes on until it passes INSTEP_TIMEOUT."
