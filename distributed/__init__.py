@@ -1,4 +1,4 @@
-"""One backend layer for a single process, threads, Gloo, NCCL, Horovod and XLA."""
+"""Starts ranks, shares data and values among them, and averages their gradients, on any backend."""
 
 from .data.evaluation import eval_loader
 from .data.training import train_loader

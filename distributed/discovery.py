@@ -33,7 +33,18 @@ class _Local(Group):
 
 
 def world() -> Group:
-    """All ranks of the running job, whoever started it, or else this process alone. Never communicates."""
+    """Returns the `Group` of all ranks in the running job, or of this process alone if there is no job.
+
+    It finds a job that was set up by `launch`, ``init_process_group``, ``hvd.init()`` or torch-xla. It warns
+    if ``WORLD_SIZE`` or ``HOROVOD_SIZE`` shows that this process belongs to a job that it has not joined.
+
+    It never communicates. Reading the group's ``rank`` or ``size`` makes no CUDA call, so a forked
+    DataLoader worker may do that.
+
+    Example:
+        >>> world().rank, world().size
+        (0, 1)
+    """
     if backend := running_backend():
         return _group_of(backend)
     size = os.environ.get("WORLD_SIZE") or os.environ.get("HOROVOD_SIZE")
@@ -47,7 +58,17 @@ def world() -> Group:
 
 
 def local() -> Group:
-    """This rank alone: for evaluation on one rank, or a live display."""
+    """Returns the `Group` of this rank alone, whose operations never wait for other ranks.
+
+    Pass it as ``group`` to a metric, a handler or a loader that only one rank runs, as under
+    ``if rank == 0:``, or to a metric that should cover only this rank's samples, as in a progress bar.
+    Its ``rank`` is 0 and its ``size`` is 1, but its ``device`` and ``local_rank`` are this rank's in the job.
+    It can be created before the job starts, and can be pickled.
+
+    Example:
+        >>> local().all_gather("mine")
+        ['mine']
+    """
     return _Local()
 
 

@@ -5,23 +5,49 @@ from itertools import groupby
 
 
 class OutOfStepError(RuntimeError):
-    """The ranks of a group are not doing the same thing. The message says which was doing what."""
+    """The base class of the errors that are raised when ranks are not doing the same thing.
+
+    The message says which rank was doing what. After a `MismatchError` or a `RankFailedError` the ranks
+    are still in step, so they may catch it and go on. After a `RankLostError` or a `DeadlineError`, every
+    further call on the group raises this class itself.
+    """
 
 
 class MismatchError(OutOfStepError):
-    """Ranks met at different operations, or brought data that cannot be combined."""
+    """The ranks reached different operations, or brought data that cannot be combined.
+
+    All ranks raise it as soon as they meet. The usual cause is a call under a condition that holds on some
+    ranks only. It is also raised when the ranks' loaders, models or settings differ in a way that would
+    give a wrong result.
+    """
 
 
 class RankFailedError(OutOfStepError):
-    """Another rank raised an exception."""
+    """Another rank raised an exception.
+
+    When a rank raises inside `launch`, `evaluate` or the work of one of instep's handlers, it gets its own
+    exception, and the other ranks get this one, which names that rank and its error. They get it when they
+    next communicate through instep, or within seconds if they are in `evaluate`.
+
+    `launch` also raises it in the process that started the ranks. There the message has the rank's
+    traceback, and ``__cause__`` is the original exception if that can be pickled.
+    """
 
 
 class RankLostError(OutOfStepError):
-    """Another rank's process is gone."""
+    """Another rank's process has died, or the connection to it has broken.
+
+    The message names that rank, and says what the others were doing. The group cannot be used again.
+    """
 
 
 class DeadlineError(OutOfStepError):
-    """Some rank did not arrive within ``INSTEP_TIMEOUT`` seconds."""
+    """A rank did not arrive in time, or the ranks are in a deadlock.
+
+    The deadline is ``INSTEP_TIMEOUT`` seconds, 1800 by default. A deadlock that the watchdog can prove
+    raises this error sooner, at the time of a `LateRankWarning`. The message says where each rank was.
+    The group cannot be used again.
+    """
 
 
 class JobExit(SystemExit):
@@ -29,7 +55,11 @@ class JobExit(SystemExit):
 
 
 class LateRankWarning(UserWarning):
-    """Some rank has kept the others waiting for a long time. The wait goes on."""
+    """A rank has kept the others waiting for 30 s, or for half of ``INSTEP_TIMEOUT`` if that is less.
+
+    The message names the late rank and says where it is. The others keep waiting until it arrives, or until
+    they raise `DeadlineError`.
+    """
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -16,17 +16,25 @@ _DEFAULT_STALL_WARNING = "60"
 
 
 def horovod_env(config: Config, **overrides: object) -> dict[str, str]:
-    """Horovod's settings as a new dict, which holds only the variables that they set.
+    """Checks Horovod's config file, and returns the environment variables that it sets, as a new dict.
 
-    Lay it over the environment before ``hvd.init()``, or pass the config to `launch`. A mistake raises
-    ValueError with the file, the line, the key and the value. A setting that would do nothing warns.
+    Apply the result with ``os.environ.update`` before ``hvd.init()``, or pass the config to `launch`
+    instead. This function neither reads nor changes ``os.environ``. It warns of a setting that would have
+    no effect. Reading a file needs PyYAML, but not Horovod.
+
+    Example:
+        >>> horovod_env({"params": {"fusion_threshold_mb": 32, "cycle_time_ms": 5}}, cycle_time_ms=2.5)
+        {'HOROVOD_FUSION_THRESHOLD': '33554432', 'HOROVOD_CYCLE_TIME': '2.5'}
 
     Args:
-        config: The path of a file for ``horovodrun --config-file``, a mapping like it, or None.
-        overrides: horovodrun's flags, with underscores. They beat the config. None counts as not given.
+        config: The path of a file for ``horovodrun --config-file``, a mapping of the same shape, or None.
+        **overrides: horovodrun's flags, with underscores in place of dashes. They override the config.
+            A switch takes a boolean, so ``stall_check=False`` and ``no_stall_check=True`` mean the same.
+            None counts as not given, and ``timeline_filename=""`` turns off the config's timeline.
 
-    >>> horovod_env({"params": {"fusion_threshold_mb": 32, "cycle_time_ms": 5}}, cycle_time_ms=2.5)
-    {'HOROVOD_FUSION_THRESHOLD': '33554432', 'HOROVOD_CYCLE_TIME': '2.5'}
+    Raises:
+        ValueError: A key or a value is wrong. The message gives the file, the line, the key and the value.
+        TypeError: An override is not one of horovodrun's flags.
     """
     return _variables(of_config(read(config)) | of_overrides(overrides))
 

@@ -46,19 +46,45 @@ def launch(
     nprocs: int | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> list[T]:
-    """Runs ``fn(*args)`` on each rank of this machine, and returns the results by rank.
+    """Starts ranks on this machine, runs ``fn(*args)`` on each, and returns the results in rank order.
 
-    Inside a running job, or under torchrun, horovodrun, mpirun or srun, it joins that job instead, and
-    warns if that overrules ``backend`` or ``nprocs``. Call it under ``if __name__ == "__main__":``,
-    because new ranks import the script. Signals are passed on to the ranks. A rank's exception comes
-    back as an `OutOfStepError` with its rank and traceback.
-    Where `Preemption` ends the ranks with its ``exit_code``, this raises SystemExit with that code.
+    Call it under ``if __name__ == "__main__":``, because new ranks import the script. However the call
+    ends, it leaves no process behind.
+
+    It passes SIGTERM, SIGINT, SIGUSR1 and SIGUSR2 on to the processes that it starts, and a second Ctrl-C
+    kills them. Each uses one CPU thread unless ``OMP_NUM_THREADS`` is set, because a model's outputs can
+    change with the number of threads.
+
+    Under torchrun, horovodrun, mpirun or srun, or inside a job that is already running, it starts nothing.
+    It joins that job, and runs ``fn`` in this process. It warns if the job has another backend than
+    ``backend``, or if ``nprocs`` is neither the job's size nor the number of its ranks on this machine.
+    The ranks then send each other their results, so a result that `Group` cannot send is None on the other
+    ranks, with a warning. The exception is ``backend="threads"``, which always starts ranks of its own.
+
+    Example:
+        >>> from instep.distributed import world
+        >>> def job(base):
+        ...     return world().all_reduce(base + world().rank)
+        >>> launch(job, 10, backend="threads", nprocs=3)
+        [33, 33, 33]
 
     Args:
-        backend: "gloo", "nccl", "horovod", "xla" or "threads". By default NCCL if there is a GPU,
-            else Gloo, or Horovod if there is a ``config``. Under Open MPI, Horovod if it has MPI.
-        nprocs: The number of ranks. By default one for each device.
-        config: Horovod's YAML file, or a mapping like it. See `horovod_env`.
+        fn: The function to run. It may be a closure or a lambda. To reach new processes and come back,
+            it, its arguments and its result must be picklable by cloudpickle.
+        *args: Its arguments. Each rank gets a copy of its own.
+        backend: "gloo", "nccl", "horovod", "xla" or "threads". The default is NCCL if there is a GPU, and
+            otherwise Gloo. It is Horovod if ``config`` is given, under horovodrun, and under Open MPI if
+            Horovod was built with MPI.
+        nprocs: The number of ranks. The default is one for each GPU or XLA device, and one on Gloo or
+            threads.
+        config: The path of Horovod's YAML file, or a mapping like it. See `horovod_env`.
+
+    Raises:
+        RankFailedError: A rank raised an exception. The message has the rank and its traceback, and
+            ``__cause__`` is the original. In a job that this call only joined, that rank raises the
+            original itself.
+        OutOfStepError: A rank died or the ranks fell out of step. The subclass says which.
+        SystemExit: `Preemption` stopped the ranks, and was given this ``exit_code``.
     """
     check_callable("fn", fn)
     if nprocs is not None:
