@@ -362,7 +362,7 @@ class Checkpoint(Serializable, ChecksBeforeTraining):
     def last_checkpoint(self) -> Path | str | None:
         """The path of the newest file, or of the best if there is a score. None if there is no file yet.
 
-        It is a `str` for a URL or a save handler of your own. All ranks get the same file: a rank that was
+        It is a string for a URL or a save handler of your own. All ranks get the same file: a rank that was
         given another folder than the writing rank gets that rank's path, if it can see it. Reading it warns
         while a background save that will change it is in progress.
         """
