@@ -48,7 +48,8 @@ class SelectionRate(OfLabels):
     def terms(self, batch: LabelBatch) -> Terms:
         common = {name: each for name, each in batch.common_terms.items() if name != "bad_target"}
         if batch.kind == "multiclass":
-            return common | {"selected": Histogram(batch.predicted, batch.classes)}
+            # Scores with NaN have no best class, and their index may lie outside the table.
+            return common | {"selected": Histogram._of(batch.predicted, batch.classes, ~batch.nan)}
         return common | {"ones" if batch.kind == "binary" else "selected": Count(batch.predicted == 1)}
 
     def formula(self, total: Totals) -> Any:

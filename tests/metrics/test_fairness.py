@@ -242,6 +242,14 @@ def test_a_selection_rate_does_not_read_the_targets():
         computed(SelectionRate(), ([0.7], [1]))
 
 
+@pytest.mark.parametrize("shape", [(5, 3), (2000, 3), (4, 3, 8, 8)], ids=str)
+def test_a_selection_rate_reports_scores_of_nan(shape):
+    scores = torch.ones(shape)
+    scores[0] = math.nan
+    with pytest.warns(RuntimeWarning, match="predictions of NaN"):
+        assert computed(SelectionRate(), (scores, torch.zeros_like(scores[:, 0]))).isnan().all()
+
+
 class TimesRows(MeanAbsoluteError):
     """It has terms, and an attribute that counts too."""
 
