@@ -55,8 +55,8 @@ class SSIM(Metric):
         ndims: 2 for images (N, C, H, W), or 3 for volumes (N, C, D, H, W).
     """
 
-    c1 = Setting(partial(check_scale, inclusive=True))
     terms_are_per_sample = True
+    c1 = Setting(partial(check_scale, inclusive=True))
     c2 = Setting(partial(check_scale, inclusive=True))
     data_range = ReadOnly(lambda self: self._data_range, "Set c1 and c2, or build a new metric")
     kernel_size = ReadOnly(lambda self: list(self._sizes))
