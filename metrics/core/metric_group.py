@@ -1,6 +1,7 @@
 """Several metrics as one."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from numbers import Number
 from typing import Any
 
@@ -12,6 +13,7 @@ from ...common.arguments import identity
 from ...distributed.discovery import is_local
 from .composite import Composite, common_group, reads_columns, takes_a_feed
 from .feed import Feed, add_to_all
+from .inputs import Inputs
 from .metric import Metric
 from .metrics_lambda import MetricsLambda
 from .modes import without_grad
@@ -110,7 +112,7 @@ class MetricGroup(Composite):
         for member in dict.fromkeys(member for members in nested for member in members):
             if takes_a_feed(member):
                 ranks = "local" if is_local(member._group) else member._group
-                key = id(member._output_transform), member.inputs.widened(), ranks
+                key = id(member._output_transform), _sharing_key(member.inputs), ranks
                 readers.setdefault(key, []).append(member)
             else:
                 (self._wrappers if reads_columns(member) else self._unshared).append(member)
@@ -142,6 +144,12 @@ class MetricGroup(Composite):
 
     def _describe(self) -> str:
         return f"{super()._describe()} for {', '.join(map(str, self.metrics))}"
+
+
+def _sharing_key(inputs: Inputs) -> object:
+    """Equality compares only the fields, so inputs with any other attribute share with no other object."""
+    has_only_fields = vars(inputs).keys() <= {each.name for each in fields(inputs)}
+    return inputs.widened() if has_only_fields else id(inputs)
 
 
 def _are_lists_of_samples(output: Any) -> bool:

@@ -16,6 +16,7 @@ from instep.metrics import (
     MetricGroup,
     MetricsLambda,
 )
+from instep.metrics.inputs import Inputs
 from instep.metrics.statistics import Sum
 
 PAIR = torch.tensor([1.0, 2.0]), torch.tensor([2.0, 5.0])
@@ -78,6 +79,30 @@ def test_members_share_the_batch():
     assert run([PAIR] * 3, group=MetricGroup({"a": Spy(), "b": Spy()}))["group"] == {"a": 12, "b": 12}
     assert len(batches) == 2
     assert batches[0] is batches[1]
+
+
+def test_members_whose_inputs_differ_in_a_plain_attribute_read_for_themselves():
+    class Pieces(Inputs):
+        def __init__(self, separator):
+            self.separator = separator
+
+        def unpack(self, output):
+            return (torch.tensor([float(len(text.split(self.separator))) for text in output]),)
+
+    class Total(Metric):
+        def __init__(self, separator):
+            self.inputs = Pieces(separator)
+            super().__init__()
+
+        def terms(self, batch):
+            return {"pieces": Sum(batch.tensors[0])}
+
+        def formula(self, total):
+            return total.pieces
+
+    group = MetricGroup({"words": Total(" "), "clauses": Total(",")})
+    group.update(["one two, three"])
+    assert group.compute() == {"words": 3, "clauses": 2}
 
 
 def test_each_member_owns_its_state():
