@@ -1,6 +1,7 @@
-"""Holds updates back, and folds many at once. For small batches, calling torch is most of the cost.
+"""Buffers updates, and folds many at once. For small batches, calling torch is most of the cost.
 
-This is also the one place that guards against autograd, autocast, inference mode and reused buffers.
+To *fold* batches is to join them, call the metric's ``terms``, and add those to its state. This is also the
+one place that guards against autograd, autocast, inference mode and reused buffers.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -45,7 +46,7 @@ class Reader(Protocol):
 
 
 class Feed:
-    """The way of updates into one metric, or into the members of a group with equal inputs and ranks."""
+    """Carries updates into one metric, or into the members of a group that have equal inputs and ranks."""
 
     def __init__(self, inputs: Inputs, readers: list[Reader]) -> None:
         self._inputs, self._readers = inputs, readers
@@ -96,7 +97,7 @@ class Feed:
                 self._fold(held)
             except BaseException as error:
                 for reader in self._readers:
-                    reader._rank_state.loss = (
+                    reader._rank_state.failure = (
                         f"{reader._name_in_reports()} lost samples to {describe_error(error)}"
                     )
                 raise

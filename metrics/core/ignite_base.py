@@ -32,7 +32,8 @@ def _derived(function: Callable[..., Any], *operands: Any, **named: Any) -> Any:
 def _arithmetic(function: Callable[..., Any], *operands: Any) -> Any:
     if any(isinstance(each, EngineMetric) and each._gives_interval for each in operands):
         raise TypeError(
-            "An interval has no arithmetic. Put that inside: Bootstrap(a - b), Bootstrap(100 * a)."
+            "Cannot do arithmetic on a Bootstrap's interval. Put that inside: Bootstrap(a - b), "
+            "Bootstrap(100 * a)."
         )
     return _derived(function, *operands)
 

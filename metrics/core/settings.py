@@ -43,7 +43,7 @@ class Setting(Generic[Value]):
         state.release_feeds()
         # It is no error yet, since an attached metric keeps its samples until the next run resets it.
         if self._needs_reset and state.layout is not None and value != vars(metric)[self._name]:
-            state.loss = f"{type(metric).__name__} had samples when its {self._name} was changed"
+            state.failure = f"{type(metric).__name__} had samples when its {self._name} was changed"
         # Once the constructor has run, ranks and saved states are compared by the new value.
         if "_device" in vars(metric):
             metric._metric_identity.note_argument(self._name, given)

@@ -99,7 +99,7 @@ class State:
         layout: What must stay the same in all batches, in words.
         restored: A loaded state. Every rank has the same one, and it is counted once.
         carried: Earlier samples that are this rank's alone.
-        loss: Why some samples are missing, if a fold has failed.
+        failure: Why it has no result until a reset, such as a fold that raised and so lost samples.
         feeds: Those that may be holding batches for it.
         merged: The state of all ranks, while a composite that has fetched it computes.
         awaits_compute: Whether it has had an update since its last result. None if nothing has told.
@@ -113,7 +113,7 @@ class State:
     def __init__(self, restored: Snapshot | None = None, carried: Snapshot | None = None) -> None:
         self.restored, self.carried = restored, carried
         self.layout = (restored and restored.layout) or (carried and carried.layout) or None
-        self.loss: str | None = None
+        self.failure: str | None = None
         self.feeds: dict[Holder, None] = {}
         self.merged: Snapshot | None = None
         self.saw_nan = False
@@ -145,7 +145,7 @@ class State:
                 )
         self._is_on_host &= is_on_host
         if not is_on_host:
-            Sum.total_together(terms.values())
+            Sum._total_together(terms.values())
         for name, statistic in terms.items():
             key = (name, type(statistic))
             self._running[key] = statistic.add_to(self._running.get(key))
@@ -177,8 +177,8 @@ class State:
     def _take_in_held(self) -> None:
         for feed in self.feeds:
             feed.fold_held()
-        if self.loss is not None:
-            raise RuntimeError(f"{self.loss}. It has no result until it is reset.")
+        if self.failure is not None:
+            raise RuntimeError(f"{self.failure}. It has no result until it is reset.")
 
     def _exported(self, running: Running, with_restored: bool) -> Snapshot:
         snapshot = Snapshot(self.layout)

@@ -84,7 +84,7 @@ class Sum(Additive):
         return self.value(self.export(self._alone))
 
     @staticmethod
-    def total_together(statistics: Iterable[Statistic]) -> None:
+    def _total_together(statistics: Iterable[Statistic]) -> None:
         """On an accelerator, sums of equally many terms become columns of one, and so share operations."""
         by_length: dict[int, list[Sum]] = {}
         for each in statistics:
@@ -155,6 +155,7 @@ def rounded_quotients(table: np.ndarray, divisor: int) -> np.ndarray:
 
 
 def _quotient(numerator: int, denominator: int) -> float:
+    """`to_float` of that fraction, without the slow search for a common divisor that making one takes."""
     try:
         return numerator / denominator
     except OverflowError:

@@ -99,7 +99,7 @@ class CopyCollector(Collector):
                 _update(copy, part)
             except Exception as error:
                 if done:
-                    self._rank_state.loss = f"Only some slices took a batch, since one raised {error!r}"
+                    self._rank_state.failure = f"Only some slices took a batch, since one raised {error!r}"
                 raise
             self._copies[keys] = copy
         if len(parts) > 1 and self._metric._may_lack_rows and self._uses[0].role is Role.SLICE:
@@ -171,7 +171,7 @@ class CopyCollector(Collector):
         if by_keys:
             own.gathered[key_of(_SLICES, Sliced)] = by_keys
         state = State(earlier.restored, earlier.carried.plus(own) if earlier.carried else own)
-        state.mark, state.loss = earlier.mark, earlier.loss
+        state.mark, state.failure = earlier.mark, earlier.failure
         return state
 
     def _view_in(self, statistics: dict[str, Any]) -> Snapshots:

@@ -214,7 +214,7 @@ class RowCollector(Collector):
         if len(slices) < len(self._levels) and ledger.nbytes > MOST_BYTES:
             raise ValueError(
                 f"Bootstrap keeps at most {MOST_BYTES / 2**30:g} GiB of the terms of "
-                f"{self._name_in_reports()}, which these samples pass. Give it fewer, or cluster= to "
+                f"{self._name_in_reports()}, and these samples take more. Give it fewer, or use cluster= to "
                 "draw them in groups, whose terms are added up."
             )
 

@@ -30,7 +30,7 @@ def routes_in(metric: Any, wrapper: str) -> dict[Metric, Route]:
         return {metric: metric._route}
     for method in ("iteration_completed", *["update"] * isinstance(metric, Composite)):
         if overrides(type(metric), method):
-            raise TypeError(f"{wrapper} cannot take {name}, whose own {method} it would pass over")
+            raise TypeError(f"{wrapper} cannot take {name}, whose own {method} would never be called")
     if isinstance(metric, Composite):
         routes: dict[Metric, Route] = {}
         has_transform = metric._reads_columns and metric._output_transform is not identity

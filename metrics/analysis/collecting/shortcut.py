@@ -1,4 +1,4 @@
-"""For a small batch, the way along a route costs more than the metric. Often it only picks some entries."""
+"""Skips a route that only picks entries of a tuple. For a small batch it costs more than the metric."""
 
 from dataclasses import dataclass
 from typing import Any

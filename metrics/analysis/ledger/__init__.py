@@ -1,1 +1,4 @@
-"""Statistics that are kept apart by keys: the slice, the cluster or the sample that they came from."""
+"""What a wrapper stores. A *ledger* holds a metric's exact totals apart by slice, cluster or sample.
+
+So the totals of any slice or resample can be added up from it, and given to the metric's formula.
+"""

@@ -198,7 +198,7 @@ def test_sums_that_are_totalled_together_keep_their_own_terms():
     ]
     together = [Sum(*each) for each in terms]
     with mock.patch.object(torch.Tensor, "is_cpu", False):
-        Sum.total_together(together)
+        Sum._total_together(together)
     assert ["_alone" in vars(each) for each in together] == [True, True, True, False]
     assert [each.total() for each in together] == [
         exact([0.1, -3, 1e300, 1e-300]),
