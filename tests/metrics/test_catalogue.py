@@ -122,14 +122,7 @@ def is_all_tensors(row):
 
 # That row's own function hands the first batch to NumPy.
 @pytest.mark.parametrize("elements", [1, 20_000, 300_000])
-@rows_where(
-    lambda row: (
-        is_all_tensors(row)
-        and "Rouge" not in row.name
-        and row.name != "Bleu"
-        and str(row) != "EpochMetric-scores"
-    )
-)
+@rows_where(lambda row: is_all_tensors(row) and str(row) != "EpochMetric-scores")
 def test_the_callers_tensors_can_still_be_resized(row, elements):
     data = row.data()
     copies = -(-elements // (data[0] if isinstance(data, tuple) else data).numel())
@@ -146,9 +139,7 @@ def update_and_fold(metric, output):
 
 
 def never_waits(row):
-    return (
-        is_all_tensors(row) and not row.reads_values and row.name not in ("Bleu", "Rouge", "RougeN", "RougeL")
-    )
+    return is_all_tensors(row) and not row.reads_values
 
 
 @rows_where(never_waits)

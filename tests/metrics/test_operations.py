@@ -14,8 +14,6 @@ import catalogue
 from catalogue import seeded
 
 MOST_OPERATIONS, ELEMENTS = 120, 2**24
-# These read their inputs on the host.
-OF_TOKENS = ("Bleu", "Rouge", "RougeN", "RougeL")
 
 
 def columns_of(row):
@@ -25,9 +23,7 @@ def columns_of(row):
 ROWS = [
     row
     for row in catalogue.all_rows()
-    if row.name not in OF_TOKENS
-    and not row.reads_values
-    and all(isinstance(column, torch.Tensor) for column in columns_of(row))
+    if not row.reads_values and all(isinstance(column, torch.Tensor) for column in columns_of(row))
 ]
 
 
