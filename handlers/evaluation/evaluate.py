@@ -1,7 +1,7 @@
 """Runs an evaluation that ends in the same way on every rank."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
@@ -10,7 +10,6 @@ from typing import Any
 from ignite.engine import Engine, Events
 from torch.nn import Module
 
-from ...common.nested import leaves, spell
 from ...distributed.data.coverage import first_batch_digest, warn_if_all_equal, warn_if_miscounting
 from ...distributed.discovery import GroupLike, channel_of, is_local, resolve
 from ...distributed.models.replicas import has_replicas, replicas_alike
@@ -18,11 +17,8 @@ from ...distributed.models.sharded import ShardedModels
 from ..engine import internals
 from ..engine.lockstep import gather_at_event
 from ..engine.run import Run
-from .hidden_models import warn_of_hidden_drift, watching_first_step
-from .models import models_behind
+from .models import Models, models_behind, named_models, warn_of_hidden_drift, watching_first_step
 from .sharded_steps import in_lockstep
-
-Models = Module | Iterable[Module] | Mapping[Any, Module] | None
 
 
 def evaluate(
@@ -120,23 +116,17 @@ def evaluate_for(
     return dict(evaluator.state.metrics)
 
 
-def named_models(model: Any) -> dict[str, Module]:
-    if isinstance(model, Iterable) and not isinstance(model, Module | Mapping | str):
-        model = list(model)
-    named = {f"model={spell(keys)}": each for keys, each in leaves(model) if each is not None}
-    for each in named.values():
-        if not isinstance(each, Module):
-            raise TypeError(f"model must be a torch.nn.Module, or a list or dict of them, got {each!r}")
-    return named
-
-
 def _has_tensors(model: Module) -> bool:
     """A loss function has none."""
     return next(chain(Module.parameters(model), Module.buffers(model)), None) is not None
 
 
+def is_monai_evaluator(evaluator: Engine) -> bool:
+    return "global_epoch" in inspect.signature(evaluator.run).parameters
+
+
 def _run(evaluator: Engine, data: Iterable[Any]) -> None:
-    if "global_epoch" in inspect.signature(evaluator.run).parameters:
+    if is_monai_evaluator(evaluator):
         # MONAI's own run takes no data, and leaves out a rank that has no batches.
         Engine.run(evaluator, data)
     else:

@@ -21,7 +21,8 @@ from ...common.nested import map_tensors
 from ...distributed.discovery import channel_of
 from ...distributed.models.replicas import buffers_kept
 from ..engine import internals
-from .models import is_of_a_library, models_behind, reachable, values_behind
+from ..engine.references import is_of_a_library, reachable, values_behind
+from .models import models_behind
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Runs an evaluator during training."""
 
-import inspect
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -11,7 +10,8 @@ from ...distributed.discovery import GroupLike
 from ..early_stopping import EarlyStopping
 from ..engine.phases import Phase, add_in_phase
 from ..engine.run import Run, RunsEvaluator
-from .evaluate import Models, evaluate_for, named_models
+from .evaluate import evaluate_for, is_monai_evaluator
+from .models import Models, named_models
 
 
 class Validation(RunsEvaluator):
@@ -57,7 +57,7 @@ class Validation(RunsEvaluator):
         Run.of(engine).mark_validated_by(Run.of(self.evaluator))
         engine.add_event_handler(self._event, self)
         add_in_phase(engine, Events.STARTED, partial(_hand_over_stoppers, self.evaluator), Phase.CLEAR)
-        if "global_epoch" in inspect.signature(self.evaluator.run).parameters:
+        if is_monai_evaluator(self.evaluator):
             add_in_phase(self.evaluator, Events.EPOCH_STARTED, _take_trainers_epoch, Phase.CLEAR)
 
     def __call__(self, engine: Engine) -> None:

@@ -6,8 +6,8 @@ from ignite.engine import Engine, Events
 
 from ..engine import internals
 from ..engine.phases import Phase, add_in_phase
+from ..engine.references import reachable
 from ..engine.run import Run
-from ..evaluation.models import reachable
 
 # Searches take at most about a hundredth of a run's time.
 _PAUSE_PER_SECOND_OF_SEARCH = 100

@@ -14,10 +14,10 @@ from ...distributed.errors import JobExit, describe_error
 from ..engine import internals
 from ..engine.listeners import BestFile, Evaluation
 from ..engine.outputs import known_to_this_rank
+from ..engine.references import reachable
 from ..engine.results import each_once
 from ..engine.run import Role, Run
 from ..engine.text import label, printable, rounded
-from ..evaluation.models import reachable
 from .destination import Destination
 from .epoch import Epoch
 from .layout import duration, lay_out
