@@ -51,7 +51,8 @@ class RankZero:
             - If it returns a callable and you give ``event``, that is
               ``engine.add_event_handler(event, handler, *args)``.
             - If it needs an argument, that is ``factory(engine, *args)``, which does its own attaching.
-              It must attach to that engine only, since handlers on other engines are not protected.
+              It must attach to that engine only, since handlers that it adds to others are not protected.
+              Attach the ``RankZero`` to each engine instead.
         event: The event at which to call a handler that is a plain callable.
         group: The group whose rank 0 runs the handler, by default all ranks.
 
