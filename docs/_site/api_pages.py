@@ -84,15 +84,15 @@ def public_names(module: ModuleType) -> list[str]:
 def documented_members(cls: type, public: Sequence[Any]) -> dict[str, str]:
     """The directive for each member whose docstring is instep's, and is not on the page of a base class."""
     elsewhere = {owner for base in cls.__mro__[1:] if base in public for owner in base.__mro__}
-    members = {}
-    for owner in reversed(cls.__mro__):
+    members, seen = {}, set()
+    for owner in cls.__mro__:
         for name, member in vars(owner).items():
             is_property = isinstance(member, property | cached_property)
             is_method = inspect.isfunction(getattr(member, "__func__", member))
             if (is_property or is_method) and member.__doc__ and (name[0] != "_" or name == "__call__"):
-                members.pop(name, None)
-                if is_ours(owner) and owner not in elsewhere:
+                if name not in seen and is_ours(owner) and owner not in elsewhere:
                     members[name] = "autoproperty" if is_property else "automethod"
+                seen.add(name)
     return members
 
 
@@ -107,7 +107,7 @@ def page_of_object(path: str, value: Any, ours: dict[str, Any]) -> Iterator[str]
     bases = [each for base in value.__mro__[1:] for each in ours if ours[each] is base]
     if bases:
         links = " and ".join(f":class:`~{each}`" for each in bases)
-        yield f"   .. seealso:: {links}, from which it inherits.\n"
+        yield f"   .. seealso:: {links}, for inherited arguments and methods.\n"
     for member, directive in documented_members(value, list(ours.values())).items():
         yield f"   .. {directive}:: {member}"
 

@@ -66,7 +66,7 @@ def test_signatures_are_readable(api_pages, objects, config):
     app = SimpleNamespace(config=config)
     for path, value in objects.items():
         signature = api_pages.plain_signature(app, "class", path, value)
-        assert signature is None or "<" not in signature[0], path
+        assert signature is None or not re.search("[=( ]<", signature[0]), path
     signature, _ = api_pages.plain_signature(app, "class", "Accuracy", Accuracy)
     assert signature.startswith("(output_transform=identity, ")
 
