@@ -11,6 +11,7 @@ from statistics import median
 
 import numpy as np
 import torch
+from markdown_tables import print_head
 from scipy import stats
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
@@ -104,20 +105,20 @@ def predictions(path, rows):
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    print("| Batch | Keys | Not wrapped, ms | 1 slice, ms | 1,000 slices, ms | 1,000 slices / 1 |")
+    print_head("Batch", "Keys", "Not wrapped, ms", "1 slice, ms", "1,000 slices, ms", "1,000 slices / 1")
     for batch_size, as_text in [(256, False), (256, True), (10_000, False)]:
         slices(batch_size, as_text)
 
-    print("\n| Metric | `Bootstrap`, ms | SciPy, ms | SciPy / instep |")
+    print_head("Metric", "`Bootstrap`, ms", "SciPy, ms", "SciPy / instep")
     scores, y, values = torch.randn(50_000, 10), torch.randint(10, (50_000,)), torch.randn(2, 50_000)
     intervals(Accuracy, scores, y, scores.argmax(1) == y)
     intervals(MeanAbsoluteError, *values, (values[0] - values[1]).abs())
 
-    print("\n| Cells of the weighted matrix that are hit | Rise in peak memory, MiB |")
+    print_head("Cells of the weighted matrix that are hit", "Rise in peak memory, MiB")
     for steps in (50, 1000):
         print(f"| {steps * 1000:,} | {launch(weighted_matrix, steps, backend='gloo', nprocs=1)[0]:.0f} |")
 
-    print("\n| File | Rows | Rise in rank 0's peak memory, MiB | `compute`, s |")
+    print_head("File", "Rows", "Rise in rank 0's peak memory, MiB", "`compute`, s")
     for ending, rows in [
         ("csv", MILLION),
         ("jsonl", MILLION),

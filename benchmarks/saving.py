@@ -20,6 +20,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 from ignite.engine import Engine, Events
+from markdown_tables import print_head, print_row
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -247,16 +248,6 @@ def print_resumes(mib, folders):
         rise = max(launch(measure_resume, mib, is_sharded, folders[is_sharded], backend="gloo", nprocs=ranks))
         share = mib // ranks if is_sharded else mib
         print_row(title, ranks, round(rise), share, f"{rise / share:.2f}")
-
-
-def print_head(*titles):
-    print()
-    print_row(*titles)
-    print("|---" * len(titles) + "|")
-
-
-def print_row(*cells):
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def main():
