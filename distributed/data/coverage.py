@@ -1,33 +1,23 @@
 """Warns of loaders that make an evaluation count samples twice, or not at all."""
 
 import warnings
-import weakref
 from collections.abc import Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    RandomSampler,
-    WeightedRandomSampler,
-)
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
 
 from .evaluation import EvalLoader
 from .fingerprints import fingerprint, varies
+from .padding import CURE, accelerates_padding, sampler_of, samplers_padding, warned_of
 from .training import TrainLoader
-
-_CURE = "Use instep.distributed.eval_loader, which gives each sample exactly once."
-
-_warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def warn_if_padded(loader: Any, repeats_count: bool = True) -> None:
     """For an engine that may yet be a trainer, where a dropped batch or a weighted sampler is meant."""
     sampler = _sampler_of(loader)
-    _warn_once(sampler, _padding(sampler, repeats_count))
-    _warn_once(loader, _accelerates_padding(loader, repeats_count))
+    _warn_once(sampler, samplers_padding(sampler, repeats_count))
+    _warn_once(loader, accelerates_padding(loader, repeats_count))
 
 
 def warn_if_miscounting(loader: Any, repeats_count: bool) -> None:
@@ -55,49 +45,19 @@ def warn_if_all_equal(loader: Any, digests: Sequence[str | None]) -> None:
         )
 
 
-def _warn_once(culprit: Any, fault: str | None, cure: str = _CURE) -> None:
+def _warn_once(culprit: Any, fault: str | None, cure: str = CURE) -> None:
     if fault is None:
         return
     # A list cannot be remembered.
     with suppress(TypeError):
-        if culprit in _warned:
+        if culprit in warned_of:
             return
-        _warned.add(culprit)
+        warned_of.add(culprit)
     warnings.warn(f"{fault}, which skews the metrics. {cure}", stacklevel=1)
 
 
 def _sampler_of(loader: Any) -> Any:
-    if isinstance(loader, TrainLoader):
-        return None
-    return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
-
-
-def _padding(sampler: Any, repeats_count: bool) -> str | None:
-    if not isinstance(sampler, DistributedSampler):
-        return None
-    samples = len(sampler.dataset)  # pyright: ignore[reportArgumentType]
-    if not (surplus := sampler.total_size - samples) or (surplus > 0 and not repeats_count):
-        return None
-    return (
-        f"{type(sampler).__name__} {'repeats' if surplus > 0 else 'drops'} {abs(surplus)} of the "
-        f"{samples} samples to give {sampler.num_replicas} ranks equal shares"
-    )
-
-
-def _accelerates_padding(loader: Any, repeats_count: bool) -> str | None:
-    parts = (getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset"))
-    shard: Any = next((each for each in parts if type(each).__module__ == "accelerate.data_loader"), None)
-    if getattr(shard, "num_processes", 1) == 1:
-        return None
-    if not (shard.drop_last or (repeats_count and getattr(shard, "even_batches", True))):
-        return None
-    verb = "drops" if shard.drop_last else "repeats"
-    if not (shard.batch_size and isinstance(whole := getattr(shard, "dataset", loader.dataset), Sized)):
-        return f"accelerate's loader {verb} samples where the ranks' shares are unequal"
-    step = shard.batch_size * (1 if shard.split_batches else shard.num_processes)
-    if not (count := (len(whole) if shard.drop_last else -len(whole)) % step):
-        return None
-    return f"accelerate's loader {verb} {count} of the {len(whole)} samples to give the ranks equal shares"
+    return None if isinstance(loader, TrainLoader) else sampler_of(loader)
 
 
 def _dropped_batch(loader: DataLoader[Any]) -> str | None:

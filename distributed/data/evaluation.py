@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
 from ...common.arguments import check_int
 from ...common.generators import forked_generators, generator_states
@@ -28,21 +28,32 @@ def eval_loader(
     group: GroupLike = None,
     **options: Any,
 ) -> "EvalLoader":
-    """A loader that gives each sample to exactly one rank, once, on that rank's device.
+    """Returns a DataLoader that gives each sample to exactly one rank, with no padding.
 
-    It deals whole batches: batch k goes to rank k mod size. A model's outputs change in the last bits
-    with the make-up of a batch, and this way the batches are the same at any world size. A rank may
-    get none, which `evaluate` allows for.
+    It hands out whole batches in turn: batch k goes to rank k modulo the world size. A model's outputs
+    change in their last bits with the other samples of a batch, and this way the batches are the same at
+    any world size. Some ranks get fewer batches than others, or none, which `evaluate` allows for.
 
-    The data must be the same on all ranks, which the next exchange checks. Every rank reads the whole of
-    a stream, in at most one worker, and keeps its own batches. With ``sharded``, each rank holds its own
-    part of the data already, and takes all of it. ``options`` are those of DataLoader.
-
-    The loader's ``positions`` are the indices in the data set of its latest batch:
+    ``loader.positions`` is the ``range`` of indices that the latest batch has in the data set, or in the
+    whole stream. Workers that load ahead make no difference to it. It is None before the first batch, and if
+    the data is sharded over several ranks. `EpochMetric` with ``order="dataset"`` finds the positions by
+    itself, from the pass that last gave this rank a batch.
 
     >>> loader = eval_loader(list("abcde"), batch_size=2)
     >>> [list(loader.positions) for batch in loader]
     [[0, 1], [2, 3], [4]]
+
+    Args:
+        dataset: A data set with indices, or a stream (any other iterable). It must be the same on all ranks,
+            unless ``sharded`` is true. Every rank reads the whole of a stream, in at most one worker, and
+            keeps its own batches.
+        batch_size: The number of samples that one rank gets at a time. For `train_loader` it is global.
+        sharded: Each rank already holds its own part of the data, and takes all of it.
+        device: Where batches go. The default is the rank's device.
+        group: The ranks that share the data. The default is `world`.
+        **options: Other arguments of DataLoader, such as ``num_workers`` and ``collate_fn``. The loader
+            chooses the samples itself, so it refuses ``shuffle``, ``sampler``, ``batch_sampler``,
+            ``drop_last``, ``generator`` and ``in_order``.
     """
     check_options("eval_loader", dataset, check_int("batch_size", batch_size, minimum=1), options)
     options |= {"sharded": sharded, "device": device, "group": group}
@@ -66,6 +77,7 @@ class EvalLoader(RankLoader, ABC):
 
     def __init__(self, dataset: Any, batch_size: int, /, **options: Any) -> None:
         super().__init__(dataset, batch_size, **options)
+        vars(self)["sampler"] = _AlreadySplit(dataset)
         if not self._is_sharded:
             self._facts[checks.batch_size(self._name)] = batch_size
             if not is_stream(dataset):
@@ -144,6 +156,13 @@ class _Pass:
         if self._share is not None:
             self._share.note(batch)
         return self._loader._on_device(batch)
+
+
+class _AlreadySplit(SequentialSampler, DistributedSampler[int]):
+    """Nothing draws from it. Its type keeps Lightning from rebuilding the loader with a sampler that pads."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.data_source = dataset
 
 
 class _DealtBatches:

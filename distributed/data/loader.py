@@ -23,6 +23,8 @@ logger = logging.getLogger("instep")
 
 class RankLoader(DataLoader[Any]):
     _name: str
+    _is_accelerate_prepared = True
+    """So that ``accelerator.prepare`` returns it as it is, and does not split a rank's share again."""
 
     def __init__(
         self,

@@ -1,7 +1,8 @@
-"""Notices a metric that merges over ranks which were given the same samples, as in tensor parallelism.
+"""Notices a metric that counts samples more than once, although no `evaluate` has looked at its loader.
 
 A loader cannot know a metric's group, nor a metric its loader's. So the metric marks its first batch with
-the share of the data that its rank is reading, and the marks travel with its result.
+what its rank is reading, and the marks travel with its result. Equal marks show ranks that were given the
+same samples, as in tensor parallelism. Under accelerate and Lightning, a mark also tells of a padded loader.
 """
 
 import warnings
@@ -11,10 +12,22 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
+from ...common.nested import leaves
 from ..discovery import GroupLike, channel_of
 from ..errors import name_ranks
 from ..exchange.channel import Channel
 from .fingerprints import fingerprint, varies
+from .frameworks import Loop, current_loop
+from .padding import CURE, untold_padding
+from .positions import latest_positions
+
+# A mark is a digest from a `Share`. Under another library it is a digest and a fault, with this between them.
+_AND = "|"
+_SANITY_CHECK = "sanity check"
+# Fewer labels than this may well be equal on two ranks by chance.
+_TELLING_LABELS = 32
 
 # A pass that has ended, or is dropped half way, just disappears.
 _latest: ContextVar["weakref.ref[Share] | None"] = ContextVar("share", default=None)
@@ -46,19 +59,53 @@ class Share:
 def mark_of(inputs: Any, group: GroupLike) -> str | None:
     """For a metric's first inputs. Ranks with the same batch may still each give it a part of their own."""
     if (reference := _latest.get()) is None or (share := reference()) is None:
-        return None
+        return None if (loop := current_loop()) is None else _mark_in(loop, inputs, group)
     channel = channel_of(group)
     return None if channel.size == 1 or channel is share.dealt_in else fingerprint([share.digest, inputs])
 
 
 def warn_if_counted_again(metric: str, marks: Sequence[str | None]) -> None:
     """``marks`` are by rank."""
-    for mark, times in Counter(filter(None, marks)).most_common(1):
-        if times > 1:
-            ranks = name_ranks(rank for rank, each in enumerate(marks) if each == mark)
-            warnings.warn(
-                f"{metric} counts each sample {times} times: {ranks} of its group were given the same "
-                "samples. Give it the group of ranks that share out the data, as the loader has it, such as "
-                'group=mesh["dp"].',
-                stacklevel=1,
-            )
+    parts = [(mark or "").partition(_AND) for mark in marks]
+    digests, fault = [digest for digest, _, _ in parts], max(fault for _, _, fault in parts)
+    commonest, times = next(iter(Counter(filter(None, digests)).most_common(1)), ("", 0))
+    ranks = name_ranks(rank for rank, each in enumerate(digests) if each == commonest) if times > 1 else None
+    if fault == _SANITY_CHECK:
+        if (loop := current_loop()) is not None and loop.is_sanity_check:
+            return
+        text = "still holds the samples of Lightning's sanity check. Reset it in on_validation_epoch_start."
+    elif ranks and commonest in marks:
+        text = (
+            f"counts each sample {times} times: {ranks} of its group were given the same samples. Give it "
+            'the group of ranks that share out the data, as the loader has it, such as group=mesh["dp"].'
+        )
+    elif ranks:
+        text = (
+            f"probably counts each sample {times} times: {ranks} began with the same samples, and compute() "
+            "adds up all ranks. Give each rank its own samples, as instep.distributed.eval_loader does, and "
+            "leave out gather_for_metrics and all_gather. Or build the metric with group=local()."
+        )
+    elif fault:
+        text = f"is skewed, since {fault}. {CURE}"
+    else:
+        return
+    warnings.warn(f"{metric} {text}", stacklevel=1)
+
+
+def _mark_in(loop: Loop, inputs: Any, group: GroupLike) -> str | None:
+    """The fault waits for the result, since only the other ranks' marks show whether inputs were gathered."""
+    if loop.is_sanity_check:
+        return _AND + _SANITY_CHECK
+    is_from_eval_loader = latest_positions() is not None
+    if is_from_eval_loader or channel_of(group).size == 1:
+        return None
+    return (fingerprint(inputs) if _is_telling(inputs) else "") + _AND + (untold_padding(loop.loader) or "")
+
+
+def _is_telling(inputs: Any) -> bool:
+    """Whether other samples could hardly give the same inputs."""
+    tensors = (each for _, each in leaves(inputs) if isinstance(each, torch.Tensor) and varies(each))
+    return any(
+        each.numel() >= _TELLING_LABELS or (each.is_floating_point() and bool(each.frac().any()))
+        for each in tensors
+    )

@@ -215,3 +215,23 @@ def test_a_worker_init_fn_reaches_the_users_stream():
         get_worker_info().dataset.start += 9
 
     assert listed(eval_loader(Stream(), 3, num_workers=1, worker_init_fn=start_late)) == [[9, 10]]
+
+
+@pytest.mark.parametrize("epoch", [0, 2])
+def test_the_samplers_epoch_counts_for_a_pass_that_has_not_begun(epoch):
+    expected, loader = train_loader(range(12), 4), train_loader(range(12), 4)
+    expected.set_epoch(epoch)
+    early = iter(loader)
+    loader.sampler.set_epoch(epoch)
+    for batches in (early, loader):
+        assert [each.tolist() for each in batches] == [each.tolist() for each in expected]
+        assert loader.state_dict() == expected.state_dict()
+
+
+def test_the_samplers_epoch_leaves_a_resumed_pass_alone():
+    stopped, resumed = train_loader(range(12), 4), train_loader(range(12), 4)
+    next(rest := iter(stopped))
+    resumed.load_state_dict(stopped.state_dict())
+    batches = iter(resumed)
+    resumed.sampler.set_epoch(3)
+    assert [each.tolist() for each in batches] == [each.tolist() for each in rest]

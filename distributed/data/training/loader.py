@@ -43,6 +43,8 @@ class TrainLoader(RankLoader, ABC):
     _name = "train_loader"
     _starts_at_once = False
     """Or else at its first batch: a sampler or stream would be moved on by a pass that an engine drops."""
+    _has_new_sampler_epoch = False
+    """``sampler.set_epoch`` has been called since the last pass was made."""
 
     def __init__(self, dataset: Any, batch_size: int | None, /, *, seed: int, **options: Any) -> None:
         super().__init__(dataset, batch_size, **options)
@@ -59,7 +61,7 @@ class TrainLoader(RankLoader, ABC):
                 self._facts[checks.batch_size(self._name)] = batch_size
 
     def __iter__(self) -> "TrainPass":  # pyright: ignore[reportIncompatibleMethodOverride]
-        loaded, self._loaded = self._loaded, None
+        loaded, self._loaded, self._has_new_sampler_epoch = self._loaded, None, False
         if loaded is None or loaded.is_over:
             self._place = Place(self._next_epoch)
             self._next_epoch += 1
@@ -194,12 +196,16 @@ class TrainPass:
     def __init__(self, loader: TrainLoader, place: Place, batches: Iterator[tuple[Any, Place]]) -> None:
         self.loader, self.place, self._batches = loader, place, batches
         self._share = loader._new_share()
+        # A pass that resumes in mid-epoch began in an earlier run.
+        self._has_begun = place.batches > 0
 
     def __iter__(self) -> "TrainPass":
         return self
 
     def __next__(self) -> Any:
         loader = self.loader
+        if not self._has_begun:
+            self._begin()
         loader._is_untouched = False
         loader._compare_on_board()
         try:
@@ -214,6 +220,20 @@ class TrainPass:
             self._share.note(batch)
         return loader._on_device(batch)
 
+    def _begin(self) -> None:
+        """As with DistributedSampler, an epoch that is set before the first batch counts for this pass.
+
+        Lightning relies on that: when it starts or resumes, it makes the iterator first.
+        """
+        loader = self.loader
+        if loader._has_new_sampler_epoch and loader._next_epoch == self.place.epoch:
+            loader._next_epoch += 1
+        elif loader._has_new_sampler_epoch:
+            # This frees any persistent workers for the new pass.
+            self._batches = iter(())
+            vars(self).update(vars(iter(loader)))
+        self._has_begun, loader._has_new_sampler_epoch = True, False
+
 
 class _EpochSetter(SequentialSampler):
     def __init__(self, loader: TrainLoader) -> None:
@@ -222,6 +242,7 @@ class _EpochSetter(SequentialSampler):
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
+        self._loader._has_new_sampler_epoch = True
 
 
 class _RanksEpochSetter(_EpochSetter, DistributedSampler[int]):
