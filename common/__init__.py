@@ -1,1 +1,1 @@
-"""What all parts of the library share. Nothing here is public."""
+"""What all parts of the library share. Users import nothing from here."""

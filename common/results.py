@@ -11,8 +11,15 @@ Key = str | int | bool
 class Interval:
     """A metric's result, and the bounds of its confidence interval: three floats, or three tensors.
 
+    `Bootstrap` returns it. ``float`` of an interval is its value.
+
     >>> float(Interval(0.5, low=0.25, high=0.75))
     0.5
+
+    Attributes:
+        value: The metric's result on the samples themselves.
+        low: The lower bound of the confidence interval.
+        high: The upper bound.
     """
 
     value: Any
@@ -24,7 +31,7 @@ class Interval:
 
 
 class Slices(dict[Key, Any]):
-    """A result for each slice, by sorted key.
+    """What `BySlice` returns: a dict with the result for each slice, sorted by key.
 
     Attributes:
         num_samples: For each key, how many samples its result covers.

@@ -33,16 +33,50 @@ def parallelize(
     seed: int | None = None,
     group: GroupLike = None,
 ) -> tuple[Module, Optimizer]:
-    """Returns both on this rank's device, starting from rank 0's state, with gradients averaged.
+    """Prepares a model and its optimizer for data-parallel training, on any backend.
 
-    Use the returned model from here on: under torch.distributed it is a DistributedDataParallel, and
-    on every backend it has ``no_sync()``. Parameters may be frozen, unfrozen and added later.
+    It moves both to this rank's device, and gives them rank 0's weights, buffers, hyperparameters and
+    optimizer state. From then on, gradients are averaged over the ranks as each backward pass ends, so
+    clipping, accumulation and further optimizers work alike on all backends. Every rank's gradient counts
+    equally, also if the ranks' shares of a batch differ by one sample. All ranks must call it.
+
+    Parameters may be frozen, unfrozen and added later, on all ranks alike.
+
+    The returned model has DDP's ``no_sync()`` on every backend and at every world size. Inside that block
+    gradients stay on their rank. The next forward and backward pass outside it averages all that has
+    accumulated. Keep a batch's forward and backward pass on the same side of the block.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> model, optimizer = parallelize(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    >>> *early, last = torch.ones(4, 8, 2, device=next(model.parameters()).device)
+    >>> with model.no_sync():
+    ...     for batch in early:
+    ...         model(batch).mean().backward()
+    >>> model(last).mean().backward()
+    >>> optimizer.step()
+
+    A step with a gradient that was not averaged gives a warning. Under torch.distributed that also happens
+    if you train through the original model instead of the returned one.
 
     Args:
-        reproducible: Sum gradients in rank order, so that a run on three or more ranks repeats and
-            resumes bit for bit. Every rank then receives every other rank's gradients.
-        find_unused_parameters: Some parameters take no part in some steps. DDP must be told.
-        seed: Gives each rank a random stream of its own, in torch, NumPy, `random` and on its device.
+        model: The same architecture on every rank. Each rank keeps a whole copy.
+        optimizer: The model's optimizer, with the same class and parameter groups on every rank.
+        reproducible: Sum gradients in rank order, so that a run repeats and resumes bit for bit. On three or
+            more ranks the order can otherwise change between runs. The price is that every rank receives
+            every other rank's gradients.
+        find_unused_parameters: Set it if some parameters take no part in some steps. A rank that did not use
+            a parameter contributes a gradient of zero.
+        seed: Gives each rank its own random stream, made from this number and its rank in the job, in torch,
+            NumPy, ``random`` and on its device. Ranks that are threads share the host's generators.
+        group: The ranks that train together. The default is `world`.
+
+    Returns:
+        The model to train with, and the optimizer. Under torch.distributed the model is a
+        DistributedDataParallel.
+
+    Raises:
+        MismatchError: The ranks' models, optimizers or options differ. It names the first difference.
+        ValueError: The model is sharded, as by ``fully_shard``, which averages gradients itself.
     """
     group = resolve(group)
     channel = group._channel
