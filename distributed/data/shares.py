@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from ...common.nested import leaves
+from ..backends.torch.dtensors import local_part
 from ..discovery import GroupLike, channel_of
 from ..errors import name_ranks
 from ..exchange.channel import Channel
@@ -104,8 +105,9 @@ def _mark_in(loop: Loop, inputs: Any, group: GroupLike) -> str | None:
 
 def _is_telling(inputs: Any) -> bool:
     """Whether other samples could hardly give the same inputs."""
-    tensors = (each for _, each in leaves(inputs) if isinstance(each, torch.Tensor) and varies(each))
+    tensors = (local_part(each) for _, each in leaves(inputs) if isinstance(each, torch.Tensor))
     return any(
         each.numel() >= _TELLING_LABELS or (each.is_floating_point() and bool(each.frac().any()))
         for each in tensors
+        if each.layout == torch.strided and not each.is_nested and varies(each)
     )
