@@ -22,6 +22,8 @@ from .observed import run_observed
 T = TypeVar("T")
 
 _STACK_SECONDS = 1.0
+# torch imports the last of them when it builds its first optimizer.
+_SLOW_IMPORTS = ["instep.testing.ranks", "instep.handlers", "instep.metrics", "torch._dynamo"]
 
 
 class Pool:
@@ -32,7 +34,7 @@ class Pool:
         # Tests never look for a TPU unless the user asks for one.
         os.environ.setdefault("PJRT_DEVICE", "CPU")
         # Workers are forks of one process that has done the slow imports, so new ones cost little.
-        multiprocessing.set_forkserver_preload(["instep.testing.ranks", "instep.handlers", "instep.metrics"])
+        multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
 
     def missing(self, backend: str, size: int) -> str | None:
         return launcher_for(backend).missing(size)

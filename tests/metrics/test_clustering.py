@@ -125,7 +125,7 @@ def test_the_number_of_threads_makes_no_difference(make):
         {"metric": lambda a, b: abs(a - b).max()},
         {"sample_size": 1000},
     ],
-    ids=str,
+    ids=lambda kwargs: "-".join(getattr(value, "__name__", str(value)[:12]) for value in kwargs.values()),
 )
 def test_silhouette_kwargs(kwargs):
     features, labels = blobs()
