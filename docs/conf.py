@@ -23,9 +23,6 @@ api_packages = ["instep.metrics", "instep.handlers", "instep.distributed", "inst
 # Public, but in no __all__.
 api_extras = [
     "instep.metrics.exact",
-    "instep.metrics.exact.in_pieces",
-    "instep.metrics.exact.sum_each_sample",
-    "instep.metrics.exact.sum_over_elements",
     "instep.metrics.inputs",
     "instep.metrics.EpochMetricWarning",
     "instep.metrics.reinit__is_reduced",

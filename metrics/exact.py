@@ -6,9 +6,19 @@ from fractions import Fraction
 import torch
 
 from .kernels.terms import product_remainder
-from .row_sums import in_pieces as in_pieces
-from .row_sums import sum_each_sample as sum_each_sample
-from .row_sums import sum_over_elements as sum_over_elements
+from .row_sums import in_pieces, sum_each_sample, sum_over_elements
+
+__all__ = [
+    "Exact",
+    "divide",
+    "exponential",
+    "in_pieces",
+    "product_parts",
+    "square_root",
+    "sum_each_sample",
+    "sum_over_elements",
+    "to_float",
+]
 
 Exact = Fraction | int | float
 """A total. It is a float only if it is NaN or infinite."""

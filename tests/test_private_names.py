@@ -93,7 +93,7 @@ OF_TORCHMETRICS = {
 }
 OF_PYTEST = {"a Parser": "_anonymous _groups"}
 # Python documents the first six. The next is pytest's, on an object that only a hook is given. MONAI's
-# MetricsSaver has the last, which tests/test_monai_bundle.py relies on.
+# MetricsSaver and Lightning's evaluation loop have the last two, which their own tests rely on.
 NOT_LOOKED_UP = {
     "_asdict",
     "_current_frames",
@@ -104,6 +104,7 @@ NOT_LOOKED_UP = {
     "_replace",
     "_arg2fixturedefs",
     "_filenames",
+    "_combined_loader",
 }
 
 

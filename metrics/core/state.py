@@ -212,6 +212,9 @@ def merge_states(states: Sequence[State], names: Sequence[str], tag: str, channe
     with channel.guard(tag):
         snapshots = snapshots_of(states, with_restored=channel.rank == 0)
     if channel.size == 1 and all(state._needs_no_copy() for state in states):
+        for name, state in zip(names, states, strict=True):
+            if state.mark is not None:
+                warn_if_counted_again(name, [state.mark])
         return [*map(_merged_alone, snapshots)]
 
     tables, gathered, facts = {}, {}, {}

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ....common.generators import forked_generators, generator_states
 from ....distributed.backends.base import Backend
 from ....distributed.data.fingerprints import fingerprint
+from ....distributed.data.padding import sampler_of
 from ....distributed.data.training import TrainLoader, snapshots
 from ....distributed.exchange.channel import Channel
 from ...engine import internals
@@ -159,7 +160,7 @@ def _skip_seen(
 def _prepare_next_pass(data: Any) -> None:
     if not isinstance(data, DataLoader):
         return
-    if _shuffles(data) and _sampler_of(data).generator is not None:
+    if _shuffles(data) and sampler_of(data).generator is not None:
         _warn_inexact(data, "the generator that it shuffles with starts afresh")
     elif data.persistent_workers:
         # Workers that are already running make no draw as a pass begins.
@@ -188,13 +189,9 @@ def _is_among(data: Any, objects: Mapping[str, Any]) -> bool:
     return any(each is data or each is stream for _, each in payload.objects_in(objects))
 
 
-def _sampler_of(data: Any) -> Any:
-    return getattr(getattr(data, "batch_sampler", None), "sampler", getattr(data, "sampler", None))
-
-
 def _shuffles(data: Any) -> bool:
     """All of torch's random samplers have this attribute."""
-    return hasattr(_sampler_of(data), "generator")
+    return hasattr(sampler_of(data), "generator")
 
 
 def _draws_as_it_loads(dataset: Any) -> bool:

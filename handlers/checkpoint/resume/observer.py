@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from ...engine import internals
 from ...engine.phases import Phase, add_in_phase
+from ...engine.references import reachable
 from ...engine.run import Run
-from ...evaluation.models import reachable
 from .gradients import watch_steps
 from .parameters import of_kind
 from .settings import Script

@@ -8,8 +8,8 @@ from ignite.engine import Engine
 
 from ...early_stopping import EarlyStopping
 from ...engine import internals
+from ...engine.references import reachable
 from ...engine.run import Run
-from ...evaluation.models import reachable
 from .attached import attached_to, restore_attached
 from .parameters import of_kind
 

@@ -1,6 +1,7 @@
 """docs/recipes/lightning.md on two Gloo ranks, and in the same launch the wrong ways that it names."""
 
 import json
+import runpy
 
 import numpy as np
 import pytest
@@ -153,3 +154,12 @@ def test_train_loader_goes_on_with_the_next_epoch_after_a_resume(job):
 
 def test_lightning_refuses_to_log_the_metric_itself(job):
     assert job["logs the object"].startswith("`self.log(accuracy")
+
+
+def test_one_device_is_warned_of_the_sanity_check_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = blocks(PAGE)
+    code = code.replace("devices=2", "devices=1").replace("self.accuracy.reset()", "pass")
+    (tmp_path / "train.py").write_text(code)
+    with pytest.warns(UserWarning, match="still holds the samples of Lightning's sanity check"):
+        runpy.run_path("train.py")
