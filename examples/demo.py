@@ -7,9 +7,8 @@ from pathlib import Path
 
 import torch
 from ignite.engine import create_supervised_evaluator
-from scipy.special import softmax
-from sklearn.metrics import accuracy_score, log_loss, mean_squared_error
 from tasks import TASKS
+from torch.utils.data import DataLoader
 from train import train
 
 from instep.distributed import eval_loader, launch, world
@@ -48,26 +47,27 @@ def score_all(weights):
 
 
 def references(weights):
-    """From scikit-learn and fractions, in float64. torch's losses are float32, and so differ a little."""
+    """Without instep's metrics: each sample's own value, then their mean in exact fractions, rounded once."""
     # As in the ranks. A model's own outputs change with the number of threads.
     torch.set_num_threads(1)
 
-    def predictions_and_targets(name):
+    def exact_mean(name, per_sample):
         task = trained_task(name, weights)
-        features, targets = task.validation.tensors
+        values = []
         with torch.no_grad():
-            predictions = torch.cat(
-                [task.model.eval()(batch.clone()) for batch in features.split(BATCH_SIZE)]
-            )
-        return predictions.double().squeeze(1).numpy(), targets.double().flatten().numpy()
+            for features, y in DataLoader(task.validation, BATCH_SIZE):
+                values += per_sample(task.model.eval()(features), y).flatten().tolist()
+        return float(sum(map(Fraction, values)) / len(values))
 
-    scores, labels = predictions_and_targets("digits")
-    y_pred, y = predictions_and_targets("diabetes")
+    def bias(y_pred, y):
+        y_pred, y = y_pred.double(), y.double()
+        return 2 * (y - y_pred) / (y + y_pred)
+
     return {
-        "digits accuracy": accuracy_score(labels, scores.argmax(1)),
-        "digits loss": log_loss(labels, softmax(scores, axis=1)),
-        "diabetes fractional bias": float(sum(map(Fraction, 2 * (y - y_pred) / (y + y_pred))) / len(y)),
-        "diabetes loss": mean_squared_error(y, y_pred),
+        "digits accuracy": exact_mean("digits", lambda scores, y: scores.argmax(1) == y),
+        "digits loss": exact_mean("digits", torch.nn.CrossEntropyLoss(reduction="none")),
+        "diabetes fractional bias": exact_mean("diabetes", bias),
+        "diabetes loss": exact_mean("diabetes", torch.nn.MSELoss(reduction="none")),
     }
 
 
@@ -85,13 +85,14 @@ def main():
     by_size = [launch(score_all, weights, backend=options.backend, nprocs=size) for size in WORLD_SIZES]
     heads = [f"{size} rank{'s' * (size > 1)}" for size in WORLD_SIZES]
     print(f"\n{'':25}" + "".join(f"{head:>23}" for head in [*heads, "reference"]))
-    for metric, reference in references(weights).items():
-        row = [*(by_rank[0][metric] for by_rank in by_size), float(reference)]
+    right = references(weights)
+    for metric, reference in right.items():
+        row = [*(by_rank[0][metric] for by_rank in by_size), reference]
         print(f"{metric:25}" + "".join(f"{value!r:>23}" for value in row))
 
-    if any(scores != by_size[0][0] for by_rank in by_size for scores in by_rank):
-        sys.exit("\nThe results differ between ranks.")
-    print("\nEvery rank got the same bits at every world size.")
+    if any(scores != right for by_rank in by_size for scores in by_rank):
+        sys.exit("\nA rank's results differ from the reference.")
+    print("\nEvery rank got the same bits at every world size, and they are those of the exact mean.")
 
 
 if __name__ == "__main__":

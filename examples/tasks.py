@@ -1,4 +1,7 @@
-"""Two small tasks on data sets that ship with scikit-learn."""
+"""Two small tasks on data sets that ship with scikit-learn.
+
+`Loss` gets a loss for each sample, which it adds exactly. A batch's mean would already be rounded.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,17 +25,15 @@ class Task(NamedTuple):
 
 def digits():
     images, labels = load_digits(return_X_y=True)
-    loss = nn.CrossEntropyLoss()
-    metrics = {"accuracy": Accuracy(), "loss": Loss(loss)}
-    return Task(_network(64, 10), loss, metrics, *_split(images / 16, torch.tensor(labels)))
+    metrics = {"accuracy": Accuracy(), "loss": Loss(nn.CrossEntropyLoss(reduction="none"))}
+    return Task(_network(64, 10), nn.CrossEntropyLoss(), metrics, *_split(images / 16, torch.tensor(labels)))
 
 
 def diabetes():
     features, progression = load_diabetes(return_X_y=True)
-    loss = nn.MSELoss()
-    metrics = {"fractional bias": FractionalBias(), "loss": Loss(loss)}
+    metrics = {"fractional bias": FractionalBias(), "loss": Loss(nn.MSELoss(reduction="none"))}
     targets = torch.tensor(progression / 100, dtype=torch.float32)[:, None]
-    return Task(_network(10, 1), loss, metrics, *_split(features * 20, targets))
+    return Task(_network(10, 1), nn.MSELoss(), metrics, *_split(features * 20, targets))
 
 
 TASKS = {"digits": digits, "diabetes": diabetes}

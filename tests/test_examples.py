@@ -100,8 +100,7 @@ def test_the_demo_ends_the_same_after_an_interruption(tmp_path):
     ]
     assert len(rows) == 4
     for *by_size, reference in rows:
-        # The losses come from torch in float32.
-        assert by_size == [pytest.approx(reference, rel=1e-6)] * 3
+        assert by_size == [reference] * 3
 
 
 def test_the_comparison_of_two_models_is_the_same_on_any_number_of_ranks(tmp_path):
