@@ -1,18 +1,31 @@
-"""A reader who copies docs/tutorial.md gets the output that it shows."""
+"""A reader who copies docs/tutorial.md gets the output that it shows.
+
+Run as a script, this file follows the page in a folder, and prints each command's output as JSON.
+"""
 
 import contextlib
+import importlib
+import json
+import multiprocessing
 import os
 import re
 import runpy
+import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from sklearn.metrics import accuracy_score, recall_score
 
+from instep.cli import main
+from instep.distributed.launcher.job import Job
+
+from helpers import run_python
 from manual import ROOT, blocks
 
 pytestmark = pytest.mark.slow
@@ -21,15 +34,13 @@ PAGE = "docs/tutorial.md"
 # What the page asks the reader to do with a block of Python stands in the paragraph before it.
 STEP = re.compile(r"([^\n]*)\n\n```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 TIME = re.compile(r"[\d.]+ (?:ms|s)\b(?: \([\d.,]+/s\))?")
+SLOW_IMPORTS = "sklearn.datasets", "torch._dynamo", "instep.handlers", "instep.metrics"
 DECIMAL = re.compile(r"\d+\.\d+")
 
 
 def shell(commands, folder):
     """Returns standard output and standard error together, as a terminal shows them."""
-    environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environ['PATH']}"
-    # Without a buffer a line and its end are two writes, and two ranks' lines could run together.
-    environ.pop("PYTHONUNBUFFERED", None)
+    environ = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     options = {
         "stdout": subprocess.PIPE,
         "stderr": subprocess.STDOUT,
@@ -38,7 +49,7 @@ def shell(commands, folder):
     }
     with subprocess.Popen(["bash", "-c", commands], cwd=folder, env=environ, **options) as process:
         try:
-            output = process.communicate(timeout=300)[0]
+            output = process.communicate(timeout=240)[0]
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -46,11 +57,35 @@ def shell(commands, folder):
     return output
 
 
+def in_a_fork(command, folder):
+    """The same for one plain command, whose processes are forks: new ones spend most time on imports."""
+
+    def run(program, *arguments):
+        os.chdir(folder)
+        for descriptor in 1, 2:
+            os.dup2(file.fileno(), descriptor)
+        if program == "instep":
+            with mock.patch.object(Job.__init__, "__defaults__", (None, "fork")):
+                sys.exit(main(arguments))
+        assert program == "python"
+        sys.path.insert(0, str(folder))
+        runpy.run_path(*arguments, run_name="__main__")
+
+    with tempfile.TemporaryFile("a+") as file:
+        process = multiprocessing.get_context("fork").Process(target=run, args=shlex.split(command))
+        process.start()
+        process.join()
+        file.seek(0)
+        output = file.read()
+    assert process.exitcode == 0, output
+    return output
+
+
 def follow_the_page(folder):
     """Saves and edits files as the page says, and yields the output of each of its commands."""
     for words, language, code in STEP.findall((ROOT / PAGE).read_text(encoding="utf-8")):
         if language == "sh":
-            yield shell(code, folder)
+            yield (shell if code.count("\n") > 1 else in_a_fork)(code, folder)
             continue
         (name,) = re.findall(r"`(\w+\.py)`", words)
         if place := re.search(r"above the line with `(.+?)`", words):
@@ -71,7 +106,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def printed(folder):
-    return by_step(follow_the_page(folder))
+    # Without a buffer a line and its end are two writes, and two ranks' lines could run together.
+    environ = {"PYTHONUNBUFFERED": "", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests/support")}
+    return by_step(json.loads(run_python(__file__, folder, env=environ)))
 
 
 @pytest.fixture(scope="module")
@@ -135,3 +172,9 @@ def test_the_report_is_right_on_any_number_of_ranks(printed, shown, folder, monk
     assert [(int(digit), int(size), float(value)) for digit, size, value in rows] == [
         (digit, size, round(recall, 4)) for digit, (size, recall) in enumerate(right)
     ]
+
+
+if __name__ == "__main__":
+    for module in SLOW_IMPORTS:
+        importlib.import_module(module)
+    print(json.dumps(list(follow_the_page(Path(sys.argv[1])))))
