@@ -15,7 +15,8 @@ def validation_results(task, model, loader):
     outputs = [model(batch.to(device)) for batch in features.split(loader.batch_size)]
     loss = cross_entropy if task == "digits" else mse_loss
     batches = zip(outputs, [batch.to(device) for batch in targets.split(loader.batch_size)], strict=True)
-    totals = {"loss": sum(Fraction(loss(output, target).item()) * len(target) for output, target in batches)}
+    losses = torch.cat([loss(output, target, reduction="none").cpu() for output, target in batches])
+    totals = {"loss": sum(map(Fraction, losses.flatten().tolist()))}
 
     outputs = torch.cat([output.cpu() for output in outputs]).double()
     if task == "digits":
