@@ -107,7 +107,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def printed(folder):
     # Without a buffer a line and its end are two writes, and two ranks' lines could run together.
-    environ = {"PYTHONUNBUFFERED": "", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests/support")}
+    path = f"{ROOT / 'tests/support'}{os.pathsep}{os.environ['PYTHONPATH']}"
+    environ = {"PYTHONUNBUFFERED": "", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     return by_step(json.loads(run_python(__file__, folder, env=environ)))
 
 
