@@ -36,7 +36,8 @@ class Fbeta(FromCounts):
         average: True is the mean of the scores that False gives, so for binary inputs it is the score of
             class 1 alone. False, None, "macro", "micro" and "weighted" are as in `Precision`.
         precision: A `Precision` without an average, whose counts to share. It then decides the output
-            transform, the device, the form of the labels and the group, but not ``ignore_absent``.
+            transform, the device, the form of the labels and the group, and giving any of those here too is
+            an error. ``ignore_absent`` is not taken from it.
         recall: A `Recall` to share in the same way. One of the two is enough.
         is_multilabel: As in `Precision`.
         ignore_index: As in `Precision`.

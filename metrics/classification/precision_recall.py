@@ -65,7 +65,7 @@ class Precision(_ShareOfHits):
         TP / (TP + FP)
 
     It takes the inputs of `Accuracy`. A class that was never predicted has a precision of 0. The result is a
-    float64 tensor by class, or a float with ``average``.
+    float64 tensor by class if ``average`` is False or None, and otherwise a float.
 
     >>> metric = Precision(average="macro")
     >>> metric.update(([[9, 1, 0], [6, 3, 1], [0, 2, 8]], [0, 1, 2]))

@@ -45,7 +45,7 @@ class Inputs:
     There are three steps: `unpack`, `check` and `read`. Override any of them in a subclass, and set the
     metric's class attribute ``inputs`` to an instance. Members of a `MetricGroup` whose inputs are equal
     share all three steps. To get that speed for a subclass with settings, make it a frozen dataclass with
-    the settings as its fields.
+    the settings as its fields. Their values must be hashable, so use tuples and not lists.
 
     Attributes:
         takes_extras: Whether entries after ``(y_pred, y)`` are ignored. Otherwise they are an error. It

@@ -137,8 +137,9 @@ class Metric(StatefulMetric):
         """Adds a batch of samples. It does not communicate, and does not wait for the device.
 
         You may overwrite the inputs as soon as it returns, even those in pinned memory. A wrong shape or
-        dtype raises at once, and leaves the metric as it was. Bad values are reported by `compute`. The few
-        metrics that do wait for the device say so.
+        dtype raises at once, and leaves the metric as it was. Bad values are reported by `compute`. A few
+        metrics do wait for the device, and their docstrings or the :doc:`catalogue </reference/catalogue>`
+        say so.
 
         Args:
             output: Usually ``(y_pred, y)``. Each may be a tensor of any float or integer dtype, a NumPy

@@ -51,8 +51,8 @@ class Entropy(_OfLogits):
     True
 
     Args:
-        class_dim: The dimension of the classes. Give -1 for logits of shape (N, ..., classes). Nothing in
-            their shape shows that it is missing.
+        class_dim: The dimension of the classes. Give -1 for logits of shape (N, ..., classes). If you leave
+            that out, the result is wrong without an error, since no check can tell the two layouts apart.
     """
 
     inputs = Logits()
@@ -99,7 +99,7 @@ class MutualInformation(Entropy):
 
 
 class KLDivergence(_OfLogits):
-    """The mean Kullback-Leibler divergence of the predictions from the targets, in nats, as a float.
+    """The mean Kullback-Leibler divergence between the targets and the predictions, in nats, as a float.
 
     ::
 
@@ -114,8 +114,8 @@ class KLDivergence(_OfLogits):
     True
 
     Args:
-        class_dim: The dimension of the classes. Give -1 for logits of shape (N, ..., classes). Nothing in
-            their shape shows that it is missing.
+        class_dim: The dimension of the classes. Give -1 for logits of shape (N, ..., classes). If you leave
+            that out, the result is wrong without an error, since no check can tell the two layouts apart.
     """
 
     inputs = LogitPairs(takes_extras=True)

@@ -39,9 +39,10 @@ class FID(FeatureMetric):
     13.0
 
     The same features give the same bits at any world size, batch size and number of threads. Each sample's
-    features are rounded to 37 bits or more below the largest of them, and then summed exactly. A warning says
-    if that rounding can show in the result. The last bits of the matrix root depend on the processor and on
-    torch's BLAS, so ``compute`` communicates a second time, and all ranks take the first rank's value.
+    features are rounded to a common grid, whose step is at most 2⁻³⁷ of the largest of them, and then summed
+    exactly. A warning says if that rounding can show in the result. The last bits of the matrix root depend
+    on the processor and on torch's BLAS, so ``compute`` communicates a second time, and all ranks take the
+    first rank's value.
 
     It keeps no samples. Its state takes about ``40 * num_features²`` bytes, and as much again for each slice
     of `BySlice`. It sums on the host, so ``update`` waits for the device once in 2,048 samples.

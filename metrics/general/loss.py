@@ -123,8 +123,8 @@ class Loss(Metric):
     ``loss_fn`` may return the batch's mean, as in ignite, or a loss for each sample (``reduction="none"``).
     Either gives the same bits over the same batches, which `eval_loader` gives at any world size. Another
     batch size changes how a mean is rounded. Per-sample losses are added exactly, but the losses themselves
-    may change in the last bit: torch's ``sigmoid`` and ``pow`` round by a sample's place in the batch, and so
-    does a focal loss. `Weighted` and `Bootstrap` need per-sample losses.
+    may change in the last bit: the rounding of torch's ``sigmoid`` and ``pow``, and so of a focal loss,
+    depends on a sample's place in the batch. `Weighted` and `Bootstrap` need per-sample losses.
 
     Where some targets do not count, as with ``ignore_index``, let ``batch_size`` say how many do:
 

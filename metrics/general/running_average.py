@@ -49,7 +49,7 @@ class RunningAverage(Metric):
     3.0
 
     The result depends on the order of the steps. It is the same at any world size only if each step has the
-    same samples, as with `train_loader`, and they are given per sample or through ``src``.
+    same samples, as with `train_loader`, and if you give ``per_sample=True`` or a ``src``.
 
     ``update`` waits for the device and for the other ranks. So all ranks must take equally many steps, or
     else they get an error that names each rank's step. A step with a single number reads from the device
