@@ -69,7 +69,7 @@ class DataTracker:
         others = (*self._unmet, *(each._state_at(None) for each in self._loaders if each is not data))
         if not isinstance(data, TrainLoader):
             return DataPlace(None, self._pass._asdict(), self.is_swapped(trainer), others)
-        state = data._state_at(batches.place if isinstance(batches, TrainPass) else data._loaded)
+        state = data._state_at(batches.place_to_resume if isinstance(batches, TrainPass) else data._loaded)
         return DataPlace(state, None, self.is_swapped(trainer), others)
 
     def is_swapped(self, trainer: Engine) -> bool:

@@ -220,6 +220,11 @@ class TrainPass:
             self._share.note(batch)
         return loader._on_device(batch)
 
+    @property
+    def place_to_resume(self) -> Place | None:
+        """None if its first batch will begin another epoch, as a new pass would."""
+        return None if not self._has_begun and self.loader._has_new_sampler_epoch else self.place
+
     def _begin(self) -> None:
         """As with DistributedSampler, an epoch that is set before the first batch counts for this pass.
 

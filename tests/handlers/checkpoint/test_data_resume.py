@@ -112,6 +112,18 @@ def test_a_handler_that_sets_the_epoch_or_ends_one_early(tmp_path, source):
     assert differing_stops(tmp_path, lambda: loader_of(source), stops, prepare=prepare, epoch_length=3) == []
 
 
+@pytest.mark.parametrize("event", [Events.EPOCH_STARTED, Events.EPOCH_COMPLETED])
+def test_a_sampler_epoch_that_is_set_on_a_live_iterator(tmp_path, event):
+    def prepare(trainer, loader):
+        @trainer.on(event)
+        def begin_another_pass():
+            trainer.set_data(loader)
+            loader.sampler.set_epoch(10 * trainer.state.epoch)
+
+    stops = [1, 3, 4, Events.EPOCH_STARTED(once=2), Events.EPOCH_COMPLETED(once=1)]
+    assert differing_stops(tmp_path, lambda: train_loader(range(9), 3), stops, prepare=prepare) == []
+
+
 def test_loaders_that_take_turns_each_keep_their_epoch(tmp_path):
     def prepare(trainer, first):
         turns = [train_loader(range(10, 16), 3, seed=1), first]
