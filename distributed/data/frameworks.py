@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .padding import sampler_of
+
 _LIGHTNINGS_LOOPS = ("lightning.pytorch.loops.evaluation_loop", "pytorch_lightning.loops.evaluation_loop")
 
 
@@ -36,7 +38,7 @@ def _lightnings_loop() -> Loop | None:
     while frame.f_globals.get("__name__") not in _LIGHTNINGS_LOOPS:
         if (frame := frame.f_back) is None:
             return None
-    with suppress(AttributeError, LookupError, TypeError):
+    with suppress(AttributeError, LookupError, NotImplementedError, TypeError):
         loop, index = frame.f_locals["self"], frame.f_locals.get("dataloader_idx", 0)
         if loop.trainer.sanity_checking:
             return Loop(is_sanity_check=True)
@@ -49,6 +51,27 @@ def _accelerates_loop() -> Loop | None:
     state: Any = sys.modules.get("accelerate.state")
     with suppress(AttributeError):
         if state is not None and state.is_initialized():
-            # With gradients on it is a training loop, where padding does no harm.
-            return Loop(None if torch.is_grad_enabled() else state.GradientState().active_dataloader)
+            loader = state.GradientState().active_dataloader
+            # In training, padding does no harm.
+            return Loop(None if torch.is_grad_enabled() or _shuffles(loader) else loader)
     return None
+
+
+def unfinished_loader() -> Any:
+    """The loader of accelerate's whose loop is under way or was left early, and so has padded nothing yet.
+
+    That includes the training loader, while a validation runs in the middle of an epoch.
+    """
+    state: Any = sys.modules.get("accelerate.state")
+    with suppress(AttributeError):
+        if state is not None and state.is_initialized():
+            loader = state.GradientState().active_dataloader
+            return None if loader.end_of_dataloader else loader
+    return None
+
+
+def _shuffles(loader: Any) -> bool:
+    # accelerate wraps the batch sampler in one of its own.
+    return any(
+        hasattr(sampler_of(each), "generator") for each in (loader, getattr(loader, "batch_sampler", None))
+    )

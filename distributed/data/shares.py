@@ -20,7 +20,7 @@ from ..discovery import GroupLike, channel_of
 from ..errors import name_ranks
 from ..exchange.channel import Channel
 from .fingerprints import fingerprint, varies
-from .frameworks import Loop, current_loop
+from .frameworks import Loop, current_loop, unfinished_loader
 from .padding import CURE, untold_padding
 from .positions import latest_positions
 
@@ -86,7 +86,7 @@ def warn_if_counted_again(metric: str, marks: Sequence[str | None]) -> None:
             "adds up all ranks. Give each rank its own samples, as instep.distributed.eval_loader does, and "
             "leave out gather_for_metrics and all_gather. Or build the metric with group=local()."
         )
-    elif fault:
+    elif fault and fault != untold_padding(unfinished_loader()):
         text = f"is skewed, since {fault}. {CURE}"
     else:
         return

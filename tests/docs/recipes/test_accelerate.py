@@ -60,7 +60,14 @@ outcomes = {
     "divides": outcome(prepared(TensorDataset(x[:96], y[:96]))),
     "training": outcome(prepared(), has_gradients=True),
 }
+shuffled = accelerator.prepare(DataLoader(train, 16, shuffle=True, drop_last=True))
+outcomes["training, under no_grad"] = outcome(shuffled)
+for step, _ in enumerate(accelerator.prepare(DataLoader(train, 16))):
+    if step == 1:
+        own = torch.utils.data.Subset(valid, range(accelerator.process_index, 101, 2))
+        outcomes["in mid-epoch"] = outcome(eval_loader(own, 16, sharded=True))
 next(iter(left_early := prepared()))
+outcomes["padded, after a peek"] = outcome(left_early)
 outcomes["after a break"] = outcome(eval_loader(valid, 16))
 Path(f"rank{accelerator.process_index}.json").write_text(json.dumps(outcomes))
 """
@@ -91,7 +98,14 @@ def test_other_sound_ways_agree(job, way):
 
 
 @pytest.mark.parametrize(
-    ("way", "samples"), [("prepared train_loader", 500), ("divides", 96), ("training", 128)]
+    ("way", "samples"),
+    [
+        ("prepared train_loader", 500),
+        ("divides", 96),
+        ("training", 128),
+        ("training, under no_grad", 480),
+        ("in mid-epoch", 101),
+    ],
 )
 def test_other_sound_loops_get_no_warning(job, way, samples):
     assert job[way][1:] == [samples, []]
@@ -102,6 +116,7 @@ def test_other_sound_loops_get_no_warning(job, way, samples):
     [
         ("padded", 128, "accelerate's loader repeats 27 of the 101 samples"),
         ("padded, with an engine", 128, "accelerate's loader repeats 27 of the 101 samples"),
+        ("padded, after a peek", 128, "accelerate's loader repeats 27 of the 101 samples"),
         ("padded stream", 102, "accelerate's loader repeats samples"),
         ("gathered", 202, "leave out gather_for_metrics"),
         ("not split", 202, "probably counts each sample 2 times"),
