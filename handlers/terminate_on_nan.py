@@ -24,8 +24,8 @@ _NAME = "TerminateOnNan"
 class TerminateOnNan:
     """Stops the run on all ranks at the step whose output holds a NaN or an infinity on any rank.
 
-    After such a stop, `Preemption` and a `Checkpoint` with ``resume=True`` do not make the save that they
-    make when a run stops for another reason.
+    `Preemption` and a `Checkpoint` with ``resume=True`` usually save when a run stops. After this stop they
+    do not, so the next run continues from the last good file.
 
     Each check communicates with all ranks once, and waits for the device. If your steps are very short,
     check less often: ``attach(trainer, event=Events.ITERATION_COMPLETED(every=50))``.
