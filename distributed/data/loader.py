@@ -14,7 +14,7 @@ from ..discovery import GroupLike, channel_of, running_backend
 from ..exchange.assumptions import Assumption, Claimant
 from . import checks, monai
 from .shares import Share
-from .workers import WorkerStart, holding_sigterm
+from .workers import WorkerStart, protecting_workers
 
 Device = torch.device | str | int | None
 
@@ -64,7 +64,7 @@ class RankLoader(DataLoader[Any]):
         return Share(channel, "" if self._is_sharded else f"{channel.rank} of {list(self._facts.values())}")
 
     def _load_by_index(self) -> Iterator[Any]:
-        with holding_sigterm(self):
+        with protecting_workers(self):
             return super().__iter__()
 
     def _load_stream(self, read: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
@@ -73,8 +73,9 @@ class RankLoader(DataLoader[Any]):
             "num_workers pin_memory timeout worker_init_fn multiprocessing_context prefetch_factor generator"
         )
         options = {name: getattr(self, name) for name in names.split()}
-        with holding_sigterm(self):
-            return iter(DataLoader(_Reading(self.dataset, read), None, collate_fn=_as_it_is, **options))
+        loader = DataLoader(_Reading(self.dataset, read), None, collate_fn=_as_it_is, **options)
+        with protecting_workers(loader):
+            return iter(loader)
 
     def _on_device(self, batch: Any) -> Any:
         backend, device = channel_of(self._group).backend, self._device

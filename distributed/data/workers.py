@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from multiprocessing import resource_tracker
 from typing import Any
 
@@ -46,15 +47,36 @@ def _obey_parent_alone(parent: int) -> None:
 
 
 @contextmanager
-def holding_sigterm(loader: DataLoader[Any]) -> Iterator[None]:
-    """Workers started in this block are safe from their first moment, since they inherit the mask."""
-    method = (
-        (loader.multiprocessing_context or multiprocessing).get_start_method() if loader.num_workers else None
-    )
-    # A fork server would hand the mask on to every process that the user starts later.
-    if not _CAN_TELL_SENDER or method not in ("fork", "spawn"):
-        yield
-        return
+def protecting_workers(loader: DataLoader[Any]) -> Iterator[None]:
+    """Workers that the loader starts in this block are safe from their first moment."""
+    chosen = loader.multiprocessing_context
+    method = (chosen or multiprocessing).get_start_method() if loader.num_workers else None
+    # A fork server, the default from Python 3.14, would hand the mask on to the user's later processes.
+    if _CAN_TELL_SENDER and method == "forkserver" and _notices_are_handled():
+        if chosen is None:
+            # It is slower to start, but asks nothing more of the data set.
+            loader.multiprocessing_context = method = "spawn"
+        else:
+            warnings.warn(
+                "Loader workers that a fork server starts die if the whole job is signalled, and the run "
+                'then fails before Preemption can save it. Pass multiprocessing_context="fork" or "spawn".',
+                stacklevel=1,
+            )
+    try:
+        with _blocking_notices(method) if _CAN_TELL_SENDER and method in ("fork", "spawn") else nullcontext():
+            yield
+    finally:
+        loader.multiprocessing_context = chosen
+
+
+def _notices_are_handled() -> bool:
+    handlers = map(signal.getsignal, _notices())
+    return any(callable(each) and each is not signal.default_int_handler for each in handlers)
+
+
+@contextmanager
+def _blocking_notices(method: str) -> Iterator[None]:
+    """A new process inherits the mask."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _notices())
     try:
         if method == "spawn":

@@ -25,7 +25,10 @@ NOTICES = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.
 if __name__ == "__main__":
     for number in NOTICES:
         signal.signal(number, lambda *_: None)
-    batches = iter(train_loader(range(40), 2, num_workers=1, multiprocessing_context=sys.argv[1]))
+    # As from Python 3.14.
+    multiprocessing.set_start_method("forkserver")
+    method = None if sys.argv[1] == "default" else sys.argv[1]
+    batches = iter(train_loader(range(40), 2, num_workers=1, multiprocessing_context=method))
     print(*(child.pid for child in multiprocessing.active_children()), flush=True)
     while sys.stdin.readline():
         print(sum(len(next(batches)) for _ in range(6)), flush=True)
@@ -61,7 +64,7 @@ def has_ended(pid):
         return True
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "default"])
 def test_workers_outlive_notices_but_not_their_parent(tmp_path, method):
     with started(tmp_path, method) as (job, worker):
         # The first round reaches a worker that may still be starting.
@@ -75,12 +78,13 @@ def test_workers_outlive_notices_but_not_their_parent(tmp_path, method):
         assert has_ended(worker)
 
 
-def test_a_fork_server_is_left_as_it_was(tmp_path):
+def test_a_fork_server_is_left_as_it_was_with_a_warning(tmp_path, capfd):
     with started(tmp_path, "forkserver") as (job, worker):
         assert load(job) == "12"
         assert "SigBlk:\t0000000000000000" in Path(f"/proc/{worker}/status").read_text()
         job.stdin.close()
         assert job.wait(timeout=60) == 0
+    assert "workers that a fork server starts die" in capfd.readouterr().err
 
 
 def test_workers_end_when_their_parent_is_killed(tmp_path):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from instep.distributed import eval_loader, local, train_loader, world
 
-from helpers import error_of, exchanges_so_far
+from helpers import error_of, exchanges_so_far, forked
 
 
 class Stream(IterableDataset):
@@ -43,7 +43,7 @@ def test_eval_loader_deals_whole_batches(ranks, data, batch_size):
 
 @pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
 def test_a_stream_is_dealt_the_same_with_workers(ranks):
-    dealt = ranks.run(lambda: listed(eval_loader(Stream(), 3, num_workers=2)))
+    dealt = ranks.run(lambda: listed(eval_loader(Stream(), 3, **forked(2))))
     assert dealt == [[[0, 1, 2], [6, 7, 8]], [[3, 4, 5], [9, 10]]]
 
 
@@ -101,14 +101,14 @@ def test_loaders_leave_the_default_generator_alone():
 
 @pytest.mark.parametrize("taken", [0, 2, 4])
 def test_a_resumed_loader_repeats_its_batches_and_its_workers_randomness(taken):
-    loader = train_loader(Noisy(), 3, num_workers=2)
+    loader = train_loader(Noisy(), 3, **forked(2))
     listed(loader)
     batches = iter(loader)
     for _ in range(taken):
         next(batches)
     state, rest = loader.state_dict(), listed(batches) + listed(loader)
 
-    resumed = train_loader(Noisy(), 3, num_workers=1, persistent_workers=True)
+    resumed = train_loader(Noisy(), 3, **forked(1, persistent_workers=True))
     resumed.load_state_dict(state)
     assert (listed(resumed) + listed(resumed))[: len(rest)] == rest
     assert len({row[1] for batch in rest for row in batch}) == 3 * len(rest)
@@ -183,7 +183,7 @@ def test_a_pass_goes_on_after_a_batch_that_failed_to_load():
     assert list(batches) == [1]
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("options", [{}, forked(1, persistent_workers=True)])
 def test_a_pass_inside_another_leaves_it_alone(options):
     reference = train_loader(torch.arange(9), 3)
     epochs = [listed(reference) for _ in range(3)]
@@ -214,7 +214,7 @@ def test_a_worker_init_fn_reaches_the_users_stream():
     def start_late(worker_id):
         get_worker_info().dataset.start += 9
 
-    assert listed(eval_loader(Stream(), 3, num_workers=1, worker_init_fn=start_late)) == [[9, 10]]
+    assert listed(eval_loader(Stream(), 3, **forked(1, worker_init_fn=start_late))) == [[9, 10]]
 
 
 @pytest.mark.parametrize("epoch", [0, 2])

@@ -7,6 +7,8 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from instep.distributed import eval_loader, train_loader
 
+from helpers import forked
+
 pytestmark = pytest.mark.ranks(backends=["gloo"], max_size=2)
 
 
@@ -22,7 +24,7 @@ def draws(batches):
     return [value for batch in batches for value in batch["image"][:, 0, 0, 0].tolist()]
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("options", [{}, forked(2), forked(2, persistent_workers=True)])
 def test_every_sample_gets_a_draw_of_its_own_however_it_is_loaded(ranks, options):
     def job(options):
         loader = train_loader(Subset(noisy_images(), range(8)), 4, **options)
@@ -41,7 +43,7 @@ def test_the_draws_repeat_after_a_resume(ranks, workers, is_stream):
 
         data = noisy_images()
         return train_loader(
-            IterableDataset(data.data, data.transform) if is_stream else data, 2, num_workers=workers
+            IterableDataset(data.data, data.transform) if is_stream else data, 2, **forked(workers)
         )
 
     def job():

@@ -4,6 +4,8 @@ from torch.utils.data import IterableDataset
 from instep.distributed import eval_loader, local, world
 from instep.distributed.data.positions import latest_positions
 
+from helpers import forked
+
 
 class Stream(IterableDataset):
     def __iter__(self):
@@ -16,7 +18,7 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize("data", [range(100, 111), Stream()], ids=["map", "stream"])
 def test_positions_are_those_of_the_latest_batch(ranks, data, workers):
     def job():
-        loader = eval_loader(data, 3, num_workers=workers)
+        loader = eval_loader(data, 3, **forked(workers))
         assert loader.positions is None
         passes = [[(batch.tolist(), loader.positions, latest_positions()) for batch in loader] for _ in "12"]
         return passes, latest_positions()

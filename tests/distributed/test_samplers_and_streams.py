@@ -13,7 +13,7 @@ from instep.distributed.data.training.shards import READ_AHEAD
 from instep.metrics import Average
 
 from data_sources import SHARDS, SOURCES, Bookmarked, Buffered, Counting, Endless, Stateful
-from helpers import error_of, exchanges_so_far
+from helpers import error_of, exchanges_so_far, forked
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -66,7 +66,7 @@ def test_a_state_from_one_rank_goes_on_at_any_world_size(ranks, source):
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_state_from_between_passes_starts_the_next(source, workers):
-    loader, resumed = loader_of(source, num_workers=workers), loader_of(source, num_workers=workers)
+    loader, resumed = loader_of(source, **forked(workers)), loader_of(source, **forked(workers))
     listed(loader), listed(loader)
     resumed.load_state_dict(loader.state_dict())
     assert listed(resumed) == listed(loader)

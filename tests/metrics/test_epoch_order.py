@@ -13,7 +13,7 @@ from instep.handlers import evaluate
 from instep.metrics import EpochMetric, MeanAbsoluteError, MetricGroup
 from instep.metrics.epoch_metric import EpochMetricWarning
 
-from helpers import error_of
+from helpers import error_of, forked
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -61,7 +61,7 @@ def test_the_data_sets_order_by_hand_attached_and_in_a_group(ranks, data, batch_
 @pytest.mark.ranks(backends=["gloo"], min_size=2, max_size=2)
 def test_workers_that_load_ahead_make_no_difference(ranks):
     def job():
-        return fed(EpochMetric(targets, order="dataset"), eval_loader(SERIES, 1, num_workers=2)).compute()
+        return fed(EpochMetric(targets, order="dataset"), eval_loader(SERIES, 1, **forked(2))).compute()
 
     assert ranks.run(job) == [TARGETS] * 2
 

@@ -23,6 +23,11 @@ def on_device(values, dtype=None):
     return torch.as_tensor(values, dtype=dtype).to(world().device)
 
 
+def forked(workers, **options):
+    """A loader's options. Only forks can use a test's own classes, and Python 3.14 has another default."""
+    return {"num_workers": workers, "multiprocessing_context": "fork" if workers else None, **options}
+
+
 def error_of(function, *args):
     """The type and text of what the call raises. Catching it inside a rank keeps the workers alive."""
     try:

@@ -13,6 +13,8 @@ from lines import line, sgd
 pytestmark = [
     pytest.mark.ranks(backends=["threads", "gloo", "nccl", "horovod"]),
     pytest.mark.filterwarnings("error::UserWarning"),
+    # torch.load says this of any sparse tensor, from torch 2.14.
+    pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants"),
 ]
 
 

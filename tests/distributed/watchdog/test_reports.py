@@ -16,6 +16,7 @@ from instep.distributed import DeadlineError, LateRankWarning, RankFailedError, 
 from instep.distributed.discovery import channel_of
 from instep.handlers import evaluate
 
+from helpers import forked
 from watching import LONG, backward, line_of, others_than, own_collective, squeeze, trainer_of
 
 pytestmark = [
@@ -74,7 +75,7 @@ def test_a_rank_stuck_in_its_loader(ranks, reports):
 
 @pytest.mark.ranks(backends=["gloo"], max_size=2)
 def test_a_rank_whose_loader_worker_is_stuck(ranks, reports):
-    ranks.run(lambda: trainer_of(backward).run(DataLoader(Slow(reports), num_workers=1)).iteration)
+    ranks.run(lambda: trainer_of(backward).run(DataLoader(Slow(reports), **forked(1))).iteration)
     assert "rank 0 | is in no collective (no batch from the loader's workers), iteration 2" in reports.all[0]
 
 

@@ -18,7 +18,7 @@ from instep.distributed import LateRankWarning, world
 from instep.distributed.discovery import resolve
 from instep.handlers import Checkpoint
 
-from helpers import wait_for
+from helpers import forked, wait_for
 from watching import LONG, backward, own_collective, trainer_of
 
 pytestmark = [
@@ -230,7 +230,7 @@ def test_forked_children_have_no_watchdog_and_leave_the_ranks_own(ranks, reports
             time.sleep(LONG)
             os._exit(0)
         assert os.wait() == (child, 0)
-        loader = DataLoader(range(4), num_workers=2, collate_fn=lambda _: str(threading.enumerate()))
+        loader = DataLoader(range(4), **forked(2, collate_fn=lambda _: str(threading.enumerate())))
         threads = "".join(loader)
         if world().rank == 1:
             assert reports.all == []

@@ -236,7 +236,7 @@ def zeroing_in_place():
     return alone(model, step, optimizer=optimizer)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:Validating sparse tensor invariants")
 @pytest.mark.parametrize(
     "build",
     [

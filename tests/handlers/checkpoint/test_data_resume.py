@@ -15,6 +15,7 @@ from instep.handlers import Checkpoint, Validation
 
 from checkpoints import preempt
 from data_sources import SHARDS, SOURCES, Buffered, Counting, Stateful
+from helpers import forked
 
 # torchdata calls a function that torch has deprecated.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:'set_vital' is deprecated")
@@ -180,8 +181,8 @@ class Noisy(Dataset):
     [
         (lambda: DataLoader(Noisy(), 2, shuffle=True), {}),
         (lambda: DataLoader(Noisy(), 2, shuffle=True), {"epoch_length": 3}),
-        (lambda: DataLoader(Noisy(), 2, shuffle=True, num_workers=1), {}),
-        (lambda: DataLoader(range(8), 2, num_workers=1, persistent_workers=True), {}),
+        (lambda: DataLoader(Noisy(), 2, shuffle=True, **forked(1)), {}),
+        (lambda: DataLoader(range(8), 2, **forked(1, persistent_workers=True)), {}),
         (lambda: DataLoader(Counting(8), 2), {}),
         (lambda: DataLoader(Counting(8), 2), {"epoch_length": 3}),
         (lambda: list(range(5)), {"epoch_length": 3}),
@@ -211,7 +212,7 @@ class Shuffling(Counting):
             4,
             "shuffles with starts afresh",
         ),
-        (lambda: DataLoader(Noisy(), 2, num_workers=1, persistent_workers=True), 4, "persistent workers"),
+        (lambda: DataLoader(Noisy(), 2, **forked(1, persistent_workers=True)), 4, "persistent workers"),
         (lambda: DataLoader(Buffered(20), 2), 3, "draws from the same generators as the step"),
         (itertools.count, 6, "an iterator that outlasts an epoch is not wound forward"),
     ],

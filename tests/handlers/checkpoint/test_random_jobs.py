@@ -14,6 +14,7 @@ from instep.handlers import Checkpoint
 
 from checkpoints import preempt
 from data_sources import SHARDS, SOURCES
+from helpers import forked
 
 STEPS = 11
 KINDS = [*SOURCES, *SHARDS]
@@ -55,7 +56,7 @@ def noisy(samples):
 
 
 def loader_for(job):
-    options, (rank, size) = {"num_workers": job.workers, "collate_fn": noisy}, (world().rank, world().size)
+    options, (rank, size) = forked(job.workers, collate_fn=noisy), (world().rank, world().size)
     if job.source in SHARDS:
         return train_loader(SHARDS[job.source](100 * rank, 103 * rank + 9), 2 * size, sharded=True, **options)
     data, order = SOURCES[job.source](23)
