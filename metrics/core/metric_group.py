@@ -148,7 +148,8 @@ class MetricGroup(Composite):
 
 def _sharing_key(inputs: Inputs) -> object:
     """Equality compares only the fields, so inputs with any other attribute share with no other object."""
-    has_only_fields = vars(inputs).keys() <= {each.name for each in fields(inputs)}
+    attributes = {*vars(inputs), *getattr(inputs, "__slots__", ())}
+    has_only_fields = attributes <= {each.name for each in fields(inputs)}
     return inputs.widened() if has_only_fields else id(inputs)
 
 

@@ -81,8 +81,11 @@ def test_members_share_the_batch():
     assert batches[0] is batches[1]
 
 
-def test_members_whose_inputs_differ_in_a_plain_attribute_read_for_themselves():
+@pytest.mark.parametrize("slots", [(), ("separator",)])
+def test_members_whose_inputs_differ_in_a_plain_attribute_read_for_themselves(slots):
     class Pieces(Inputs):
+        __slots__ = slots
+
         def __init__(self, separator):
             self.separator = separator
 
