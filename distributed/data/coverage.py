@@ -1,12 +1,13 @@
 """Warns of loaders that make an evaluation count samples twice, or not at all."""
 
 import warnings
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
 
+from ..discovery import GroupLike, channel_of
 from .evaluation import EvalLoader
 from .fingerprints import fingerprint, varies
 from .padding import CURE, accelerates_padding, sampler_of, samplers_padding, warned_of
@@ -27,6 +28,26 @@ def warn_if_miscounting(loader: Any, repeats_count: bool) -> None:
         _warn_once(loader, loader._miscounting())
     elif isinstance(loader, DataLoader):
         _warn_once(loader, _dropped_batch(loader) or _replacement(_sampler_of(loader)))
+
+
+def warn_if_split_wider(loader: Any, group: GroupLike, scored_in: Iterable[GroupLike]) -> None:
+    """For an evaluation by ``group``, whose metrics add up their samples in the groups ``scored_in``.
+
+    Either shows that the loader's other ranks evaluate too, if it is as large as the loader's.
+    """
+    if not isinstance(loader, EvalLoader | TrainLoader) or loader._is_sharded:
+        return
+    dealt_to, own = channel_of(loader._group).size, channel_of(group).size
+    if own >= dealt_to:
+        return
+    if (sizes := [channel_of(each).size for each in scored_in]) and max(sizes) < dealt_to:
+        _warn_once(
+            loader,
+            f"{loader._name} splits its samples among {dealt_to} ranks, but this evaluation scores "
+            f"only the share of {max(sizes)} of them",
+            f"Give {loader._name} the same group= as the evaluation. If every rank is meant to score its "
+            "own share, pass group= to the metrics only, and not to evaluate or Validation.",
+        )
 
 
 def first_batch_digest(loader: Any, batch: Any) -> str | None:

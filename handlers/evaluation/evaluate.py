@@ -1,22 +1,28 @@
 """Runs an evaluation that ends in the same way on every rank."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from ignite.engine import Engine, Events
+from ignite.metrics import Metric
 from torch.nn import Module
 
-from ...distributed.data.coverage import first_batch_digest, warn_if_all_equal, warn_if_miscounting
+from ...distributed.data.coverage import (
+    first_batch_digest,
+    warn_if_all_equal,
+    warn_if_miscounting,
+    warn_if_split_wider,
+)
 from ...distributed.discovery import GroupLike, channel_of, is_local, resolve
 from ...distributed.models.replicas import has_replicas, replicas_alike
 from ...distributed.models.sharded import ShardedModels
 from ..engine import internals
 from ..engine.lockstep import gather_at_event
-from ..engine.run import Run
+from ..engine.run import DropsRepeats, Run
 from .models import Models, models_behind, named_models, warn_of_hidden_drift, watching_first_step
 from .sharded_steps import in_lockstep
 
@@ -58,7 +64,9 @@ def evaluate(
             model keeps its buffers, and if they differ between ranks, a warning asks for this argument.
             Caches are never copied: buffers that are not persistent, that some rank lacks, or whose shape
             differs between ranks.
-        group: The ranks that take part, by default all. The evaluator's metrics must have the same group.
+        group: The ranks that take part, by default all. Give the loader and the evaluator's metrics the same
+            group. It warns if the loader splits its samples among more ranks than this group and each
+            metric's have. To score each rank's own share, give ``group=local()`` to the metric only.
 
     Returns:
         A copy of ``evaluator.state.metrics``.
@@ -79,6 +87,7 @@ def evaluate_for(
     with channel.guard("evaluate"):
         run, given = Run.of(evaluator, "evaluator"), named_models(model)
         repeats_count = run.repeats_count
+        warn_if_split_wider(loader, group, _groups_of_results(run))
         warn_if_miscounting(loader, repeats_count)
         _forget_last_run(evaluator)
 
@@ -114,6 +123,15 @@ def evaluate_for(
         warn_if_all_equal(loader, [digest for digest, _ in by_rank])
     warn_of_hidden_drift([outlines for _, outlines in by_rank])
     return dict(evaluator.state.metrics)
+
+
+def _groups_of_results(run: Run) -> Iterator[GroupLike]:
+    """Those of its metrics and `Predictions`. ignite's own metrics have none, and add up all ranks."""
+    for handler in run.handlers:
+        if isinstance(handler, Metric | DropsRepeats):
+            # A composite's parts hold the samples.
+            parts = getattr(handler, "_our_leaves", list)() or [handler]
+            yield from (getattr(each, "_group", None) for each in parts)
 
 
 def _has_tensors(model: Module) -> bool:

@@ -34,7 +34,7 @@ class Validation(RunsEvaluator):
         loader: This rank's validation batches, usually from `eval_loader`.
         event: The trainer's event at which to validate, such as ``Events.ITERATION_COMPLETED(every=500)``.
         model: The models whose buffers are copied from rank 0, as for `evaluate`.
-        group: The ranks that take part, by default all.
+        group: The ranks that take part, by default all. Give the loader and the metrics the same group.
     """
 
     def __init__(

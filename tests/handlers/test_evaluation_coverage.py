@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from instep.distributed import eval_loader, local, train_loader, world
 from instep.handlers import evaluate
-from instep.metrics import Average
+from instep.metrics import Average, Bootstrap, MetricGroup
 
 from data_sources import Counting
 
@@ -71,6 +71,39 @@ def test_ranks_that_all_evaluate_the_same_data_are_told(ranks, build):
 )
 def test_a_sound_evaluation_gets_no_warning(ranks, build):
     assert ranks.run(counted, build) == [6 * ranks.size] * ranks.size
+
+
+def scored(metric, loader, group=None):
+    evaluator = Engine(lambda engine, batch: batch[:, None])
+    metric.attach(evaluator, "mean")
+    evaluate(evaluator, loader, group=group)
+    return evaluate(evaluator, loader, group=group).get("mean")
+
+
+@pytest.mark.ranks(min_size=2)
+@pytest.mark.parametrize("wrap", [lambda m: m, abs, Bootstrap, lambda m: MetricGroup({"a": m})])
+def test_a_rank_that_evaluates_alone_is_told_if_it_has_only_its_share(ranks, wrap):
+    def job():
+        if world().rank == 0:
+            scored(wrap(Average(group=local())), eval_loader(range(999), 50), local())
+
+    with pytest.warns(UserWarning, match="only the share of 1 of them.*Give eval_loader the same group="):
+        ranks.run(job)
+    assert [len(caught) for caught in ranks.warnings] == [1] + [0] * (ranks.size - 1)
+
+
+def test_groups_that_differ_on_purpose_get_no_warning(ranks):
+    def job():
+        shared = range(world().size)
+        return (
+            scored(Average(group=local()), eval_loader(shared, 1)),
+            scored(Average(), eval_loader(shared, 1), local()),
+            scored(Average(group=local()), eval_loader(shared, 1, group=local()), local()),
+            scored(Average(group=local()), eval_loader([world().rank], 1, sharded=True), local()),
+        )
+
+    mean = (ranks.size - 1) / 2
+    assert ranks.run(job) == [(rank, mean, mean, rank) for rank in range(ranks.size)]
 
 
 def test_each_rank_may_evaluate_everything_by_itself(ranks):

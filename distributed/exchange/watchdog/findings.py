@@ -17,7 +17,8 @@ _NEVER_ENDS = (
     "These waits can never end. That is a deadlock, so the job is ended. Every rank must take the same "
     "number of steps, and make the same collective calls in the same order. train_loader evens out the "
     "steps, and evaluate keeps the ranks of a sharded model in step. For a handler or a metric that one rank "
-    "runs alone, as under `if rank == 0:`, pass group=local()."
+    "runs alone, as under `if rank == 0:`, pass group=local(). For evaluate or Validation, pass it to the "
+    "loader and the metrics too."
 )
 _GOES_ON = "The wait goes on. INSTEP_WATCHDOG=end would end the job once it passes INSTEP_TIMEOUT."
 _WILL_END = "The wait goes on until it passes INSTEP_TIMEOUT."

@@ -102,6 +102,7 @@ def test_a_checkpoint_on_rank_0_alone(ranks, reports, tmp_path):
     text = ending_of(ranks, job)
     assert re.search(r"rank 0 \| waits in .*Checkpoint.*, iteration 3 \|", text)
     assert "pass group=local()" in text
+    assert "to the loader and the metrics too" in text
 
 
 def test_a_collective_of_the_users_that_one_rank_leaves_out(ranks, reports):
