@@ -30,7 +30,8 @@ class RankFailedError(OutOfStepError):
     next communicate through instep, or within seconds if they are in `evaluate`.
 
     `launch` also raises it in the process that started the ranks. There the message has the rank's
-    traceback, and ``__cause__`` is the original exception if that can be pickled.
+    traceback, and ``__cause__`` is the original exception if that can be pickled and is not itself an
+    `OutOfStepError`.
     """
 
 
@@ -82,3 +83,10 @@ def table_by_rank(texts: Mapping[int, str]) -> str:
 
 def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def first_line(description: str) -> str:
+    """Of what `describe_error` gives, with dots if more follows."""
+    kind, colon, message = description.partition(": ")
+    first, *rest = message.strip().splitlines() or [""]
+    return f"{kind}{colon}{first}{' ...' if rest else ''}"

@@ -83,7 +83,8 @@ def launch(
         RankFailedError: A rank raised an exception. The message has the rank and its traceback, and
             ``__cause__`` is the original. In a job that this call only joined, that rank raises the
             original itself.
-        OutOfStepError: A rank died or the ranks fell out of step. The subclass says which.
+        OutOfStepError: A rank died or the ranks fell out of step. The subclass says which. If a rank raised
+            it, the message ends with that rank's traceback, and there is no ``__cause__``.
         SystemExit: `Preemption` stopped the ranks, and was given this ``exit_code``.
     """
     check_callable("fn", fn)

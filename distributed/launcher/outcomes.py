@@ -14,10 +14,12 @@ from ..discovery import channel_of, running_backend
 from ..errors import (
     DeadlineError,
     JobExit,
+    MismatchError,
     OutOfStepError,
     RankFailedError,
     RankLostError,
     describe_error,
+    first_line,
     table_by_rank,
 )
 from ..exchange.channel import Channel
@@ -151,14 +153,26 @@ class Outcomes:
             message = "; ".join(self._deaths) + (f". The others then stopped with:{seen}" if seen else "")
             raise RankLostError(self._with_report(message))
         if failures:
-            # What went wrong first is an error of the user's, if there is one. The rest are echoes.
-            first = min(failures, key=lambda outcome: isinstance(outcome.error, OutOfStepError))
-            kind = type(first.error) if isinstance(first.error, OutOfStepError) else RankFailedError
-            message = f"Rank {first.rank} failed: {first.summary}\n\nOn rank {first.rank}:\n{first.trace}"
-            raise kind(self._with_report(message)) from first.error
+            first = _most_telling(failures)
+            kind, summary, cause = RankFailedError, str(first.summary), first.error
+            if isinstance(cause, OutOfStepError):
+                # The trace ends with its table of ranks, which a summary or a cause would print again.
+                kind, summary, cause = type(cause), first_line(summary), None
+            message = f"Rank {first.rank} failed: {summary}\n\nOn rank {first.rank}:\n{first.trace}"
+            raise kind(self._with_report(message)) from cause
         if self._report is not None and self._report.ends_job:
             raise DeadlineError(self._report.text[0].upper() + self._report.text[1:])
         for outcome in self._arrived:
             if outcome.agreed_exit is not None:
                 raise outcome.agreed_exit
         return [outcome.result for outcome in sorted(self._arrived, key=lambda outcome: outcome.rank)]
+
+
+def _most_telling(failures: list[Outcome]) -> Outcome:
+    """What went wrong first is an error of the user's, if there is one. The rest are echoes."""
+    first = min(failures, key=lambda outcome: isinstance(outcome.error, OutOfStepError))
+    if not isinstance(first.error, MismatchError):
+        return first
+    # All ranks have the same table, but only a rank in a metric or a handler adds the cure to it.
+    alike = (outcome for outcome in failures if str(outcome.summary).startswith(str(first.summary)))
+    return max(alike, key=lambda outcome: len(str(outcome.summary)))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 import sys
 import warnings
 import weakref
@@ -22,6 +23,12 @@ _CURE = (
     "Compute several in one order on all ranks, such as sorted by their keys. "
     "If an argument may differ between ranks, list it in its class's ignored_arguments."
 )
+_CURE_FOR_SOME_RANKS = (
+    "\nCompute the metric on every rank, at the same point. If one rank is meant to compute it alone, "
+    "build it with group=local()."
+)
+# A row of the error's table, unless it has a metric's tag, such as "compute of Accuracy()".
+_ROW_OF_NO_METRIC = re.compile(r"^  ranks? [\d, -]+: (?!(\w+|the result) of )", re.MULTILINE)
 # A line may build several metrics for one key.
 _MOST_REMEMBERED = 32
 _serials = itertools.count()
@@ -128,7 +135,8 @@ class Identity:
 def name_the_cure(error: MismatchError) -> None:
     """For the error of an exchange under a metric's tag."""
     if "different operations" in str(error):
-        error.args = (f"{error}{_CURE}",)
+        cure = _CURE_FOR_SOME_RANKS if _ROW_OF_NO_METRIC.search(str(error)) else _CURE
+        error.args = (f"{error}{cure}",)
 
 
 def gather_under_tag(channel: Channel, tag: str, value: Any) -> list[Any]:

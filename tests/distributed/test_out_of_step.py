@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import traceback
 
 import pytest
 import torch
@@ -51,8 +52,30 @@ def test_one_rank_computes_alone_on_the_local_group(ranks):
 def test_one_rank_computing_alone_on_the_world_is_an_error(ranks):
     with pytest.raises(
         MismatchError, match=r"rank 0: compute of Accuracy.*\n  ranks? 1.*: the end of the launched"
-    ):
+    ) as caught:
         ranks.run(lambda: accuracy_of_rank_0() if world().rank == 0 else None)
+    assert "Compute the metric on every rank" in str(caught.value)
+
+
+def test_the_advice_depends_on_whether_all_ranks_are_computing(ranks):
+    def job():
+        metric = Accuracy().named(str(world().rank))
+        return error_of(world().barrier if world().rank else metric.compute), error_of(metric.compute)
+
+    alone, unlike = ranks.run(job)[0]
+    assert "on every rank" in alone and "group=local()" in alone and ".named" not in alone
+    assert ".named" in unlike and "group=local()" not in unlike
+
+
+def test_launch_prints_the_table_once_and_keeps_the_users_line(ranks):
+    def job():
+        return world().barrier() if world().rank else world().all_gather(1)
+
+    with pytest.raises(MismatchError) as caught:
+        ranks.run(job)
+    printed = "".join(traceback.format_exception(caught.value))
+    assert printed.count("rank 0: all_gather") == 1
+    assert "in job\n    return world().barrier() if" in printed
 
 
 def test_compute_never_pairs_with_an_all_reduce(ranks):

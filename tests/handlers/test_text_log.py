@@ -279,7 +279,7 @@ def test_a_state_that_is_loaded_by_hand():
 
 
 def fail(trainer):
-    raise OSError("no\n\x1b[31mspace at s3://me:secret@bucket")
+    raise OSError("no\t\x1b[31mspace at s3://me:secret@bucket")
 
 
 def swallow(trainer):
@@ -309,6 +309,17 @@ def test_why_the_run_ended(at_step_3, ending):
     assert last.startswith(ending)
     assert all(line.startswith("Epoch") for line in epochs)
     assert (error is not None) == (at_step_3 is fail)
+
+
+@pytest.mark.parametrize("start", ["", "\n"])
+def test_only_the_first_line_of_an_error_is_logged(start):
+    def step(engine, batch):
+        raise RuntimeError(f"{start}Waited for rank 1.\n  rank 0: barrier")
+
+    trainer = Engine(step)
+    lines = logged(trainer)
+    error_of(trainer.run, [1.0], 2)
+    assert lines()[-1].endswith(": RuntimeError: Waited for rank 1. ...")
 
 
 def test_max_iters_is_no_termination():
