@@ -3,17 +3,20 @@ DEV = $(shell PYTHON=$(PYTHON) scripts/env.sh dev || echo /the-environment-could
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: demo test environments lint test-unit test-hosts test-package test-horovod test-tpu test-gpu bench
-.PHONY: faults faults-launchers faults-saves
+.PHONY: demo docs test environments lint test-unit test-hosts test-package test-horovod test-tpu
+.PHONY: test-gpu bench faults faults-launchers faults-saves
 
 demo:
 	$(DEV)/python examples/demo.py
 
-# One suite leaves a core idle for much of the time, so two run at once. Horovod keeps both busy.
+docs:
+	$(DEV)/sphinx-build --quiet --fail-on-warning --builder html docs build/docs
+
+# Tests spend much of their time waiting, so suites run side by side. Horovod keeps the cores busy by itself.
 test: environments
-	$(MAKE) lint
-	$(MAKE) --jobs=2 test-unit test-hosts test-tpu test-package
+	$(MAKE) --jobs=2 lint docs
 	$(MAKE) test-horovod
+	$(MAKE) --jobs=2 test-unit test-tpu test-hosts test-package
 
 # Horovod compiles while the others install.
 environments:
@@ -27,14 +30,15 @@ lint:
 	$(DEV)/pyright --pythonpath $(DEV)/python
 
 test-unit:
-	$(DEV)/pytest --backend gloo --backend threads -m "not (hosts or package or horovod or tpu or gpu)"
+	$(DEV)/pytest -n logical --maxprocesses 8 --dist loadfile --backend gloo --backend threads \
+		-m "not (hosts or package or horovod or tpu or gpu)"
 
 # Where no network namespace can be made they skip, and -rs gives the reason.
 test-hosts:
 	$(DEV)/pytest -rsfE -m hosts tests/hosts
 
 test-package:
-	$(DEV)/pytest -m package
+	$(DEV)/pytest -m package tests/test_package.py
 
 # An idle Horovod job keeps the processor busy, so the world sizes take turns.
 test-horovod:

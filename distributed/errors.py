@@ -30,8 +30,7 @@ class RankFailedError(OutOfStepError):
     next communicate through instep, or within seconds if they are in `evaluate`.
 
     `launch` also raises it in the process that started the ranks. There the message has the rank's
-    traceback, and ``__cause__`` is the original exception if that can be pickled and is not itself an
-    `OutOfStepError`.
+    traceback, and ``__cause__`` is the original exception if that can be pickled.
     """
 
 

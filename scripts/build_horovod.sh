@@ -46,6 +46,8 @@ if ! compgen -G "$wheels/*.whl" >/dev/null; then
   # Current torch headers need C++20, which the rest of Horovod does not compile under.
   sed -i.bak 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 17/' "$source/CMakeLists.txt"
   sed -i.bak 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 20/' "$source/horovod/torch/CMakeLists.txt"
+  # Debugging symbols would take much of the time.
+  sed -i.bak 's/^project(.*/&\nset(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG")/' "$source/CMakeLists.txt"
   # CMake 4 refuses projects written for a version before 3.5, as some that Horovod bundles are.
   export CMAKE_POLICY_VERSION_MINIMUM=3.5
 

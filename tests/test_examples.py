@@ -15,9 +15,11 @@ from sklearn.metrics import accuracy_score
 from instep.distributed import eval_loader
 from instep.handlers import evaluate
 
+from forking import forking
 from helpers import run_python
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+FORKING = forking("sklearn.datasets")
 pytestmark = pytest.mark.slow
 
 
@@ -68,8 +70,8 @@ def test_the_same_predictions_score_the_same_bits_on_every_backend(ranks):
 
 
 def test_the_demo_ends_the_same_after_an_interruption(tmp_path):
-    def log_and_table(folder):
-        output = run_python(EXAMPLES / "demo.py", "--folder", folder)
+    def log_and_table(folder, *options):
+        output = run_python(*options, EXAMPLES / "demo.py", "--folder", folder)
         assert "Every rank got the same bits" in output
         log, table = output.replace(str(folder), "").split("Scoring")
         assert log.count("Stopped by EarlyStopping") + log.count("Finished") == 2
@@ -87,12 +89,12 @@ def test_the_demo_ends_the_same_after_an_interruption(tmp_path):
         demo.send_signal(signal.SIGINT)
         assert "Run it again to go on" in demo.communicate(timeout=120)[1]
 
-    log, resumed = log_and_table(stopped)
+    log, resumed = log_and_table(stopped, *FORKING)
     whole_log, undisturbed = log_and_table(tmp_path / "undisturbed")
     assert resumed == undisturbed
     assert (log.count("Resumed at"), whole_log.count("Resumed at")) == (1, 0)
     assert results_in(log) == results_in(whole_log)[-len(results_in(log)) :]
-    log, again = log_and_table(stopped)
+    log, again = log_and_table(stopped, *FORKING)
     assert (again, results_in(log)) == (resumed, []), "a finished demo, run again"
     rows = [
         list(map(float, row.split()))
@@ -105,7 +107,8 @@ def test_the_demo_ends_the_same_after_an_interruption(tmp_path):
 
 def test_the_comparison_of_two_models_is_the_same_on_any_number_of_ranks(tmp_path):
     def printed_on(size):
-        command = "-m", "instep.cli", "run", "--backend", "gloo", "-n", size, EXAMPLES / "compare_models.py"
+        instep = ("-m", "instep.cli") if size == 1 else (*FORKING, "instep")
+        command = *instep, "run", "--backend", "gloo", "-n", size, EXAMPLES / "compare_models.py"
         return run_python(*command, tmp_path / f"{size}.csv"), (tmp_path / f"{size}.csv").read_bytes()
 
     (text, file), *others = map(printed_on, (1, 2, 3))

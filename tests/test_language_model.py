@@ -22,6 +22,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from instep.distributed import world
 
+from forking import forking
+
 EXAMPLE = Path(__file__).parents[1] / "examples" / "language_model.py"
 WORDS = [f"word{index}" for index in range(30)]
 # The example's batch has 8 lines, an update takes 4 batches, and there are 3 epochs.
@@ -49,8 +51,9 @@ def save_lines(path, count):
     path.write_text("\n".join(" ".join(draw.choices(WORDS, k=draw.randint(2, 20))) for _ in range(count)))
 
 
-def start(script, folder, *options, ranks=2, **environ):
-    command = [sys.executable, "-m", "instep.cli", "run", "--backend", "gloo", "-n", str(ranks), script]
+def start(script, folder, *options, ranks=2, forks=True, **environ):
+    instep = [*forking("transformers.models.gpt2.modeling_gpt2"), "instep"] if forks else ["-m", "instep.cli"]
+    command = [sys.executable, *instep, "run", "--backend", "gloo", "-n", str(ranks), script]
     command += [folder.with_name("lines.txt"), folder, folder.with_name("model"), *options]
     environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"} | environ
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environ)
@@ -74,7 +77,7 @@ def test_preempted_and_run_again_it_ends_with_the_same_bits(tmp_path):
     save_lines(tmp_path / "lines.txt", 1000)
 
     def run(folder, is_preempted=False):
-        with start(EXAMPLE, tmp_path / folder) as job:
+        with start(EXAMPLE, tmp_path / folder, forks=not is_preempted) as job:
             # TextLog prints a line at the end of each epoch.
             shown = b""
             while is_preempted and b"Epoch" not in shown and job.poll() is None:

@@ -84,7 +84,7 @@ def launch(
             ``__cause__`` is the original. In a job that this call only joined, that rank raises the
             original itself.
         OutOfStepError: A rank died or the ranks fell out of step. The subclass says which. If a rank raised
-            it, the message ends with that rank's traceback, and there is no ``__cause__``.
+            it, the message ends with that rank's traceback.
         SystemExit: `Preemption` stopped the ranks, and was given this ``exit_code``.
     """
     check_callable("fn", fn)

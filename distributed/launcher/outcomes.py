@@ -154,12 +154,12 @@ class Outcomes:
             raise RankLostError(self._with_report(message))
         if failures:
             first = _most_telling(failures)
-            kind, summary, cause = RankFailedError, str(first.summary), first.error
-            if isinstance(cause, OutOfStepError):
-                # The trace ends with its table of ranks, which a summary or a cause would print again.
-                kind, summary, cause = type(cause), first_line(summary), None
+            kind, summary = RankFailedError, str(first.summary)
+            if isinstance(first.error, OutOfStepError):
+                # The trace ends with its table of ranks, which the summary would print again.
+                kind, summary = type(first.error), first_line(summary)
             message = f"Rank {first.rank} failed: {summary}\n\nOn rank {first.rank}:\n{first.trace}"
-            raise kind(self._with_report(message)) from cause
+            raise kind(self._with_report(message)) from first.error
         if self._report is not None and self._report.ends_job:
             raise DeadlineError(self._report.text[0].upper() + self._report.text[1:])
         for outcome in self._arrived:

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-import traceback
 
 import pytest
 import torch
@@ -73,7 +72,8 @@ def test_launch_prints_the_table_once_and_keeps_the_users_line(ranks):
 
     with pytest.raises(MismatchError) as caught:
         ranks.run(job)
-    printed = "".join(traceback.format_exception(caught.value))
+    assert isinstance(caught.value.__cause__, MismatchError)
+    printed = str(caught.value)
     assert printed.count("rank 0: all_gather") == 1
     assert "in job\n    return world().barrier() if" in printed
 

@@ -42,7 +42,10 @@ def test_example_runs(code, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_readmes_example_prints_what_it_says(tmp_path):
     (code,) = blocks("README.md")
-    assert run_python(script_of("README.md", tmp_path / "example.py")).strip() == code.rpartition("# ")[2].strip()
+    assert (
+        run_python(script_of("README.md", tmp_path / "example.py")).strip()
+        == code.rpartition("# ")[2].strip()
+    )
 
 
 @pytest.mark.parametrize("page", RECIPES, ids=name_of)

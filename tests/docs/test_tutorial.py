@@ -17,14 +17,11 @@ import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from sklearn.metrics import accuracy_score, recall_score
 
-from instep.cli import main
-from instep.distributed.launcher.job import Job
-
+from forking import SLOW_IMPORTS, run_with_forks
 from helpers import run_python
 from manual import ROOT, blocks
 
@@ -34,7 +31,6 @@ PAGE = "docs/tutorial.md"
 # What the page asks the reader to do with a block of Python stands in the paragraph before it.
 STEP = re.compile(r"([^\n]*)\n\n```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 TIME = re.compile(r"[\d.]+ (?:ms|s)\b(?: \([\d.,]+/s\))?")
-SLOW_IMPORTS = "sklearn.datasets", "torch._dynamo", "instep.handlers", "instep.metrics"
 DECIMAL = re.compile(r"\d+\.\d+")
 
 
@@ -64,12 +60,7 @@ def in_a_fork(command, folder):
         os.chdir(folder)
         for descriptor in 1, 2:
             os.dup2(file.fileno(), descriptor)
-        if program == "instep":
-            with mock.patch.object(Job.__init__, "__defaults__", (None, "fork")):
-                sys.exit(main(arguments))
-        assert program == "python"
-        sys.path.insert(0, str(folder))
-        runpy.run_path(*arguments, run_name="__main__")
+        run_with_forks(*(arguments if program == "python" else (program, *arguments)))
 
     with tempfile.TemporaryFile("a+") as file:
         process = multiprocessing.get_context("fork").Process(target=run, args=shlex.split(command))
@@ -176,6 +167,6 @@ def test_the_report_is_right_on_any_number_of_ranks(printed, shown, folder, monk
 
 
 if __name__ == "__main__":
-    for module in SLOW_IMPORTS:
+    for module in "sklearn.datasets", *SLOW_IMPORTS:
         importlib.import_module(module)
     print(json.dumps(list(follow_the_page(Path(sys.argv[1])))))

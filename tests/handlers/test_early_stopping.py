@@ -79,6 +79,7 @@ def test_a_score_that_fails_on_one_rank_is_an_error_on_all(ranks):
     assert "Rank 1 failed" in errors[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["min", "max"])
 @pytest.mark.parametrize("cumulative", [False, True])
 @pytest.mark.parametrize("threshold_mode", ["abs", "rel"])

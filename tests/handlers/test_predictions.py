@@ -473,6 +473,7 @@ def test_pandas_takes_the_table():
     }
 
 
+@pytest.mark.slow
 def test_monais_evaluator_with_its_lists_of_meta_tensors():
     pytest.importorskip("monai")
     from monai.data import Dataset, MetaTensor

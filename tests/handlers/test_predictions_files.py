@@ -138,6 +138,7 @@ def long_batches(order, length=500):
 LONG_COLUMNS = {"index": 0, "text": 1, "x": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deal", ["shuffled", "in stretches"])
 def test_more_rows_than_the_buffers_hold(ranks, tmp_path, deal):
     def job():
@@ -153,6 +154,7 @@ def test_more_rows_than_the_buffers_hold(ranks, tmp_path, deal):
     assert rows == [{"index": n, "text": f"{n:>900}", "x": n / 8} for n in range(30_000)]
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_rows(tmp_path):
     tracemalloc.start()
     try:

@@ -39,6 +39,7 @@ def test_agrees_with_ignite(row):
 
 
 # That row's own function makes tensors.
+@pytest.mark.slow
 @rows_where(lambda row: str(row) != "EpochMetric-scores")
 def test_the_default_device_makes_no_difference(row):
     output = row.data()
@@ -121,6 +122,7 @@ def is_all_tensors(row):
 
 
 # That row's own function hands the first batch to NumPy.
+@pytest.mark.slow
 @pytest.mark.parametrize("elements", [1, 20_000, 300_000])
 @rows_where(lambda row: is_all_tensors(row) and str(row) != "EpochMetric-scores")
 def test_the_callers_tensors_can_still_be_resized(row, elements):

@@ -44,6 +44,7 @@ def compiled_steps(metric, output, steps):
     return graphs
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore:Bootstrap has fewer")
 @pytest.mark.parametrize(("make", "data"), CASES.values(), ids=CASES)
 def test_update_is_never_compiled(make, data):
@@ -61,6 +62,7 @@ def test_nor_is_that_of_frequency():
     assert (metric.compute() > 0, metric.num_samples) == (True, 3)
 
 
+@pytest.mark.slow
 def test_the_compiler_is_not_imported():
     program = """
 import sys, ignite.metrics

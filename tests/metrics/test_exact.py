@@ -118,5 +118,6 @@ print(wrong)
 """
 
 
+@pytest.mark.slow
 def test_a_first_exponential_on_several_threads_has_all_its_digits():
     assert subprocess.check_output([sys.executable, "-c", FIRST_CALLS], text=True, timeout=300) == "0\n"

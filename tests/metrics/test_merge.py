@@ -53,6 +53,7 @@ def halves(row):
     return _take(data, rows[:half]), _take(data, rows[-half:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS, ids=str)
 def test_halves_merge_to_the_bits_of_the_whole(row):
     first, second = halves(row)
@@ -66,6 +67,7 @@ def test_halves_merge_to_the_bits_of_the_whole(row):
     assert _same(fed(merged, first).compute(), fed(row.build(), first, second, first).compute())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS, ids=str)
 def test_a_shallow_copy_is_an_independent_metric(row):
     first, second = halves(row)

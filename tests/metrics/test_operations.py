@@ -64,6 +64,7 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("elements", [1000, 10**6, ELEMENTS, 3 * ELEMENTS])
 @pytest.mark.parametrize("row", ROWS, ids=str)
 def test_many_samples(row, elements):
@@ -138,6 +139,7 @@ def test_images_have_the_same_bits_where_division_is_by_the_reciprocal(make):
     assert_no_matter_how_it_divides(make, *torch.rand(2, 40, 3, 15, 13, generator=seeded(0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS, ids=str)
 def test_every_metric_has_the_same_bits_where_division_is_by_the_reciprocal(row):
     assert_no_matter_how_it_divides(row.build, *columns_of(row))

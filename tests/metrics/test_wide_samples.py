@@ -68,6 +68,7 @@ def test_one_nan_gives_nan_and_a_warning_and_inputs_stay_as_they_were(make):
         assert math.isnan(computed(metric, *pair))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [metrics.KLDivergence, metrics.JSDivergence, metrics.Entropy, metrics.Perplexity]
 )

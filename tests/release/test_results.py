@@ -182,6 +182,7 @@ def wide_result(name, case):
     return WIDE[name][0](*wide_pair(tuple(map(int, shape)), dtype))
 
 
+@pytest.mark.slow
 @pinned("wide.json")
 def test_wide_samples_give_the_same_bits(version, name):
     released = stored(version, "wide.json")[name]
@@ -276,6 +277,7 @@ def names_in(state):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*NaN")
 @pinned("continued.json")
 def test_a_metric_goes_on_from_the_saved_state(version, name):

@@ -94,6 +94,7 @@ def saved_gradients(folder):
     return [name for name, each in saved["writer"].items() if torch.is_tensor(each)], list(saved["by_rank"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [ignites, without_sync])
 def test_it_ends_with_the_same_bits_from_every_step(ranks, tmp_path, build):
     for whole, parts in ranks.run(one_step_at_a_time, build, tmp_path):
@@ -236,6 +237,7 @@ def zeroing_in_place():
     return alone(model, step, optimizer=optimizer)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning", "ignore:Validating sparse tensor invariants")
 @pytest.mark.parametrize(
     "build",

@@ -115,6 +115,7 @@ def test_a_layer_that_the_run_began_to_train_still_trains(ranks, tmp_path, build
         assert parts == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 @pytest.mark.parametrize("event", [Events.STARTED, Events.EPOCH_STARTED(once=2), EPOCH(once=1), STEP(once=3)])
 def test_a_group_that_was_added_at_any_event(tmp_path, scheduler, event):
@@ -138,6 +139,7 @@ def test_other_changes_by_the_run(tmp_path, build):
     assert parts == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [head_only, lambda body, head: [body, head]])
 @pytest.mark.parametrize("event", [Events.STARTED, Events.EPOCH_STARTED(once=2), EPOCH(once=1), STEP(once=3)])
 def test_an_optimizer_and_a_scheduler_that_the_run_replaced(tmp_path, groups, event):
@@ -348,6 +350,7 @@ def flat_scores(folder, set_up, patience, stop_at=99, **options):
     return epochs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("set_up", [validation, in_to_save, on_the_trainer, by_hand, by_hand_with_a_trainer])
 def test_an_early_stop_stands_until_the_script_has_more_patience(ranks, tmp_path, set_up):
     def job():

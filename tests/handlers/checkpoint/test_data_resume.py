@@ -57,11 +57,13 @@ def loader_of(source):
     return train_loader(data, 5, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [*SOURCES, *SHARDS])
 def test_train_loader_resumes_on_every_rank(ranks, tmp_path, source):
     assert ranks.run(differing_stops, tmp_path, lambda: loader_of(source), [4, 6]) == [[]] * ranks.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [*SOURCES, *SHARDS])
 @pytest.mark.parametrize("options", [{}, {"epoch_length": 3}, {"saves_data": True}], ids=str)
 def test_train_loader_resumes_from_every_point(tmp_path, source, options):
@@ -87,6 +89,7 @@ def test_seeds_that_differ_by_rank_are_told_and_resume(ranks, tmp_path):
     assert results == [[]] * ranks.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["shuffle", "buckets"])
 @pytest.mark.parametrize("saves_data", [False, True])
 def test_a_validation_on_the_trainers_own_loader(ranks, tmp_path, source, saves_data):
@@ -238,6 +241,7 @@ def numbers(samples):
     return [int(sample["text"]) for sample in samples]
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(backends=["gloo"], max_size=2)
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_hugging_face_stream_resumes_without_being_read_again(ranks, tmp_path, sharded):
@@ -273,6 +277,7 @@ def test_a_hugging_face_shuffle_buffer_is_filled_again_with_a_warning(tmp_path):
         assert differing_stops(tmp_path, build, [2, 11, 12, 15]) == []
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(backends=["gloo"], max_size=2)
 @pytest.mark.parametrize("form", ["bare", "in to_save", "in train_loader"])
 @pytest.mark.parametrize("data", [Counting, range])
@@ -292,6 +297,7 @@ def test_torchdatas_loader_resumes(ranks, tmp_path, form, data):
     assert ranks.run(job) == [[]] * ranks.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["stateful stream", "bookmarked stream"])
 @pytest.mark.parametrize("how", ["ends epochs early", "validates", "peeks"])
 def test_a_stream_with_a_state_resumes_among_other_passes(tmp_path, source, how):

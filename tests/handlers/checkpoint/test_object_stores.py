@@ -133,6 +133,7 @@ def test_a_damaged_object_is_passed_over(url, spoil):
         assert run(resuming(url, ballast=100, n_saved=2), 3) == (4, 6)
 
 
+@pytest.mark.slow
 @with_s3fs
 @pytest.mark.parametrize(
     ("method", "containing", "after"), [("PUT", "partNumber", 1), ("POST", "uploadId", 0)]

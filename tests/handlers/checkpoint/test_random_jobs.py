@@ -103,6 +103,7 @@ def train(job, folder, stop=None):
     return trainer.state.iteration, [each.tolist() for each in layers.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(KINDS)))
 def test_a_random_job_ends_with_the_undisturbed_weights(ranks, tmp_path, seed):
     job = random_job(seed, ranks.backend, ranks.size)

@@ -78,6 +78,7 @@ def test_the_weights_1_2_3_4_come_back(ranks, tmp_path):
     assert [path.is_dir() for path in tmp_path.iterdir()] == [True]
 
 
+@pytest.mark.slow
 @on_gloo
 @pytest.mark.parametrize(
     "options",
@@ -270,6 +271,7 @@ class Factored(torch.optim.Optimizer):
             each -= (signs * state["rows"] * state["columns"]).redistribute(placements=each.placements) / 64
 
 
+@pytest.mark.slow
 @on_two
 @pytest.mark.parametrize("optimizer", [Factored, torch.optim.NAdam])
 def test_optimizers_whose_state_is_not_shaped_like_adams(ranks, tmp_path, optimizer):
@@ -436,6 +438,7 @@ def test_gradients_that_fsdp_holds_back_get_a_warning(ranks, tmp_path):
     assert "gradients that fully_shard holds back" in str(ranks.warnings[0])
 
 
+@pytest.mark.slow
 @on_two
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_rank_holds_more_than_its_share(ranks, tmp_path):

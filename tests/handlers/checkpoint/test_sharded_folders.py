@@ -60,6 +60,7 @@ def before_each_change(act):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", [None, "last.pt"])
 @pytest.mark.parametrize("atomic", [True, False])
 def test_a_death_between_any_two_changes_leaves_one_whole_save(tmp_path, pattern, atomic):
@@ -81,6 +82,7 @@ def test_a_death_between_any_two_changes_leaves_one_whole_save(tmp_path, pattern
     assert set(outcomes) == {(4, 6), (2, 6)} and outcomes == sorted(outcomes, reverse=True)
 
 
+@pytest.mark.slow
 @on_two
 @in_both_ways
 @pytest.mark.parametrize("pattern", [None, "last.pt"])
@@ -178,6 +180,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @on_two
 @pytest.mark.parametrize("spoil", [flip_a_bit, Path.unlink, lambda path: os.truncate(path, 100)])
 @pytest.mark.parametrize("file", ["*-0.distcp", "*-1.distcp", ".metadata", "instep.pt"])
@@ -280,6 +283,7 @@ def test_so_they_are_for_a_sharded_model_and_for_a_resume(ranks, tmp_path):
         ranks.run(lambda: run(training(tmp_path / "0"), stop_at=1))
 
 
+@pytest.mark.slow
 @on_two
 @in_both_ways
 @pytest.mark.parametrize("pattern", [None, "last.pt"])

@@ -95,6 +95,7 @@ def assert_same(result, expected):
         assert getattr(got, "dtype", None) == getattr(wanted, "dtype", None)
 
 
+@pytest.mark.slow
 @rows_where(lambda row: True)
 def test_each_slice_has_the_bits_of_its_samples_alone(row):
     data = Data(row)
@@ -112,6 +113,7 @@ def test_each_slice_has_the_bits_of_its_samples_alone(row):
             assert result.num_samples[site] == alone.num_samples
 
 
+@pytest.mark.slow
 @rows_where(takes_weights)
 def test_whole_weights_give_the_bits_of_repeated_samples(row):
     data = Data(row)
@@ -119,6 +121,7 @@ def test_whole_weights_give_the_bits_of_repeated_samples(row):
     assert_same(computed(Weighted(build(row, data), data.weight), data.with_columns()), repeated)
 
 
+@pytest.mark.slow
 @rows_where(takes_weights)
 @pytest.mark.parametrize("unit", [2.0**-3, 2.0**-100, 2.0**100], ids=["eighths", "tiny", "huge"])
 def test_the_unit_of_the_weights_scales_totals_and_nothing_else(row, unit):
@@ -139,6 +142,7 @@ def test_weighted_refuses_the_others_by_name(row):
         Weighted(build(row, data), data.weight).update(data.with_columns())
 
 
+@pytest.mark.slow
 @rows_where(has_interval)
 def test_an_interval_lies_between_the_results_of_resamples(row):
     """Clusters of one are drawn in the order of their keys, so the resamples can be made here too."""
@@ -164,6 +168,7 @@ def test_bootstrap_refuses_the_others_by_name(row):
         Bootstrap(build(row, data)).update(data.with_columns())
 
 
+@pytest.mark.slow
 @rows_where(
     lambda row: row.has_sample_results and row.name not in (*WITHOUT_INTERVAL, "VariableAccumulation")
 )
@@ -193,6 +198,7 @@ def wrapped(row, data):
         yield BySlice(Bootstrap(nested, resamples=4), data.site)
 
 
+@pytest.mark.slow
 @rows_where(lambda row: row.splits)
 def test_same_bits_everywhere(row, ranks):
     data = Data(row)

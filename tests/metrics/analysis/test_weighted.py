@@ -254,6 +254,7 @@ def test_nested_weights_multiply_and_two_negative_ones_do_not_cancel():
         computed(Weighted(Weighted(m.Accuracy(), 2), 3), ([1], [1], [-2], [-3]))
 
 
+@pytest.mark.slow
 def test_a_matrix_of_a_thousand_classes_is_small():
     metric, generator = Weighted(m.ConfusionMatrix(1000), 2), seeded(8)
     scores = torch.eye(1000)

@@ -44,6 +44,7 @@ def collection():
     return torchmetrics.MetricCollection(members, prefix="val/")
 
 
+@pytest.mark.slow
 def test_the_same_bits_whoever_holds_a_batch(ranks):
     def job():
         results = {}

@@ -165,6 +165,7 @@ def test_at_least_170_work():
     assert sum("__new__" not in vars(all_classes()[name]) for name in WORK) >= 170
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORK)
 def test_works(name):
     check(*case(name), name in NEED_ORDER)

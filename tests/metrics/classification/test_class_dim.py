@@ -69,6 +69,7 @@ class LargestNewTensor(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [without_kernels, with_kernels])
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_large_input_is_not_copied_even_if_its_last_token_is_cut_off(name, path):

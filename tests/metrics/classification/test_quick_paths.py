@@ -96,6 +96,7 @@ def test_the_best_score(shape, dtype):
         assert torch.equal(index[is_number], expected.indices[is_number])
 
 
+@pytest.mark.slow
 @on_each_path
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8, torch.int64])
 def test_the_place_of_a_score(path, dtype):
@@ -137,6 +138,7 @@ def test_rankings(path, share):
             assert_like_torch(path, lambda kind=kind: kind([1, 3, 10, 2000], False), (scores, relevance))
 
 
+@pytest.mark.slow
 @on_each_path
 @pytest.mark.parametrize("shape", [(5, 3), (256, 41), (3, 2, 37), (2, 3, 2801)])
 @pytest.mark.parametrize(

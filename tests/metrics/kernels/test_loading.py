@@ -7,6 +7,7 @@ import textwrap
 import threading
 
 import numpy as np
+import pytest
 
 from instep.metrics.kernels.loading import kernel
 
@@ -37,6 +38,7 @@ def output_of(process):
     return out.split(), errors
 
 
+@pytest.mark.slow
 def test_only_a_large_update_loads_numba():
     need_numba()
     code = """
@@ -51,6 +53,7 @@ def test_only_a_large_update_loads_numba():
     assert output_of(start(code))[0] == ["False", "360000.0", "True"]
 
 
+@pytest.mark.slow
 def test_a_numba_that_does_not_load_is_told_of_once(tmp_path):
     (tmp_path / "numba.py").write_text("raise ImportError('Numba needs an older NumPy')")
     out, errors = output_of(
@@ -60,6 +63,7 @@ def test_a_numba_that_does_not_load_is_told_of_once(tmp_path):
     assert errors.count("Numba does not load, so large inputs take longer: Numba needs an older NumPy") == 1
 
 
+@pytest.mark.slow
 def test_ranks_that_start_at_once_on_an_empty_cache_fill_it_for_the_next(tmp_path):
     need_numba()
     calls = ["large(MeanSquaredError)", "large(MeanAbsoluteError)", "large(MeanSquaredError, torch.bfloat16)"]

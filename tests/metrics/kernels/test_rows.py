@@ -75,6 +75,7 @@ def assert_same_on_both_paths(function):
         assert repr(quickly) == repr(function())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtypes",
     [
@@ -104,6 +105,7 @@ def test_halving(pair):
     assert_same_on_both_paths(lambda: row_sums.sum_each_sample(pair[0]).tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -150,6 +152,7 @@ OF_SCALARS = [metrics.MeanSquaredError, metrics.MeanAbsoluteError] + [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "dtype"),
     [*((each, torch.float32) for each in OF_SCALARS), (regression.PearsonCorrelation, torch.float64)],

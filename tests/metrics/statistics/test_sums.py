@@ -147,6 +147,7 @@ def test_one_object_adds_to_several_states_and_works_once(monkeypatch):
     assert len(passes) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1,), (129,), (140_001,), (1100, 127), (50, 3), (3, 1025), (9, 2, 1100)])
 @pytest.mark.parametrize(("lowest", "highest"), [(0, 1), (-150, 20), (-1074, -1000), (-1074, 1015)])
 def test_many_terms_of_any_sizes(shape, lowest, highest):
