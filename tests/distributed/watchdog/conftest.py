@@ -10,3 +10,9 @@ def reports(ranks, tmp_path):
     ranks.run(reports.start)
     yield reports
     ranks.run(reports.stop)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def new_workers(_instep_pool):
+    """A thread that an earlier test left in a rank might end a wait, for all that the watchdog can tell."""
+    _instep_pool.close()

@@ -163,7 +163,7 @@ def test_a_variable_named_wait_is_no_wait(ranks, reports):
 @on_two_gloo_ranks
 def test_operations_that_finished_out_of_order_are_not_pending(ranks, reports):
     class SlowFile(io.BytesIO):
-        flush = partial(time.sleep, LONG)
+        flush = staticmethod(partial(time.sleep, LONG))
 
     def job():
         for work in [dist.all_reduce(torch.ones(size), async_op=True) for size in (20_000_000, 1)]:

@@ -36,7 +36,8 @@ if state.iteration == 12:
 
     own, lines = f"part{world().rank}.jsonl", Path("train.jsonl").read_text().splitlines()
     Path(own).write_text("\\n".join(lines[40:] if world().rank else lines[:40]))
-    whole, told = resumed(lambda: train_loader(StatefulDataLoader(read(own), 8, num_workers=1), sharded=True))
+    worker = {"num_workers": 1, "multiprocessing_context": "fork"}
+    whole, told = resumed(lambda: train_loader(StatefulDataLoader(read(own), 8, **worker), sharded=True))
     assert sum(whole, []) == list(range(40 * world().rank, 40 * world().rank + 40)) and not told, told
 """
 
