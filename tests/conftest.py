@@ -1,4 +1,3 @@
-import gc
 import os
 import runpy
 from pathlib import Path
@@ -6,6 +5,7 @@ from pathlib import Path
 import pytest
 
 STARTUP = Path(__file__).with_name("support") / "startup"
+finish_starting = runpy.run_path(str(STARTUP / "sitecustomize.py"))["finish_starting"]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -23,10 +23,14 @@ def pytest_cmdline_main(config):
 def pytest_configure():
     # Idle threads of torch would spin, and take the cores from other tests.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    runpy.run_path(str(STARTUP / "sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 
 
 def pytest_collection_finish():
-    # Otherwise each gc.collect() of a test walks through all the tests.
-    gc.freeze()
+    finish_starting()
+
+
+@pytest.fixture
+def new_workers(_instep_pool):
+    """For a test that the models or threads which earlier tests left in the ranks would disturb."""
+    _instep_pool.close()

@@ -31,10 +31,7 @@ def test_a_subgroup_merges_only_its_members(ranks):
     assert "Rank 0 is not a member" in outsider
 
 
-def test_a_metric_follows_a_process_group_that_is_made_again(ranks, _instep_pool):
-    # A model or a mesh that an earlier test left in the workers would keep the old group alive.
-    _instep_pool.close()
-
+def test_a_metric_follows_a_process_group_that_is_made_again(new_workers, ranks):
     def job(port):
         rank, size, backend, stale = world().rank, world().size, world().backend, world()
         metric = MeanAbsoluteError()

@@ -412,7 +412,7 @@ def test_an_exception_reaches_the_ranks_outside_evaluates_group(square, is_fully
 
 
 @on_two
-def test_a_model_that_cannot_be_found_is_asked_for(ranks):
+def test_a_model_that_cannot_be_found_is_asked_for(new_workers, ranks):
     def job(is_given):
         model = nested(network())
         hidden, no_weights = iter(lambda: model, None), nn.Identity()

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import signal
+import struct
 import subprocess
 import sys
 from contextlib import suppress
@@ -425,9 +426,9 @@ def screen_after(output):
 
 @pytest.mark.slow
 def test_on_a_terminal_the_bars_leave_the_lines_whole():
-    termios = pytest.importorskip("termios")
+    fcntl, termios = map(pytest.importorskip, ["fcntl", "termios"])
     reader, terminal = os.openpty()
-    termios.tcsetwinsize(terminal, (40, 120))
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
     with subprocess.Popen([sys.executable, "-c", WITH_BARS], stdout=terminal, stderr=terminal) as job:
         os.close(terminal)
         output = b""

@@ -13,6 +13,6 @@ def reports(ranks, tmp_path):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def new_workers(_instep_pool):
+def new_workers_for_each_file(_instep_pool):
     """A thread that an earlier test left in a rank might end a wait, for all that the watchdog can tell."""
     _instep_pool.close()
