@@ -46,7 +46,7 @@ DIFFERENCES = {
     "Nan at iteration 3": lambda job, rank: TerminateOnNan().attach(job, event=STEP(every=2 + rank)),
     "TimeLimit at iteration 3": lambda job, rank: TimeLimit().attach(job, event=STEP(every=2 + rank)),
     "exit_code=75": lambda job, rank: Preemption(exit_code=75 if rank else None).attach(job),
-    "Every(seconds=120)": lambda job, rank: job.add_event_handler(STEP(Every(minutes=1 + rank)), print),
+    "Every(seconds=120)": lambda job, rank: job.add_event_handler(STEP(Every(minutes=1 + rank)), score),
     "folder at iteration 3": lambda job, rank: saving(job, STEP(every=2 + rank)),
     "mode='min'": lambda job, rank: saving(job, score_function=score, mode=["max", "min"][rank]),
     "greater_or_equal=True": lambda job, rank: saving(job, score_function=score, greater_or_equal=rank),
