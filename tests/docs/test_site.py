@@ -16,8 +16,6 @@ from instep.metrics import Accuracy, Metric
 
 from manual import ROOT
 
-build = pytest.importorskip("sphinx.cmd.build")
-
 
 @pytest.fixture
 def config(monkeypatch):
@@ -94,7 +92,7 @@ def test_names_become_links_and_wrong_ones_fail_the_build(config, tmp_path):
     ]
     options += ["-D", "api_extras=instep.testing.check_metric", source, site]
 
-    assert build.build_main(list(map(str, options))) == 1
+    assert importlib.import_module("sphinx.cmd.build").build_main(list(map(str, options))) == 1
     refused = re.findall(r"index\.md.*`(.*)` is not a public name", log.read_text(encoding="utf-8"))
     assert refused == ["Group.nothing", "instep.distributed.nothing"]
     page = (site / "index.html").read_text(encoding="utf-8")
