@@ -94,6 +94,13 @@ def test_the_users_own_collective(ranks, reports):
     assert late == f"rank 1 | is in no collective | {line_of(job, 'late for a collective')}"
 
 
+def make_a_group():
+    group = dist.new_group()
+    # The other rank may still be connecting.
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
 @pytest.mark.ranks(backends=["gloo"], max_size=2)
 @pytest.mark.parametrize(
     ("call", "name"),
@@ -101,7 +108,7 @@ def test_the_users_own_collective(ranks, reports):
         (lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(), "an asynchronous operation's wait()"),
         (lambda: dist.all_gather_object([None, None], 1), "all_gather_object"),
         (lambda: (dist.send if dist.get_rank() else dist.recv)(torch.ones(1), 1 - dist.get_rank()), "recv"),
-        (lambda: dist.destroy_process_group(dist.new_group()), "new_group"),
+        (make_a_group, "new_group"),
     ],
 )
 def test_other_ways_to_wait(ranks, reports, call, name):
