@@ -80,9 +80,7 @@ def test_only_gpu_info_is_left_to_ignite():
     for path in MODULES:
         module = importlib.import_module(path.replace("ignite", "instep"))
         for name, value in vars(module).items():
-            is_metric = isinstance(value, type(ignite.metrics.Metric)) and issubclass(
-                value, ignite.metrics.Metric
-            )
+            is_metric = inspect.isclass(value) and ignite.metrics.Metric in value.__mro__
             if is_metric and not name.startswith("_") and value.__module__.startswith("ignite."):
                 left.add(name)
     assert left == {"GpuInfo"}
