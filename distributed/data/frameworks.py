@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .padding import sampler_of
+from .padding import shuffles
 
 _LIGHTNINGS_LOOPS = ("lightning.pytorch.loops.evaluation_loop", "pytorch_lightning.loops.evaluation_loop")
 
@@ -48,13 +48,12 @@ def _lightnings_loop() -> Loop | None:
 
 
 def _accelerates_loop() -> Loop | None:
-    state: Any = sys.modules.get("accelerate.state")
-    with suppress(AttributeError):
-        if state is not None and state.is_initialized():
-            loader = state.GradientState().active_dataloader
-            # In training, padding does no harm.
-            return Loop(None if torch.is_grad_enabled() or _shuffles(loader) else loader)
-    return None
+    if (loop := _accelerates_innermost_loop()) is None:
+        return None
+    # accelerate wraps the batch sampler in one of its own.
+    holders = loop.loader, getattr(loop.loader, "batch_sampler", None)
+    # In training, padding does no harm.
+    return Loop() if torch.is_grad_enabled() or any(map(shuffles, holders)) else loop
 
 
 def unfinished_loader() -> Any:
@@ -62,16 +61,14 @@ def unfinished_loader() -> Any:
 
     That includes the training loader, while a validation runs in the middle of an epoch.
     """
+    loop = _accelerates_innermost_loop()
+    return None if loop is None or getattr(loop.loader, "end_of_dataloader", True) else loop.loader
+
+
+def _accelerates_innermost_loop() -> Loop | None:
+    """None unless the process uses accelerate."""
     state: Any = sys.modules.get("accelerate.state")
     with suppress(AttributeError):
         if state is not None and state.is_initialized():
-            loader = state.GradientState().active_dataloader
-            return None if loader.end_of_dataloader else loader
+            return Loop(state.GradientState().active_dataloader)
     return None
-
-
-def _shuffles(loader: Any) -> bool:
-    # accelerate wraps the batch sampler in one of its own.
-    return any(
-        hasattr(sampler_of(each), "generator") for each in (loader, getattr(loader, "batch_sampler", None))
-    )

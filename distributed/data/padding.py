@@ -16,6 +16,11 @@ def sampler_of(loader: Any) -> Any:
     return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
 
 
+def shuffles(loader: Any) -> bool:
+    """All of torch's random samplers have this attribute."""
+    return hasattr(sampler_of(loader), "generator")
+
+
 def untold_padding(loader: Any) -> str | None:
     """None also if an Engine's evaluation has warned of it."""
     sampler = sampler_of(loader)

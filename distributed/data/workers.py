@@ -49,10 +49,13 @@ def _obey_parent_alone(parent: int) -> None:
 @contextmanager
 def protecting_workers(loader: DataLoader[Any]) -> Iterator[None]:
     """Workers that the loader starts in this block are safe from their first moment."""
+    if not (_CAN_TELL_SENDER and loader.num_workers):
+        yield
+        return
     chosen = loader.multiprocessing_context
-    method = (chosen or multiprocessing).get_start_method() if loader.num_workers else None
+    method = (chosen or multiprocessing).get_start_method()
     # A fork server, the default from Python 3.14, would hand the mask on to the user's later processes.
-    if _CAN_TELL_SENDER and method == "forkserver" and _notices_are_handled():
+    if method == "forkserver" and _notices_are_handled():
         if chosen is None:
             # It is slower to start, but asks nothing more of the data set.
             loader.multiprocessing_context = method = "spawn"
@@ -63,7 +66,7 @@ def protecting_workers(loader: DataLoader[Any]) -> Iterator[None]:
                 stacklevel=1,
             )
     try:
-        with _blocking_notices(method) if _CAN_TELL_SENDER and method in ("fork", "spawn") else nullcontext():
+        with _blocking_notices(method) if method in ("fork", "spawn") else nullcontext():
             yield
     finally:
         loader.multiprocessing_context = chosen

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ....common.generators import forked_generators, generator_states
 from ....distributed.backends.base import Backend
 from ....distributed.data.fingerprints import fingerprint
-from ....distributed.data.padding import sampler_of
+from ....distributed.data.padding import sampler_of, shuffles
 from ....distributed.data.training import TrainLoader, snapshots
 from ....distributed.exchange.channel import Channel
 from ...engine import internals
@@ -148,7 +148,7 @@ def _skip_seen(
         deque(islice(batches, plain.batches - 1), maxlen=0)
         has_drawn = _have_moved(before) and not backend.shares_process
     internals.set_batches(engine, batches)
-    if plain.first_digest is None and _shuffles(data):
+    if plain.first_digest is None and shuffles(data):
         _warn_inexact(data, "it shuffles anew")
     elif plain.first_digest not in (None, digest):
         _warn_inexact(data, "its pass does not begin with the batch that it began with before")
@@ -160,7 +160,7 @@ def _skip_seen(
 def _prepare_next_pass(data: Any) -> None:
     if not isinstance(data, DataLoader):
         return
-    if _shuffles(data) and sampler_of(data).generator is not None:
+    if shuffles(data) and sampler_of(data).generator is not None:
         _warn_inexact(data, "the generator that it shuffles with starts afresh")
     elif data.persistent_workers:
         # Workers that are already running make no draw as a pass begins.
@@ -187,11 +187,6 @@ def _is_among(data: Any, objects: Mapping[str, Any]) -> bool:
     dataset = getattr(data, "dataset", None)
     stream = dataset if isinstance(dataset, IterableDataset) and not getattr(data, "num_workers", 0) else data
     return any(each is data or each is stream for _, each in payload.objects_in(objects))
-
-
-def _shuffles(data: Any) -> bool:
-    """All of torch's random samplers have this attribute."""
-    return hasattr(sampler_of(data), "generator")
 
 
 def _draws_as_it_loads(dataset: Any) -> bool:
