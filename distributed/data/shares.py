@@ -10,7 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,14 +24,26 @@ from .frameworks import Loop, current_loop, unfinished_loader
 from .padding import CURE, untold_padding
 from .positions import latest_positions
 
-# A mark is a digest from a `Share`. Under another library it is a digest and a fault, with this between them.
-_AND = "|"
 _SANITY_CHECK = "sanity check"
 # Fewer labels than this may well be equal on two ranks by chance.
 _TELLING_LABELS = 32
 
 # A pass that has ended, or is dropped half way, just disappears.
 _latest: ContextVar["weakref.ref[Share] | None"] = ContextVar("share", default=None)
+
+
+class Mark(NamedTuple):
+    """Of a metric's first batch on one rank.
+
+    Attributes:
+        digest: Empty if equal digests would prove nothing.
+        is_from_share: Our loader made the batch, so equal digests are proof and not just a strong hint.
+        fault: What is wrong with the loop of another library that gave the batch.
+    """
+
+    digest: str = ""
+    is_from_share: bool = False
+    fault: str = ""
 
 
 class Share:
@@ -57,25 +69,27 @@ class Share:
             _latest.set(weakref.ref(self))
 
 
-def mark_of(inputs: Any, group: GroupLike) -> str | None:
+def mark_of(inputs: Any, group: GroupLike) -> Mark | None:
     """For a metric's first inputs. Ranks with the same batch may still each give it a part of their own."""
     if (reference := _latest.get()) is None or (share := reference()) is None:
         return None if (loop := current_loop()) is None else _mark_in(loop, inputs, group)
     channel = channel_of(group)
-    return None if channel.size == 1 or channel is share.dealt_in else fingerprint([share.digest, inputs])
+    if channel.size == 1 or channel is share.dealt_in:
+        return None
+    return Mark(fingerprint([share.digest, inputs]), is_from_share=True)
 
 
-def warn_if_counted_again(metric: str, marks: Sequence[str | None]) -> None:
-    """``marks`` are by rank."""
-    parts = [(mark or "").partition(_AND) for mark in marks]
-    digests, fault = [digest for digest, _, _ in parts], max(fault for _, _, fault in parts)
+def warn_if_counted_again(metric: str, by_rank: Sequence[tuple[str, bool, str] | None]) -> None:
+    """An exchange turns the marks into plain tuples."""
+    marks = [Mark(*each) if each else Mark() for each in by_rank]
+    digests, fault = [mark.digest for mark in marks], max(mark.fault for mark in marks)
     commonest, times = next(iter(Counter(filter(None, digests)).most_common(1)), ("", 0))
     ranks = name_ranks(rank for rank, each in enumerate(digests) if each == commonest) if times > 1 else None
     if fault == _SANITY_CHECK:
         if (loop := current_loop()) is not None and loop.is_sanity_check:
             return
         text = "still holds the samples of Lightning's sanity check. Reset it in on_validation_epoch_start."
-    elif ranks and commonest in marks:
+    elif ranks and Mark(commonest, is_from_share=True) in marks:
         text = (
             f"counts each sample {times} times: {ranks} of its group were given the same samples. Give it "
             'the group of ranks that share out the data, as the loader has it, such as group=mesh["dp"].'
@@ -93,14 +107,14 @@ def warn_if_counted_again(metric: str, marks: Sequence[str | None]) -> None:
     warnings.warn(f"{metric} {text}", stacklevel=1)
 
 
-def _mark_in(loop: Loop, inputs: Any, group: GroupLike) -> str | None:
+def _mark_in(loop: Loop, inputs: Any, group: GroupLike) -> Mark | None:
     """The fault waits for the result, since only the other ranks' marks show whether inputs were gathered."""
     if loop.is_sanity_check:
-        return _AND + _SANITY_CHECK
+        return Mark(fault=_SANITY_CHECK)
     is_from_eval_loader = latest_positions() is not None
     if is_from_eval_loader or channel_of(group).size == 1:
         return None
-    return (fingerprint(inputs) if _is_telling(inputs) else "") + _AND + (untold_padding(loop.loader) or "")
+    return Mark(fingerprint(inputs) if _is_telling(inputs) else "", fault=untold_padding(loop.loader) or "")
 
 
 def _is_telling(inputs: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...common.nested import map_tensors
-from ...distributed.data.shares import mark_of, warn_if_counted_again
+from ...distributed.data.shares import Mark, mark_of, warn_if_counted_again
 from ...distributed.discovery import GroupLike
 from ...distributed.exchange.channel import Channel
 from ..statistics import Statistic, Sum
@@ -107,7 +107,7 @@ class State:
         mark: Of its first batch, where another rank of its group may have been given the same one.
     """
 
-    mark: str | None = None
+    mark: Mark | None = None
     _is_on_host = True
 
     def __init__(self, restored: Snapshot | None = None, carried: Snapshot | None = None) -> None:
