@@ -25,8 +25,6 @@ from .tables import Offer, Tables, add_offers
 from .waiting import POLL_SECONDS, Waiting, failure_error
 from .watchdog import Watchdog, watchdog_of
 
-AT_DIFFERENT_OPERATIONS = "The ranks are at different operations"
-
 _HEADER = struct.Struct("<16s8sI?Q")
 _ANNOUNCE_SECONDS = 2.0
 # The payload of a merge starts with the number of its parts instead.
@@ -186,7 +184,7 @@ class Channel:
         if len(set(digests)) > 1:
             tags = waiting.wait(self.backend.gather(_padded(tag.encode()[:4096], 4096)))
             doing = {rank: bytes(row).rstrip(b"\0").decode(errors="replace") for rank, row in enumerate(tags)}
-            raise MismatchError(f"{AT_DIFFERENT_OPERATIONS}:{table_by_rank(doing)}")
+            raise _at_different_operations(doing)
         return list(bodies) if max(lengths) <= self._room else self._gather_long(waiting, payload, lengths)
 
     def _gather_long(self, waiting: Waiting, data: bytes, lengths: Sequence[int]) -> list[wire.Bytes]:
@@ -225,6 +223,17 @@ class Channel:
         # The others may be far from their next exchange. They will find the note on the board.
         with suppress(TransportError):
             self._send_owed(_ANNOUNCE_SECONDS)
+
+
+def differing_tags(error: MismatchError) -> set[str]:
+    """Those of the exchanges that the ranks were at. Empty if the ranks differ in something else."""
+    return vars(error).setdefault("_instep_differing_tags", set())
+
+
+def _at_different_operations(tags: Mapping[int, str]) -> MismatchError:
+    error = MismatchError(f"The ranks are at different operations:{table_by_rank(tags)}")
+    differing_tags(error).update(tags.values())
+    return error
 
 
 def _channels_told(error: BaseException) -> set[int]:

@@ -5,7 +5,7 @@ from typing import Any
 from ignite.engine import Engine, State
 
 from ...distributed.errors import MismatchError
-from ...distributed.exchange.channel import AT_DIFFERENT_OPERATIONS, Channel
+from ...distributed.exchange.channel import Channel, differing_tags
 from . import internals
 
 _CURE = (
@@ -22,7 +22,7 @@ def gather_at_event(engine: Any, channel: Channel, handler: str, value: Any) -> 
     try:
         return channel.gather(handler + _position_of(engine), value)
     except MismatchError as error:
-        if str(error).startswith(AT_DIFFERENT_OPERATIONS):
+        if differing_tags(error):
             error.args = (f"{error}{_CURE}",)
         raise
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from ...distributed.discovery import GroupLike, channel_of, is_local, lasting
 from ...distributed.errors import MismatchError
-from ...distributed.exchange.channel import Channel
+from ...distributed.exchange.channel import Channel, differing_tags
 from .arguments import as_text, given_arguments, is_collection, parameters_of_our_base
 from .overrides import is_ours
 
@@ -27,8 +27,8 @@ _CURE_FOR_SOME_RANKS = (
     "\nCompute the metric on every rank, at the same point. If one rank is meant to compute it alone, "
     "build it with group=local()."
 )
-# A row of the error's table, unless it has a metric's tag, such as "compute of Accuracy()".
-_ROW_OF_NO_METRIC = re.compile(r"^  ranks? [\d, -]+: (?!(\w+|the result) of )", re.MULTILINE)
+# Such as "compute of Accuracy()".
+_METRICS_TAG = re.compile(r"(\w+|the result) of ")
 # A line may build several metrics for one key.
 _MOST_REMEMBERED = 32
 _serials = itertools.count()
@@ -134,8 +134,8 @@ class Identity:
 
 def name_the_cure(error: MismatchError) -> None:
     """For the error of an exchange under a metric's tag."""
-    if "different operations" in str(error):
-        cure = _CURE_FOR_SOME_RANKS if _ROW_OF_NO_METRIC.search(str(error)) else _CURE
+    if tags := differing_tags(error):
+        cure = _CURE if all(map(_METRICS_TAG.match, tags)) else _CURE_FOR_SOME_RANKS
         error.args = (f"{error}{cure}",)
 
 
