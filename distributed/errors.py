@@ -84,8 +84,8 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def first_line(description: str) -> str:
-    """Of what `describe_error` gives, with dots if more follows."""
+def shortened(description: str) -> str:
+    """The first line of what `describe_error` gives, with dots if more follows."""
     kind, colon, message = description.partition(": ")
     first, *rest = message.strip().splitlines() or [""]
     return f"{kind}{colon}{first}{' ...' if rest else ''}"

@@ -19,7 +19,7 @@ from ..errors import (
     RankFailedError,
     RankLostError,
     describe_error,
-    first_line,
+    shortened,
     table_by_rank,
 )
 from ..exchange.channel import Channel
@@ -157,7 +157,7 @@ class Outcomes:
             kind, summary = RankFailedError, str(first.summary)
             if isinstance(first.error, OutOfStepError):
                 # The trace ends with its table of ranks, which the summary would print again.
-                kind, summary = type(first.error), first_line(summary)
+                kind, summary = type(first.error), shortened(summary)
             message = f"Rank {first.rank} failed: {summary}\n\nOn rank {first.rank}:\n{first.trace}"
             raise kind(self._with_report(message)) from first.error
         if self._report is not None and self._report.ends_job:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ...common.urls import redacted
 from ...distributed.discovery import GroupLike, channel_of
-from ...distributed.errors import JobExit, describe_error, first_line
+from ...distributed.errors import JobExit, describe_error, shortened
 from ..engine import internals
 from ..engine.listeners import BestFile, Evaluation
 from ..engine.outputs import known_to_this_rank
@@ -109,7 +109,7 @@ class EngineReport:
         except BaseException as error:
             if self._held is not None:
                 self._release(*self._epoch_lines(self._run.engine, "", {}))
-            text = " ".join(first_line(redacted(describe_error(error))).split())
+            text = " ".join(shortened(redacted(describe_error(error))).split())
             self._end("Failed", label([text], _LONGEST_ERROR))
             raise
         if self._run.engine.last_event_name is Events.INTERRUPT:
