@@ -14,9 +14,9 @@ docs:
 
 # Tests spend much of their time waiting, so suites run side by side. Horovod keeps the cores busy by itself.
 test: environments
-	$(MAKE) --jobs=2 lint docs
+	$(MAKE) --jobs=2 docs lint test-package
 	$(MAKE) test-horovod
-	$(MAKE) --jobs=2 test-unit test-tpu test-hosts test-package
+	$(MAKE) --jobs=2 test-unit test-tpu test-hosts
 
 # Horovod compiles while the others install.
 environments:

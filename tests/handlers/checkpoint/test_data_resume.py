@@ -35,6 +35,9 @@ def run(folder, build, stop=None, *, prepare=None, saves_data=False, draws=False
     if stop is not None:
         preempt(trainer, Events.ITERATION_COMPLETED(once=stop) if isinstance(stop, int) else stop)
     trainer.run(data, **{"max_epochs": 3} | limits)
+    # Left to the garbage collector, torch waits 5 s for each persistent worker.
+    if isinstance(data, DataLoader) and data.persistent_workers:
+        data._iterator._shutdown_workers()
     return seen
 
 
