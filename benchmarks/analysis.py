@@ -3,7 +3,6 @@
 python benchmarks/analysis.py
 """
 
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,15 +10,13 @@ from statistics import median
 
 import numpy as np
 import torch
-from markdown_tables import print_head
+from markdown_tables import print_head, print_row
+from peak_memory import PeakMemory
 from scipy import stats
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from instep.distributed import eval_loader, launch
 from instep.handlers import Predictions
 from instep.metrics import Accuracy, Bootstrap, BySlice, ConfusionMatrix, MeanAbsoluteError, Weighted
-
-from helpers import rise_in_memory
 
 ROUNDS = 5
 MILLION = 10**6
@@ -65,8 +62,8 @@ def slices(batch_size, as_text):
         lambda: computed(BySlice(Accuracy(), 2), one),
         lambda: computed(BySlice(Accuracy(), 2), many),
     )
-    cells = f"{plain:.0f} | {of_one:.0f} | {of_many:.0f} | {of_many / of_one:.1f}"
-    print(f"| {batch_size:,} | {'strings' if as_text else 'ints'} | {cells} |")
+    times = map(round, (plain, of_one, of_many))
+    print_row(f"{batch_size:,}", "strings" if as_text else "ints", *times, f"{of_many / of_one:.1f}")
 
 
 def intervals(make, y_pred, y, terms):
@@ -79,27 +76,25 @@ def intervals(make, y_pred, y, terms):
     ours, theirs = computed(Bootstrap(make()), batches), scipys()
     assert abs(ours.low - theirs.confidence_interval.low) < theirs.standard_error / 2
     ours, theirs = in_turns(lambda: computed(Bootstrap(make()), batches), scipys)
-    print(f"| `{make.__name__}` | {ours:.0f} | {theirs:.0f} | {theirs / ours:.1f} |")
+    print_row(f"`{make.__name__}`", round(ours), round(theirs), f"{theirs / ours:.1f}")
 
 
 def weighted_matrix(steps):
     """Each step hits a thousand cells that no other does."""
     scores, targets = torch.eye(1000), torch.arange(1000)
     batches = [(scores, (targets + step) % 1000, torch.rand(1000).double() / 3) for step in range(steps)]
-    return rise_in_memory(lambda: computed(Weighted(ConfusionMatrix(1000), 2), batches))
+    memory = PeakMemory()
+    computed(Weighted(ConfusionMatrix(1000), 2), batches)
+    return memory.rise_mib()
 
 
 def predictions(path, rows):
-    handler, seconds = Predictions({"name": 0, "label": 1, "scores": 2}, path), []
-
-    def work():
-        for indices in eval_loader(range(rows), 1000, collate_fn=list):
-            handler.update(([f"case {i}" for i in indices], torch.tensor(indices) % 10, torch.rand(1000, 10)))
-        start = time.perf_counter()
-        handler.compute()
-        seconds.append(time.perf_counter() - start)
-
-    return rise_in_memory(work), *seconds
+    handler, memory = Predictions({"name": 0, "label": 1, "scores": 2}, path), PeakMemory()
+    for indices in eval_loader(range(rows), 1000, collate_fn=list):
+        handler.update(([f"case {i}" for i in indices], torch.tensor(indices) % 10, torch.rand(1000, 10)))
+    start = time.perf_counter()
+    handler.compute()
+    return memory.rise_mib(), time.perf_counter() - start
 
 
 def main():
@@ -116,7 +111,7 @@ def main():
 
     print_head("Cells of the weighted matrix that are hit", "Rise in peak memory, MiB")
     for steps in (50, 1000):
-        print(f"| {steps * 1000:,} | {launch(weighted_matrix, steps, backend='gloo', nprocs=1)[0]:.0f} |")
+        print_row(f"{steps * 1000:,}", round(launch(weighted_matrix, steps, backend="gloo", nprocs=1)[0]))
 
     print_head("File", "Rows", "Rise in rank 0's peak memory, MiB", "`compute`, s")
     for ending, rows in [
@@ -129,7 +124,7 @@ def main():
             path = Path(folder, f"rows.{ending}")
             rise, seconds = launch(predictions, path, rows, backend="gloo", nprocs=2)[0]
             size = path.stat().st_size / 2**20
-            print(f"| `.{ending}`, {size:.0f} MiB | {rows:,} | {rise:.0f} | {seconds:.1f} |")
+            print_row(f"`.{ending}`, {size:.0f} MiB", f"{rows:,}", round(rise), f"{seconds:.1f}")
 
 
 if __name__ == "__main__":

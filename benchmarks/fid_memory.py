@@ -1,12 +1,12 @@
 """Each rank's peak memory for FID of 50,000 generated and as many real samples. It needs Linux."""
 
 import argparse
-import re
 import sys
 import time
-from pathlib import Path
 
 import torch
+from markdown_tables import print_head, print_row
+from peak_memory import peak_mib
 
 from instep.distributed import launch, world
 from instep.metrics import FID
@@ -17,7 +17,7 @@ MOST_GB = 2
 
 def peak_gb():
     """Of the whole process, torch included."""
-    return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+    return peak_mib() * 2**20 / 1e9
 
 
 def batch(index):
@@ -43,14 +43,14 @@ def measure():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=[1, 2], help="numbers of Gloo ranks")
-    print("| Ranks | At the start | After updates | After compute | After saving | Updates | Compute | FID |")
-    print("|---" * 8 + "|")
+    moments = "At the start", "After updates", "After compute", "After saving"
+    print_head("Ranks", *moments, "Updates", "Compute", "FID")
     results, highest = set(), 0
     for size in parser.parse_args().sizes:
         values, peaks, seconds = zip(*launch(measure, backend="gloo", nprocs=size), strict=True)
         cells = [f"{max(each):.2f} GB" for each in zip(*peaks, strict=True)]
         cells += [f"{max(each):.0f} s" for each in zip(*seconds, strict=True)]
-        print(f"| {size} | {' | '.join(cells)} | {values[0]!r} |", flush=True)
+        print_row(size, *cells, values[0])
         results, highest = results | set(values), max(highest, *map(max, peaks))
     if len(results) > 1:
         sys.exit(f"The results differ: {results}")

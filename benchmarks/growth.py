@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from markdown_tables import print_head, print_row
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from instep.metrics.statistics import Samples
@@ -68,14 +69,14 @@ def main():
     )
     rows = {row.name: row for module in modules for row in reversed(module.ROWS) if row.splits}
 
-    print(f"From {many // 10:,} to {many:,} updates:\n")
-    print("| Metric | Time | Memory | Keeps samples |\n|---|---|---|---|")
+    print(f"From {many // 10:,} to {many:,} updates:")
+    print_head("Metric", "Time", "Memory", "Keeps samples")
     growing = []
     for name in options.only or sorted(rows):
         row = rows[name]
         (short_time, short_memory, _), (long_time, long_memory, metric) = run(row, many // 10), run(row, many)
         memory, samples = long_memory / short_memory, keeps_samples(metric)
-        print(f"| {name} | x {long_time / short_time:.1f} | x {memory:.2f} | {'yes' if samples else ''} |")
+        print_row(name, f"x {long_time / short_time:.1f}", f"x {memory:.2f}", "yes" if samples else "")
         if memory > (10.1 if samples else 1.01):
             growing.append(name)
     if growing:

@@ -6,9 +6,7 @@ The state is a model's weights and Adam's two moments. Each row runs in new proc
 """
 
 import argparse
-import ctypes
 import math
-import re
 import shutil
 import statistics
 import tempfile
@@ -21,6 +19,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from ignite.engine import Engine, Events
 from markdown_tables import print_head, print_row
+from peak_memory import PeakMemory
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -135,22 +134,6 @@ RESUMES = [("Ordinary", False, 2), ("Sharded", True, 2), ("Sharded, saved by 2 r
 class Timing(NamedTuple):
     blocked: float
     until_written: float
-
-
-class PeakMemory:
-    """The rise of this process's peak RSS from now on."""
-
-    def __init__(self):
-        # Memory that malloc holds in reserve would hide a rise.
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-        self._start = self._peak_mib()
-
-    def rise_mib(self):
-        return self._peak_mib() - self._start
-
-    def _peak_mib(self):
-        return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def build(mib, is_sharded):

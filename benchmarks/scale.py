@@ -5,6 +5,7 @@ from statistics import median
 
 import numpy as np
 import torch
+from markdown_tables import print_head, print_row
 
 from instep.distributed import launch, world
 from instep.distributed.discovery import channel_of
@@ -53,17 +54,16 @@ def measure(state):
 def main():
     torch.set_num_threads(1)
     heads = [*(f"{size} ranks" for size in SIZES), f"{PROJECTED:,} ranks, projected"]
-    print("Bytes received and CPU time of compute, for each rank. The projection is a straight line.\n")
-    print(f"| State | {' | '.join(heads)} |\n|---{'|---' * len(heads)}|")
+    print("Bytes received and CPU time of compute, for each rank. The projection is a straight line.")
+    print_head("State", *heads)
     for state in STATES:
         measured = [launch(measure, state, backend="threads", nprocs=size) for size in SIZES]
         costs = [[median(column) for column in zip(*by_rank, strict=True)] for by_rank in measured]
         slope, intercept = np.polyfit(SIZES, costs, 1)
-        cells = [
-            f"{size / 1e6:.3g} MB, {1e3 * seconds:,.1f} ms"
-            for size, seconds in [*costs, slope * PROJECTED + intercept]
-        ]
-        print(f"| {state} | {' | '.join(cells)} |")
+        # Where the time is flat, noise can make the line fall.
+        projected = np.maximum(slope * PROJECTED + intercept, costs[-1])
+        cells = [f"{size / 1e6:.3g} MB, {1e3 * seconds:,.1f} ms" for size, seconds in [*costs, projected]]
+        print_row(state, *cells)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from contextlib import redirect_stderr
 
 import torch
 from ignite.engine import Engine
+from markdown_tables import print_head, print_row
 
 from instep.distributed import launch, parallelize, world
 from instep.distributed.discovery import channel_of
@@ -90,14 +91,13 @@ def measure_traffic(size, seconds):
 def main():
     threads, hook = map(max, zip(*launch(cost_of_a_step, backend="gloo", nprocs=2), strict=True))
     share = (threads + hook) / STEP_SECONDS
-    print(f"For each step: {1e6 * threads:.1f} us in threads, {1e6 * hook:.1f} us in the hook: {share:.2%}\n")
-    print("| Ranks | Calls, others | Bytes, others | Calls, reader | Bytes, reader | Keys left |")
-    print("|---|---|---|---|---|---|")
+    print(f"For each step: {1e6 * threads:.1f} us in threads, {1e6 * hook:.1f} us in the hook: {share:.2%}")
+    print_head("Ranks", "Calls, others", "Bytes, others", "Calls, reader", "Bytes, reader", "Keys left")
     for size in SIZES:
         others, reader, report, keys = measure_traffic(size, STUCK_SECONDS)
         assert "The job is held up by rank 1. " in report
         cells = [size, others["calls"], others["bytes"], reader["calls"], reader["bytes"], len(keys)]
-        print(f"| {' | '.join(f'{cell:,}' for cell in cells)} |")
+        print_row(*(f"{cell:,}" for cell in cells))
 
 
 if __name__ == "__main__":

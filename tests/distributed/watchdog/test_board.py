@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::instep.distr
 
 
 def test_no_rank_but_the_reader_pays_for_a_large_world(monkeypatch):
-    measure = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "watchdog.py"))["measure_traffic"]
+    monkeypatch.syspath_prepend(benchmarks := Path(__file__).parents[3] / "benchmarks")
+    measure = runpy.run_path(str(benchmarks / "watchdog.py"))["measure_traffic"]
     monkeypatch.setattr(settings, "_WARNING_SECONDS", 3.0)
     (few, few_reader, *_), (many, many_reader, report, keys) = measure(8, 5), measure(128, 5)
     assert report.count("The job is held up by rank 1. ") == 1
