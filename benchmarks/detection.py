@@ -17,11 +17,12 @@ from statistics import median
 
 import numpy as np
 import torch
+from markdown_tables import print_head, print_row
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 sys.path.insert(0, str(Path(__file__).parent / "speed"))
 from families.detection import TOOLS, in_cocos_order, scenes, summary_of
-from report import figure, print_head, print_line
+from report import figure
 
 from instep.metrics import CommonObjectDetectionMetrics
 
@@ -79,7 +80,7 @@ def main():
     options = parser.parse_args()
     libraries = {name: run for name, run in LIBRARIES.items() if name not in options.without}
     torch.set_num_threads(1)
-    print("CPU time in ms, and in brackets that of the evaluation alone. All results agree to 1e-12.\n")
+    print("CPU time in ms, and in brackets that of the evaluation alone. All results agree to 1e-12.")
     print_head("Objects in an image", "Classes", *libraries)
     for objects, classes in OBJECTS_AND_CLASSES:
         torch.manual_seed(0)
@@ -87,7 +88,7 @@ def main():
         without_ties(work[0])
         expected, _ = with_instep(without_kernels, *work)
         cells = [cell_for(run, work, options.rounds, expected) for run in libraries.values()]
-        print_line(str(objects), str(classes), *cells)
+        print_row(str(objects), str(classes), *cells)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def main():
     # Small rows come first, since a program that has only those never loads Numba.
     for size in SMALL, LARGE:
         if of_this_size := [row for row in rows if row.size == size]:
-            print(f"\n### {size.capitalize()} batches\n")
+            print(f"\n### {size.capitalize()} batches")
             report.print_speed_head()
         for row in of_this_size:
             times = time_row(row, options.device, options.rounds)

@@ -1,13 +1,15 @@
 """The temporaries of one large update on the CPU, beside the peers'. It needs Linux."""
 
-import ctypes
-import re
+import sys
 from functools import partial
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
 import data
+from markdown_tables import print_head, print_row
+from peak_memory import PeakMemory
 from processes import in_a_new_process
-from report import PEERS, print_head, print_line, print_list
+from report import PEERS, print_list
 from table import row_named
 from timing import prepare_process
 
@@ -37,10 +39,6 @@ CASES = [
 ]
 
 
-def peak_mib():
-    return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def rise_mib(use, batch):
     """`compute` is included, since some peers keep the batch and do all their work there."""
     arguments = use.arguments(batch)
@@ -48,13 +46,10 @@ def rise_mib(use, batch):
     use.update(*arguments)
     use.compute()
     use.reset()
-    # Memory that malloc holds in reserve would hide a rise.
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = peak_mib()
+    memory = PeakMemory()
     use.update(*arguments)
     use.compute()
-    return peak_mib() - before
+    return memory.rise_mib()
 
 
 def measure(case, position):
@@ -65,14 +60,14 @@ def measure(case, position):
 
 def main():
     prepare_process()
-    print("The rise of peak memory during one update and `compute`:\n")
+    print("The rise of peak memory during one update and `compute`:")
     print_head("Work", *(f"{name}, MiB" for name in ("instep", *PEERS)))
     too_much = []
     for case, (title, work, _) in enumerate(CASES):
         row = row_named(title)
         rises = {use.library: in_a_new_process(measure, case, at) for at, use in enumerate(row.uses)}
         label = f"{row.metric}, {work or row.work}"
-        print_line(label, *(f"{rises[name]:,.1f}" if name in rises else "" for name in ("instep", *PEERS)))
+        print_row(label, *(f"{rises[name]:,.1f}" if name in rises else "" for name in ("instep", *PEERS)))
         if rises.pop("instep") > 2 * max(min(rises.values()), NOISE_MIB):
             too_much.append(label)
     print_list(f"Over twice the leanest peer's, which counts as at least {NOISE_MIB} MiB", too_much)

@@ -1,12 +1,17 @@
 """The pauses that the ratios leave out: Numba's start, and the result of a very wide average."""
 
 import os
+import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from markdown_tables import print_head, print_row
 from processes import in_a_new_process
-from report import figure, print_head, print_line
+from report import figure
 from table import row_named
 from timing import prepare_process
 
@@ -49,13 +54,13 @@ def compute_of_mean_image():
 
 def main():
     prepare_process()
-    print("One update and `compute` in a new process, by the clock:\n")
+    print("One update and `compute` in a new process, by the clock:")
     print_head("Work", "First start, on an empty cache, s", "Later start, s", "Once running, s")
     for title in ROWS:
         with tempfile.TemporaryDirectory() as cache:
             first, _ = in_a_new_process(first_two_results, title, cache)
             later, running = in_a_new_process(first_two_results, title, cache)
-        print_line(title, *(f"{each:.3f}" for each in (first, later, running)))
+        print_row(title, *(f"{each:.3f}" for each in (first, later, running)))
     taken = figure(in_a_new_process(compute_of_mean_image))
     print(f"\n`compute` of an `Average` of 3 x 224 x 224 images takes {taken} s.")
 

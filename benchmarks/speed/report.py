@@ -1,17 +1,13 @@
 """The Markdown that goes into docs/reference/performance.md."""
 
+import sys
+from pathlib import Path
 from statistics import median
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from markdown_tables import print_head, print_row
+
 PEERS = "ignite", "torchmetrics", "torcheval"
-
-
-def print_head(*columns):
-    print_line(*columns)
-    print("|" + "---|" * len(columns))
-
-
-def print_line(*cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def figure(value):
@@ -29,7 +25,7 @@ def print_speed(row, times):
     cells = [medians.pop(name, "") for name in ("instep", *PEERS)]
     cells.append("; ".join(f"{name} {each}" for name, each in medians.items()))
     updates = "" if row.only_compute else f"{row.updates:,}"
-    print_line(str(row), updates, *cells, f"{ratio(times):.2f}" if len(times) > 1 else "")
+    print_row(str(row), updates, *cells, f"{ratio(times):.2f}" if len(times) > 1 else "")
 
 
 def fastest_peer(times):
