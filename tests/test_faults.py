@@ -87,7 +87,7 @@ def test_a_stuck_replica_is_named_on_xla(campaign, pytestconfig):
 
 @pytest.mark.gloo
 def test_the_campaign_notices_a_job_that_forgets_its_optimizer(campaign, tmp_path):
-    for folder in "examples", "benchmarks/faults", "tests/support":
+    for folder in "examples", "benchmarks", "tests/support":
         shutil.copytree(ROOT / folder, tmp_path / folder)
     script = tmp_path / "examples" / "train.py"
     script.write_text(script.read_text().replace('"optimizer": optimizer, ', ""))

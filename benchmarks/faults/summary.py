@@ -1,7 +1,13 @@
 """The campaign's results, as the tables of docs/reference/reliability.md."""
 
+import sys
+from pathlib import Path
+
 from plan import FAULTS, LAUNCHERS
 from plan_of_saves import SAVE_FAULTS, SAVINGS
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from markdown_tables import print_head, print_row
 
 _COLUMNS = (
     "Trials",
@@ -29,8 +35,7 @@ def print_summary(verdicts, of_saves):
 
 
 def _print_table(title, rows):
-    print(f"\n| {title} | {' | '.join(_COLUMNS)} |")
-    print("|---" * (1 + len(_COLUMNS)) + "|")
+    print_head(title, *_COLUMNS)
     for name, row in rows.items():
         if row:
             passed = sum(not verdict.breaches for verdict in row)
@@ -38,4 +43,4 @@ def _print_table(title, rows):
             resized = sum(verdict.trial.resume_size != verdict.trial.size for verdict in row)
             seconds = max(verdict.seconds_to_end for verdict in row)
             steps = max(verdict.steps_lost for verdict in row)
-            print(f"| {name} | {len(row)} | {passed} | {reported} | {resized} | {seconds:.1f} s | {steps} |")
+            print_row(name, len(row), passed, reported, resized, f"{seconds:.1f} s", steps)
