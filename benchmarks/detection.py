@@ -88,7 +88,7 @@ def main():
         without_ties(work[0])
         expected, _ = with_instep(without_kernels, *work)
         cells = [cell_for(run, work, options.rounds, expected) for run in libraries.values()]
-        print_row(str(objects), str(classes), *cells)
+        print_row(objects, classes, *cells)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def print_speed(row, times):
     cells = [medians.pop(name, "") for name in ("instep", *PEERS)]
     cells.append("; ".join(f"{name} {each}" for name, each in medians.items()))
     updates = "" if row.only_compute else f"{row.updates:,}"
-    print_row(str(row), updates, *cells, f"{ratio(times):.2f}" if len(times) > 1 else "")
+    print_row(row, updates, *cells, f"{ratio(times):.2f}" if len(times) > 1 else "")
 
 
 def fastest_peer(times):
